@@ -87,7 +87,7 @@ def contenders(arguments: argparse.Namespace) -> list[Contender]:
     llama = [arguments.llama_server, "--port", "{port}", "-t", threads, "-fa", "on"]
     llama += ["-np", "32", "-c", "49152", "--cache-ram", "0", "-m"]
     return [
-        Contender("brim", [*brim, "fixed"], [ALONE, CROWD]),
+        Contender("brim", [*brim, "adaptive"], [ALONE, CROWD]),
         Contender("brim serial", [*brim, "serial"], [CROWD_ONE_WAVE]),
         *(Contender(f"llama.cpp {Path(gguf).stem}", [*llama, gguf], [ALONE, CROWD]) for gguf in arguments.gguf),
     ]

@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use crate::measure::RunFlags;
 use crate::model::{self, ModelFlags};
 use crate::serve::listen;
+use crate::settings;
 use crate::workload::WorkloadFlags;
 
 /// Runs one workload through the gateway under each batching policy, and prints the gain.
@@ -31,7 +32,7 @@ impl Compare {
         let config = self.model.config()?;
         let workload = self
             .workload
-            .workload(self.run.sweep, Some(model::targets(&config)))?;
+            .workload(self.run.sweep, Some(settings::targets(&config)))?;
         self.run.check()?;
         let mut model = model::load(&config).await?;
         let clients = workload.clients.unwrap_or(0);
@@ -46,14 +47,21 @@ impl Compare {
 
         // One engine serves every policy, each time with an empty prefix cache.
         for policy in Policy::ALL {
-            let mut settings = model::settings(&config, &model);
+            let mut settings = settings::settings(&config, model.engine.handshake())?;
+            // The server is private to this command, so it needs no keys.
+            settings.tenants.clear();
             settings.batching.policy = policy;
             settings.batching.max_queue = settings.batching.max_queue.max(clients);
             let listeners = listen("127.0.0.1:0", "127.0.0.1:0").await?;
             let connection = Connection::to(&listeners.http.local_addr()?.to_string());
             let (running, stop) = oneshot::channel::<()>();
-            let server =
-                brim_gateway::serve(model, settings, listeners, async { drop(stop.await) });
+            let server = brim_gateway::serve(
+                model,
+                settings,
+                listeners,
+                futures::stream::empty(),
+                async { drop(stop.await) },
+            );
             let load = async {
                 let _running = running;
                 let target =

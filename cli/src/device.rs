@@ -12,7 +12,7 @@ use crate::config::{Amount, Config, Device, Threads};
 pub struct DeviceFlags {
     /// A TOML file; flags and BRIM_* variables override it
     #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// auto, cpu, cuda or cuda:N [default: auto]
     #[arg(long, env = "BRIM_DEVICE")]
     device: Option<Device>,
@@ -23,13 +23,8 @@ pub struct DeviceFlags {
 
 impl DeviceFlags {
     /// The config file, with these flags laid over it.
-    pub fn config(self) -> Result<Config> {
-        let mut config = self
-            .config
-            .as_deref()
-            .map(Config::read)
-            .transpose()?
-            .unwrap_or_default();
+    pub fn config(&self) -> Result<Config> {
+        let mut config = Config::read_or_default(self.config.as_deref())?;
         config.engine.device = self.device.or(config.engine.device);
         config.engine.threads = self.threads.or(config.engine.threads);
         Ok(config)
@@ -55,14 +50,6 @@ pub fn target(Config { engine, .. }: &Config) -> Target {
             instruction_set: InstructionSet::widest(),
             threads: engine.threads.map_or_else(cores, Into::into),
         },
-    }
-}
-
-/// The most sequences and tokens in a step. Both are past the device's knee.
-pub fn default_batch(target: Target) -> (usize, usize) {
-    match target {
-        Target::Cpu { .. } => (64, 256),
-        _ => (256, 2048),
     }
 }
 

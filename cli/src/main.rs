@@ -7,7 +7,10 @@ mod device;
 mod load;
 mod measure;
 mod model;
+mod reload;
 mod serve;
+mod settings;
+mod simulate;
 mod workload;
 
 use std::io::IsTerminal;
@@ -31,6 +34,7 @@ enum Command {
     Serve(serve::Serve),
     Compare(compare::Compare),
     Load(load::Load),
+    Simulate(simulate::Simulate),
     Check(check::Check),
 }
 
@@ -76,6 +80,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Serve(serve) => serve.run().await.map(|()| ExitCode::SUCCESS),
             Command::Compare(compare) => compare.run().await,
             Command::Load(load) => load.run().await,
+            Command::Simulate(simulate) => simulate.run().await,
             Command::Check(check) => check.run().map(|()| ExitCode::SUCCESS),
         }
     })

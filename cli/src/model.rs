@@ -1,22 +1,20 @@
 //! From flags and config to a model that is ready to serve.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use brim_gateway::{Model, Settings, Text};
+use brim_gateway::{Model, Text};
 use brim_hub::Hub;
-use brim_meter::Targets;
+
 use brim_step::{BLOCK_TOKENS, Handshake};
 
 use crate::config::{Config, KvCacheMib, Sequences, StepTokens};
 use crate::device::{self, DeviceFlags};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-pub const DEFAULT_TARGETS: Targets = Targets {
-    ttft: Duration::from_secs(2),
-    tpot: Duration::from_millis(100),
-};
+/// Buffers hold at least this many sequences and tokens, so that a reload can raise the limits.
+const LEAST_ROOM: (usize, usize) = (256, 2048);
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -28,7 +26,7 @@ pub struct ModelFlags {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     random_weights: Option<bool>,
     #[command(flatten)]
-    device: DeviceFlags,
+    pub device: DeviceFlags,
     /// The size of the KV pool
     #[arg(long, env = "BRIM_KV_CACHE_MIB", value_name = "MIB")]
     kv_cache_mib: Option<KvCacheMib>,
@@ -42,7 +40,7 @@ pub struct ModelFlags {
 
 impl ModelFlags {
     /// The config file, with these flags laid over it.
-    pub fn config(self) -> Result<Config> {
+    pub fn config(&self) -> Result<Config> {
         let mut config = self.device.config()?;
         let Config {
             server,
@@ -50,7 +48,7 @@ impl ModelFlags {
             batching,
             ..
         } = &mut config;
-        server.model = self.model.or(server.model.take());
+        server.model = self.model.clone().or(server.model.take());
         engine.random_weights = self.random_weights.or(engine.random_weights);
         engine.kv_cache_mib = self.kv_cache_mib.or(engine.kv_cache_mib);
         batching.max_sequences = self.max_sequences.or(batching.max_sequences);
@@ -78,15 +76,15 @@ pub async fn load(config: &Config) -> Result<Model> {
         .then(|| Text::load(&folder))
         .transpose()?;
     let target = device::target(config);
-    let (sequences, step_tokens) = device::default_batch(target);
+    let room = |limit: Option<usize>, least: usize| limit.unwrap_or(0).max(least);
     let options = brim_engine::Options {
         target,
         kv_cache_mib: config.engine.kv_cache_mib.map(Into::into),
-        max_step_tokens: config
-            .batching
-            .max_step_tokens
-            .map_or(step_tokens, Into::into),
-        max_sequences: config.batching.max_sequences.map_or(sequences, Into::into),
+        max_step_tokens: room(
+            config.batching.max_step_tokens.map(Into::into),
+            LEAST_ROOM.1,
+        ),
+        max_sequences: room(config.batching.max_sequences.map(Into::into), LEAST_ROOM.0),
         random_weights,
         dcgm_url: config.engine.dcgm_url.clone(),
     };
@@ -125,36 +123,4 @@ pub async fn load(config: &Config) -> Result<Model> {
         step_time,
         text: Arc::new(text),
     })
-}
-
-pub fn targets(Config { targets, .. }: &Config) -> Targets {
-    Targets {
-        ttft: targets.ttft_ms.map_or(DEFAULT_TARGETS.ttft, Into::into),
-        tpot: targets.tpot_ms.map_or(DEFAULT_TARGETS.tpot, Into::into),
-    }
-}
-
-pub fn settings(config: &Config, model: &Model) -> Settings {
-    let Config {
-        server, batching, ..
-    } = config;
-    Settings {
-        model_name: server
-            .served_model_name
-            .as_deref()
-            .unwrap_or(name(config))
-            .into(),
-        batching: brim_batcher::Settings {
-            policy: batching
-                .policy
-                .map_or(brim_batcher::Policy::Fixed, |policy| policy.0),
-            max_queue: batching.max_queue.map_or(1024, Into::into),
-            prefix_cache: batching.prefix_cache.unwrap_or(true),
-            targets: targets(config),
-        },
-        prices: device::prices(config, &model.engine.handshake().device.kind),
-        reader_timeout: server
-            .reader_timeout_ms
-            .map_or(Duration::from_secs(60), Into::into),
-    }
 }

@@ -3,10 +3,12 @@
 use anyhow::{Context, Result};
 use brim_gateway::Listeners;
 use brim_meter::PriceSource;
+use futures::StreamExt;
 use tokio::net::TcpListener;
 
-use crate::config::Policy;
+use crate::config::{Config, Policy};
 use crate::model::{self, ModelFlags};
+use crate::{reload, settings};
 
 /// Serves a model over HTTP (OpenAI's API) and gRPC.
 #[derive(clap::Args)]
@@ -25,17 +27,29 @@ pub struct Serve {
     /// The name that clients use [default: the value of --model]
     #[arg(long, env = "BRIM_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
-    /// fixed or serial [default: fixed]
+    /// adaptive, fixed or serial [default: adaptive]
     #[arg(long, env = "BRIM_POLICY")]
     policy: Option<Policy>,
 }
 
 impl Serve {
-    pub async fn run(self) -> Result<()> {
+    /// The config file, with the flags laid over it.
+    fn config(&self) -> Result<Config> {
         let mut config = self.model.config()?;
         let server = &mut config.server;
-        server.served_model_name = self.served_model_name.or(server.served_model_name.take());
+        server.served_model_name = self
+            .served_model_name
+            .clone()
+            .or(server.served_model_name.take());
         config.batching.policy = self.policy.or(config.batching.policy);
+        Ok(config)
+    }
+
+    pub async fn run(self) -> Result<()> {
+        let triggers = reload::triggers(self.model.device.config.clone())?;
+        let config = self.config()?;
+        let server = &config.server;
+        settings::tenants(&config)?;
 
         // Before the model loads, so that a taken port is reported at once.
         let listeners = listen(
@@ -50,7 +64,21 @@ impl Serve {
         )
         .await?;
         let model = model::load(&config).await?;
-        let settings = model::settings(&config, &model);
+        let engine = model.engine.handshake().clone();
+        let settings = settings::settings(&config, &engine)?;
+        let reloads = triggers.map(|()| {
+            let new = self.config()?;
+            if new.fixed_at_start() != config.fixed_at_start() {
+                tracing::warn!("changes to [server] and [engine] take effect at the next start");
+            }
+            settings::settings(
+                &Config {
+                    server: config.server.clone(),
+                    ..new
+                },
+                &engine,
+            )
+        });
         if settings.prices.source == PriceSource::Example {
             let price = settings.prices.usd_per_hour;
             tracing::info!(
@@ -63,7 +91,7 @@ impl Serve {
             listeners.http.local_addr()?,
             listeners.grpc.local_addr()?
         );
-        brim_gateway::serve(model, settings, listeners, stop)
+        brim_gateway::serve(model, settings, listeners, reloads, stop)
             .await
             .map(drop)
     }

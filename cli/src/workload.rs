@@ -9,7 +9,6 @@ use brim_meter::Targets;
 
 use crate::config::workload::{Burstiness, Clients, Requests, TokenCount, Traffic, WorkloadFile};
 use crate::config::{Milliseconds, Positive};
-use crate::model::DEFAULT_TARGETS;
 
 const DEFAULT_CLIENTS: usize = 32;
 const DEFAULT_TOKENS: usize = 128;
@@ -80,10 +79,13 @@ impl WorkloadFlags {
         if self.requests.is_some() || self.seconds.is_some() {
             (file.requests, file.seconds) = (self.requests, self.seconds);
         }
-        let groups =
-            file.traffic.iter().enumerate().map(|(index, traffic)| {
-                self.group(index, traffic, targets.unwrap_or(DEFAULT_TARGETS))
-            });
+        let groups = file.traffic.iter().enumerate().map(|(index, traffic)| {
+            self.group(
+                index,
+                traffic,
+                targets.unwrap_or(brim_batcher::Settings::default().targets),
+            )
+        });
         let mut groups = groups.collect::<Result<Vec<_>>>()?;
         ensure!(!groups.is_empty(), "the workload has no [[traffic]]");
 
@@ -190,7 +192,9 @@ impl WorkloadFlags {
                     .or(traffic.tpot_ms)
                     .map_or(targets.tpot, Into::into),
             },
-            sends_targets: traffic.ttft_ms.or(traffic.tpot_ms).is_some(),
+            sends_targets: [self.ttft_ms, self.tpot_ms, traffic.ttft_ms, traffic.tpot_ms]
+                .iter()
+                .any(Option::is_some),
             service_tier: traffic.service_tier.clone(),
             api_key: traffic.api_key_env.as_ref().map(key).transpose()?,
             name,

@@ -91,8 +91,7 @@ impl WithDevice for Load<'_> {
 
 fn kv_blocks(model: &Model, options: &Options, free_bytes: Option<usize>) -> Result<usize> {
     let shape = &model.shape;
-    let block_bytes =
-        2 * BLOCK_TOKENS * shape.layers * shape.kv_heads * shape.head_size * size_of::<u16>();
+    let block_bytes = BLOCK_TOKENS * shape.kv_bytes_per_position();
     let bytes = match (options.kv_cache_mib, free_bytes) {
         (None, Some(free)) => {
             let needed = weight_bytes(model) + buffer_bytes(shape, options) + GPU_RESERVE;
@@ -123,9 +122,8 @@ fn weight_bytes(
         ..
     }: &Model,
 ) -> usize {
-    let layer = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.intermediate;
     let tables = if *tied_embeddings { 1 } else { 2 };
-    (shape.layers * layer + tables * shape.vocabulary) * shape.hidden * shape.weight_bytes
+    (shape.layer_weights() + tables * shape.head_weights()) * shape.weight_bytes
 }
 
 /// Rounded up: every activation is counted as f32.

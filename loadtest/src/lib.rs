@@ -11,10 +11,10 @@ mod summary;
 mod trace;
 mod workload;
 
-pub use client::{Api, Connection};
+pub use client::{Api, Connection, ErrorKind, Failure, Usage};
 pub use report::{Report, Threshold};
-pub use run::{Progress, Record};
+pub use run::{Progress, Record, Run};
 pub use session::{Session, Target};
 pub use summary::{Spread, Summary, Valuation};
 pub use trace::{Trace, Window};
-pub use workload::{Arrivals, Extent, Group, Length, Source, Totals, Workload};
+pub use workload::{Arrivals, Content, Extent, Group, Length, Planned, Source, Totals, Workload};

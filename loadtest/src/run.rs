@@ -58,7 +58,22 @@ pub struct Run {
     pub lag: (Duration, Duration),
 }
 
-#[derive(Clone, Copy, Debug)]
+impl Run {
+    /// A run that ended by itself, with a generator that was never late.
+    pub fn of(mut records: Vec<Record>) -> Self {
+        records.sort_by_key(|record| record.pace.arrived());
+        let elapsed = records.iter().map(|record| record.ended).max();
+        Self {
+            records,
+            elapsed: elapsed.unwrap_or(HEARTBEAT),
+            unfinished: 0,
+            interrupted: false,
+            lag: Default::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub ended: usize,
     pub planned: Option<usize>,
@@ -176,17 +191,10 @@ pub async fn run(
 
     drop(running);
     let lag = lag.await?;
-    records.sort_by_key(|record| record.pace.arrived());
-    let elapsed = records
-        .iter()
-        .map(|record| record.ended)
-        .max()
-        .unwrap_or_else(|| start.elapsed());
     Ok(Run {
-        records,
-        elapsed,
         unfinished: in_flight.len(),
         interrupted: *stop.borrow() && (plan.peek().is_some() || !in_flight.is_empty()),
         lag,
+        ..Run::of(records)
     })
 }

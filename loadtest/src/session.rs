@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::client::{Client, Connection};
 use crate::report::{GOOD_ATTAINMENT, Report};
@@ -15,12 +15,21 @@ use crate::workload::{Arrivals, Extent, Group, Length, Source, Workload};
 const MOST_DOUBLINGS: usize = 10;
 const MOST_HALVINGS: usize = 5;
 const BISECTIONS: usize = 3;
+const SIMULATED_BISECTIONS: usize = 6;
 
 pub struct Target {
     /// Its column's heading.
     pub name: String,
     pub valuation: Valuation,
-    client: Arc<Client>,
+    model: String,
+    server: Server,
+}
+
+type Simulation = dyn Fn(&Workload) -> Result<Run> + Send + Sync;
+
+enum Server {
+    Real(Arc<Client>),
+    Simulated(Arc<Simulation>),
 }
 
 impl Target {
@@ -38,8 +47,24 @@ impl Target {
         Ok(Self {
             name: name.into(),
             valuation,
-            client: Arc::new(client),
+            model: client.model.clone(),
+            server: Server::Real(Arc::new(client)),
         })
+    }
+
+    /// A target whose runs come from a function, and send nothing.
+    pub fn simulated(
+        name: &str,
+        model: &str,
+        valuation: Valuation,
+        simulation: impl Fn(&Workload) -> Result<Run> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            valuation,
+            model: model.into(),
+            server: Server::Simulated(Arc::new(simulation)),
+        }
     }
 }
 
@@ -85,7 +110,8 @@ impl Session {
         Ok(())
     }
 
-    /// Brackets the highest rate with good attainment, then narrows the bracket to about 9%.
+    /// Brackets the highest rate with good attainment, then narrows the bracket to about 9%, or to
+    /// 1% in a simulation.
     async fn find_goodput(&self, target: &Target, report: &mut Report) -> Result<()> {
         let mut rate = match self.workload.rate() {
             Some(rate) => rate,
@@ -96,7 +122,11 @@ impl Session {
                 alone.records.len().max(1) as f64 / alone.elapsed.as_secs_f64()
             }
         };
-        let (mut good, mut bad, mut bisections) = (None, None, 0);
+        let mut bisections = match target.server {
+            Server::Real(_) => BISECTIONS,
+            Server::Simulated(_) => SIMULATED_BISECTIONS,
+        };
+        let (mut good, mut bad) = (None, None);
         for tried in 1.. {
             let (workload, mut attainment) = (self.workload.at_rate(rate), 0.0);
             for _ in 0..self.repeats {
@@ -109,8 +139,8 @@ impl Session {
             } = Some(rate);
             rate = match (good, bad) {
                 _ if self.stopped() => break,
-                (Some(good), Some(bad)) if bisections < BISECTIONS => {
-                    bisections += 1;
+                (Some(good), Some(bad)) if bisections > 0 => {
+                    bisections -= 1;
                     f64::sqrt(good * bad)
                 }
                 (Some(good), None) if tried <= MOST_DOUBLINGS => 2.0 * good,
@@ -132,17 +162,10 @@ impl Session {
         let salt = self.prompt_seed.map_or_else(rand::random, |seed| {
             seed.wrapping_add(report.runs_of(&target.name) as u64)
         });
-        let run = run(
-            &target.client,
-            workload,
-            salt,
-            self.stop.clone(),
-            |progress| (self.on_progress)(&label, progress),
-        )
-        .await?;
+        let run = self.run(target, workload, salt, &label).await?;
         let summary = Summary::new(&run, workload, &target.valuation);
         let attainment = summary.attainment.unwrap_or(0.0);
-        report.add(&target.name, &target.client.model, summary, run.records);
+        report.add(&target.name, &target.model, summary, run.records);
         Ok(attainment)
     }
 
@@ -172,13 +195,32 @@ impl Session {
             seed: self.workload.seed,
         };
         let label = format!("{} (warming up)", target.name);
-        run(
-            &target.client,
-            &workload,
-            rand::random(),
-            self.stop.clone(),
-            |progress| (self.on_progress)(&label, progress),
-        )
-        .await
+        self.run(target, &workload, rand::random(), &label).await
+    }
+
+    async fn run(
+        &self,
+        target: &Target,
+        workload: &Workload,
+        salt: u64,
+        label: &str,
+    ) -> Result<Run> {
+        let (mut stop, show) = (self.stop.clone(), |progress| {
+            (self.on_progress)(label, progress)
+        });
+        match &target.server {
+            Server::Real(client) => run(client, workload, salt, stop, show).await,
+            Server::Simulated(simulation) => {
+                show(Progress::default());
+                let (simulation, workload, (done, run)) =
+                    (simulation.clone(), workload.clone(), oneshot::channel());
+                // A thread of its own, which Ctrl-C needn't wait for.
+                std::thread::spawn(move || done.send(simulation(&workload)).is_ok());
+                tokio::select! {
+                    run = run => run?,
+                    Ok(_) = stop.wait_for(|&stop| stop) => Ok(Run { interrupted: true, ..Run::of(Vec::new()) }),
+                }
+            }
+        }
     }
 }

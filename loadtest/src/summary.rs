@@ -103,7 +103,7 @@ pub fn ms(time: Duration) -> f64 {
 }
 
 impl Summary {
-    pub(crate) fn new(run: &Run, workload: &Workload, valuation: &Valuation) -> Self {
+    pub fn new(run: &Run, workload: &Workload, valuation: &Valuation) -> Self {
         let (records, seconds, groups) =
             (&run.records, run.elapsed.as_secs_f64(), workload.groups());
         let usages: Vec<_> = records.iter().flat_map(|record| &record.outcome).collect();

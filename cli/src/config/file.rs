@@ -9,7 +9,19 @@ use serde::de::DeserializeOwned;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-pub fn read<T: DeserializeOwned + Default + Serialize>(path: &Path) -> Result<T> {
+/// A file's type, which can list its keys.
+pub trait Keys: Default + Serialize {
+    /// A value in which every list of sections has one.
+    fn outline() -> Self {
+        Self::default()
+    }
+}
+
+pub fn read<T: DeserializeOwned + Keys>(path: &Path) -> Result<T> {
+    parse(&text(path)?).with_context(|| path.display().to_string())
+}
+
+pub fn text(path: &Path) -> Result<String> {
     let name = path.display();
     let text = std::fs::File::open(path)
         .and_then(|file| std::io::read_to_string(file.take(MAX_BYTES + 1)))
@@ -18,10 +30,10 @@ pub fn read<T: DeserializeOwned + Default + Serialize>(path: &Path) -> Result<T>
         text.len() as u64 <= MAX_BYTES,
         "{name} is over the limit of 1 MiB"
     );
-    parse(&text).with_context(|| name.to_string())
+    Ok(text)
 }
 
-pub fn parse<T: DeserializeOwned + Default + Serialize>(text: &str) -> Result<T> {
+pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
     let line = |error: &toml::de::Error| {
         let start = error.span().map_or(0, |span| span.start);
         1 + text
@@ -52,8 +64,8 @@ pub fn parse<T: DeserializeOwned + Default + Serialize>(text: &str) -> Result<T>
 }
 
 /// Every section, and every key as `section.key`.
-pub fn keys<T: Default + Serialize>() -> Vec<String> {
-    let defaults = serde_json::to_value(T::default()).unwrap_or_default();
+pub fn keys<T: Keys>() -> Vec<String> {
+    let defaults = serde_json::to_value(T::outline()).unwrap_or_default();
     let mut keys = Vec::new();
     for (section, inner) in defaults.as_object().into_iter().flatten() {
         keys.push(section.clone());
@@ -71,7 +83,7 @@ pub fn keys<T: Default + Serialize>() -> Vec<String> {
 }
 
 /// By the key's own name first, so that a key in the wrong section finds its home.
-fn nearest<T: Default + Serialize>(typed: &str) -> String {
+fn nearest<T: Keys>(typed: &str) -> String {
     let own = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
     let likeness = |key: &String| {
         strsim::jaro_winkler(&own(key), &own(typed)) + 0.1 * strsim::jaro_winkler(key, typed)

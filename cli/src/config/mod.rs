@@ -9,7 +9,10 @@ use std::path::Path;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use values::{Amount, Device, Milliseconds, Policy, Positive, Within};
+pub use file::text;
+pub use values::{
+    Amount, Card, Device, KeyHash, Milliseconds, Occupancy, Overload, Policy, Positive, Within,
+};
 
 pub type Threads = Within<1, 1024>;
 pub type KvCacheMib = Within<1, { 1 << 24 }>;
@@ -24,9 +27,10 @@ pub struct Config {
     pub batching: Batching,
     pub targets: Targets,
     pub cost: Cost,
+    pub tenants: Vec<Tenant>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Server {
     pub model: Option<String>,
@@ -54,7 +58,9 @@ pub struct Batching {
     pub max_sequences: Option<Sequences>,
     pub max_step_tokens: Option<StepTokens>,
     pub max_queue: Option<Within<0, 1_000_000>>,
+    pub max_queue_ms: Option<Milliseconds>,
     pub prefix_cache: Option<bool>,
+    pub overload: Option<Overload>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -62,6 +68,7 @@ pub struct Batching {
 pub struct Targets {
     pub ttft_ms: Option<Milliseconds>,
     pub tpot_ms: Option<Milliseconds>,
+    pub occupancy: Option<Occupancy>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -72,9 +79,31 @@ pub struct Cost {
     pub busy_watts: Option<Amount>,
 }
 
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [[tenants]] section")]
+pub struct Tenant {
+    pub name: Option<String>,
+    pub api_key_sha256: Option<KeyHash>,
+    pub weight: Option<Positive>,
+}
+
+impl file::Keys for Config {
+    fn outline() -> Self {
+        Self {
+            tenants: vec![Tenant::default()],
+            ..Self::default()
+        }
+    }
+}
+
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        file::read(path)
+    pub fn read_or_default(path: Option<&Path>) -> Result<Self> {
+        Ok(path.map(file::read).transpose()?.unwrap_or_default())
+    }
+
+    /// The sections that are read only at start-up, in a form that can be compared.
+    pub fn fixed_at_start(&self) -> String {
+        format!("{:?}", (&self.server, &self.engine))
     }
 }
 
@@ -113,6 +142,8 @@ mod tests {
             ("batching", "max_sequences = 0", "from 1 to 4096"),
             ("batching", "max_sequences = 2.5", "whole number"),
             ("batching", "policy = 'fast'", "serial, fixed"),
+            ("batching", "overload = 'drop'", "queue, refuse"),
+            ("targets", "occupancy = 60", "a ratio"),
             ("engine", "threads = -1", "from 1 to 1024"),
             ("targets", "tpot_ms = 0", "above 0"),
             ("cost", "usd_per_hour = nan", "0 or more"),
@@ -147,7 +178,7 @@ mod tests {
                 .extension()
                 .is_some_and(|extension| extension == "toml")
             {
-                Config::read(&entry.path()).unwrap();
+                Config::read_or_default(Some(&entry.path())).unwrap();
             }
         }
         let main = std::fs::read_to_string(folder.join("brim.toml")).unwrap();

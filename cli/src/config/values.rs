@@ -99,6 +99,70 @@ impl FromStr for Policy {
     }
 }
 
+impl From<Policy> for brim_batcher::Policy {
+    fn from(policy: Policy) -> Self {
+        policy.0
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Overload(pub brim_batcher::Overload);
+
+impl FromStr for Overload {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use brim_batcher::Overload::{Queue, Refuse};
+        choose(text, &[("queue", Queue), ("refuse", Refuse)]).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Occupancy(pub brim_batcher::Occupancy);
+
+impl FromStr for Occupancy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use brim_batcher::Occupancy::{Ignored, Plateau, Ratio};
+        let ratio = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|&ratio| ratio > 0.0 && ratio <= 1.0);
+        let named = choose(text, &[("auto", Plateau), ("off", Ignored)]).ok();
+        named.or(ratio.map(Ratio)).map(Self).ok_or_else(|| {
+            format!("must be auto, off, or a ratio above 0 and up to 1 such as 0.6, not {text}")
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct KeyHash(pub brim_gateway::KeyHash);
+
+impl FromStr for KeyHash {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // sha256sum prints a dash after the digits. What was typed may be the key itself, so it isn't shown.
+        let digits = text.trim_end_matches([' ', '-']).trim();
+        hex::FromHex::from_hex(digits)
+            .map(Self)
+            .map_err(|_| "must be the 64 hex digits that `printf %s KEY | sha256sum` prints".into())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Card(pub brim_step::RatedCard);
+
+impl FromStr for Card {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose(text, &brim_step::CARDS.map(|card| (card.name, Self(card))))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Device {
     Auto,
@@ -156,4 +220,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, Burstiness, Milliseconds, Policy, Device);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, Burstiness, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);

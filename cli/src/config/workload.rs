@@ -54,6 +54,8 @@ impl Default for WorkloadFile {
     }
 }
 
+impl file::Keys for WorkloadFile {}
+
 impl WorkloadFile {
     pub fn read(path: &Path) -> Result<Self> {
         file::read(path)

@@ -13,27 +13,6 @@ const SMALL: [&str; 8] = [
     "6",
 ];
 
-fn printed(arguments: &[&[&str]]) -> String {
-    let output = brim(&arguments.concat()).output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn json(arguments: &[&[&str]]) -> Value {
-    serde_json::from_str(&printed(arguments)).unwrap()
-}
-
-#[track_caller]
-fn assert_fails(arguments: &[&str], words: &str) {
-    let output = brim(arguments).output().unwrap();
-    let error = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && error.contains(words), "{error}");
-}
-
 #[tokio::test]
 async fn load_counts_the_same_over_http_and_grpc_and_never_repeats_a_prompt() {
     let server = Server::start(&[]).await;
@@ -76,7 +55,10 @@ async fn load_counts_the_same_over_http_and_grpc_and_never_repeats_a_prompt() {
 async fn compare_runs_the_same_work_under_each_policy() {
     let _machine = MACHINE.lock().await;
     let runs = json(&[&["compare", "--json"], &SMALL])["targets"].take();
-    assert_eq!([&runs[0]["name"], &runs[1]["name"]], ["serial", "fixed"]);
+    assert_eq!(
+        [0, 1, 2].map(|run| &runs[run]["name"]),
+        ["serial", "fixed", "adaptive"]
+    );
     assert_eq!(
         runs[0]["result"]["useful_flops"],
         runs[1]["result"]["useful_flops"]
@@ -128,7 +110,7 @@ fn a_mistake_at_start_up_names_its_cause() {
 
 #[test]
 fn every_command_has_an_example() {
-    for command in ["serve", "compare", "load", "check"] {
+    for command in ["serve", "compare", "load", "simulate", "check"] {
         assert!(printed(&[&[command, "--help"]]).contains(&format!("Example:\n  brim {command}")));
     }
 }
@@ -157,7 +139,7 @@ async fn check_measures_the_cpu_and_passes_every_kernel() {
 
 #[tokio::test]
 async fn a_config_alone_serves_token_ids_with_random_weights() {
-    let server = Server::start(&["--model", "../configs/shapes/small", "--random-weights"]).await;
+    let server = Server::start(&TINY).await;
     let answer = server.generate(greedy(&[5, 6, 7], 4)).await;
     assert_eq!(
         answer.text,
@@ -187,7 +169,7 @@ async fn a_config_alone_serves_token_ids_with_random_weights() {
 
 #[test]
 fn the_shipped_workloads_load_and_a_flag_beats_them() {
-    for name in ["chat", "documents", "classes"] {
+    for name in ["chat", "short-chat", "documents", "classes"] {
         let load = [
             "load",
             "--dry-run",
@@ -216,7 +198,7 @@ async fn the_exit_status_tells_of_thresholds_and_of_ctrl_c() {
     use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
 
-    let server = Server::start(&["--model", "../configs/shapes/small", "--random-weights"]).await;
+    let server = Server::start(&TINY).await;
     let load = ["load", "--json", "--url", &server.http];
     for (condition, status) in [("failed=0", 0), ("failed>0", 3)] {
         let run = brim(&load)

@@ -7,3 +7,4 @@ mod invariance;
 mod numerics;
 mod openai;
 mod rig;
+mod tuning;

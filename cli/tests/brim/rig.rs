@@ -3,6 +3,7 @@ use std::process::{Child, Command, Stdio};
 
 use brim_grpc::inference_client::InferenceClient;
 use brim_grpc::{GenerateRequest, GenerateResponse};
+use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -21,7 +22,7 @@ pub fn brim(arguments: &[&str]) -> Command {
 }
 
 pub struct Server {
-    process: Child,
+    pub process: Child,
     /// Ends in `/v1`.
     pub http: String,
     pub grpc: String,
@@ -65,13 +66,27 @@ impl Server {
         client.generate(request).await.unwrap().into_inner()
     }
 
-    pub async fn metrics(&self) -> String {
-        reqwest::get(self.http.replace("/v1", "/metrics"))
+    pub async fn get(&self, route: &str) -> String {
+        reqwest::get(self.http.replace("/v1", route))
             .await
             .unwrap()
             .text()
             .await
             .unwrap()
+    }
+
+    pub async fn until_metrics_have(&self, words: &str) {
+        for _ in 0..600 {
+            if self.metrics().await.contains(words) {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        panic!("the metrics never had {words}");
+    }
+
+    pub async fn metrics(&self) -> String {
+        self.get("/metrics").await
     }
 }
 
@@ -92,3 +107,26 @@ pub fn greedy(prompt: &[u32], max_tokens: usize) -> GenerateRequest {
         ..Default::default()
     }
 }
+
+pub fn printed(arguments: &[&[&str]]) -> String {
+    let output = brim(&arguments.concat()).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn json(arguments: &[&[&str]]) -> Value {
+    serde_json::from_str(&printed(arguments)).unwrap()
+}
+
+#[track_caller]
+pub fn assert_fails(arguments: &[&str], words: &str) {
+    let output = brim(arguments).output().unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && error.contains(words), "{error}");
+}
+
+pub const TINY: [&str; 3] = ["--model", "../configs/shapes/small", "--random-weights"];

@@ -6,6 +6,8 @@ mod board;
 mod dcgm;
 mod nvml;
 mod rapl;
+#[cfg(all(test, target_os = "linux"))]
+mod steering;
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -1,23 +1,12 @@
 //! A card's ceilings: measured, and as its maker rates them.
 
 use anyhow::Result;
-use brim_step::Ceilings;
+use brim_step::{CARDS, Ceilings};
 use half::bf16;
 
 use super::driver::{Card, ColumnMajor, Driver, Gemm, Launch};
 
 const ROUNDS: usize = 5;
-
-/// Words in the card's name, dense bf16 TFLOP/s, and TB/s. The first match counts.
-const RATED: [(&[&str], f64, f64); 7] = [
-    (&["L4"], 121.0, 0.3),
-    (&["L40S"], 362.0, 0.864),
-    (&["A100", "SXM4", "80GB"], 312.0, 2.0),
-    (&["H100", "PCIe"], 756.0, 2.0),
-    (&["H100", "HBM3"], 989.0, 3.35),
-    (&["H200"], 989.0, 4.8),
-    (&["B200"], 2250.0, 8.0),
-];
 
 pub fn rated(name: &str) -> Option<Ceilings> {
     let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
@@ -25,11 +14,10 @@ pub fn rated(name: &str) -> Option<Ceilings> {
     if ["NVL", "MIG"].iter().any(has) {
         return None;
     }
-    let (_, teraflops, terabytes) = RATED.iter().find(|(words, ..)| words.iter().all(has))?;
-    Some(Ceilings {
-        flops_per_second: teraflops * 1e12,
-        bytes_per_second: terabytes * 1e12,
-    })
+    CARDS
+        .iter()
+        .find(|card| card.words.iter().all(has))
+        .map(|card| card.ceilings)
 }
 
 /// Sizes grow with the card: an H100 multiplies 8,448-square matrices and reads about 1 GiB.

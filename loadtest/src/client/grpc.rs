@@ -29,6 +29,7 @@ impl GrpcClient {
             max_tokens: ask.output_tokens.try_into().ok(),
             temperature: Some(0.0),
             ignore_eos: ask.ignore_end,
+            service_tier: ask.group.service_tier.clone().unwrap_or_default(),
             ..Default::default()
         });
         for (name, value) in ask.headers(self.connection.api_key.as_deref()) {

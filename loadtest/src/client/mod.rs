@@ -6,6 +6,7 @@ mod http;
 use std::time::Duration;
 
 use anyhow::Result;
+use brim_meter::Tokens;
 use serde::{Deserialize, Serialize};
 
 use crate::workload::{Content, Group, Planned};
@@ -79,6 +80,26 @@ pub struct PromptDetails {
 }
 
 impl Usage {
+    pub fn billed(tokens: Tokens, cost: f64, receipt: &brim_meter::Receipt) -> Self {
+        Self {
+            prompt_tokens: tokens.prompt,
+            completion_tokens: tokens.output,
+            prompt_tokens_details: Some(PromptDetails {
+                cached_tokens: Some(tokens.cached),
+            }),
+            cost: Some(cost),
+            receipt: Some(Receipt {
+                useful_flops: receipt.useful_flops,
+                device_seconds: receipt.device_seconds,
+                joules: receipt.joules,
+                energy_source: receipt.energy_source.name().into(),
+                serial_cost: receipt.serial_cost,
+                full_batch_cost: receipt.full_batch_cost,
+                price_source: receipt.price_source.name().into(),
+            }),
+        }
+    }
+
     pub fn cached_tokens(&self) -> usize {
         self.prompt_tokens_details
             .and_then(|details| details.cached_tokens)
@@ -122,7 +143,7 @@ impl ErrorKind {
         serde_json::json!(self).as_str().unwrap_or_default().into()
     }
 
-    fn because(self, message: impl std::fmt::Display) -> Failure {
+    pub fn because(self, message: impl std::fmt::Display) -> Failure {
         Failure {
             kind: self,
             message: format!("{:.300}", format!("{message:#}")),
@@ -191,7 +212,9 @@ impl Ask<'_> {
                 ("x-slo-ttft-ms", targets.ttft),
                 ("x-slo-tpot-ms", targets.tpot),
             ];
-            headers.extend(ms.map(|(name, target)| (name, target.as_millis().to_string())));
+            headers.extend(
+                ms.map(|(name, target)| (name, (target.as_micros() as f64 / 1e3).to_string())),
+            );
         }
         headers
     }

@@ -191,7 +191,7 @@ impl Workload {
         })
     }
 
-    pub(crate) fn plan(&self, salt: u64) -> Result<impl Iterator<Item = Planned> + '_> {
+    pub fn plan(&self, salt: u64) -> Result<impl Iterator<Item = Planned> + '_> {
         let shares = WeightedIndex::new(self.groups().iter().map(|group| group.share))?;
         let gaps = match self.arrivals {
             Arrivals::Random { burstiness, .. } if burstiness > 0.0 => {

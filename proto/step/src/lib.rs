@@ -4,12 +4,18 @@
 //! Both are flat and reused from step to step, so the hot loop allocates nothing. The engine keeps
 //! no state but its KV blocks, and logits never cross the seam.
 
+mod cards;
 mod counters;
+mod shape;
 
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+pub use cards::{CARDS, RatedCard};
 pub use counters::{Counter, Counters, Reading};
+pub use shape::ModelShape;
 
 pub type TokenId = u32;
 pub type BlockId = u32;
@@ -45,23 +51,8 @@ pub struct Handshake {
     pub device: DeviceInfo,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ModelShape {
-    pub layers: usize,
-    pub hidden: usize,
-    pub intermediate: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    pub vocabulary: usize,
-    /// The most tokens in a prompt and its answer together.
-    pub context: usize,
-    /// Bytes in one weight as the device stores it.
-    pub weight_bytes: usize,
-}
-
 /// The sizes that the engine's buffers were made for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
     pub kv_blocks: usize,
     pub step_tokens: usize,
@@ -92,7 +83,7 @@ pub enum DeviceKind {
 }
 
 /// The two limits of the roofline.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ceilings {
     pub flops_per_second: f64,
     pub bytes_per_second: f64,

@@ -1,34 +1,39 @@
-//! The queue and the step planner.
-//!
-//! [`Batcher::plan`] and [`Batcher::apply`] take turns, with no other call between them. Sequences
-//! run in order of admission and only the last can be short of budget, so decodes always come before
-//! prompt chunks, and chunk `i` of a step belongs to running sequence `i`.
+//! The batcher's calls. [`Batcher::plan`] and [`Batcher::apply`] take turns, with no other call
+//! between them, and a step's chunks are in the order of the running sequences that have rows in it.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use brim_meter::{
-    BatchLimits, EnergySource, Power, Spent, StepTime, StepTimeModel, Tab, Totals, Work,
-};
-use brim_step::{Handshake, Step, StepResult};
+use brim_meter::{BatchLimits, Power, StepTime, StepTimeModel, Tab, Tokens, Totals, Work};
+use brim_step::{Counter, Counters, DeviceKind, Handshake, Step, StepResult};
 
-use crate::blocks::BlockPool;
-use crate::request::{Ending, Event, Policy, Refusal, Request, RequestId, Settings};
+use crate::accuracy::Accuracy;
+use crate::adaptive::{self, Situation};
+use crate::admission;
+use crate::charge::charge;
+use crate::draft::{Budget, Draft};
+use crate::forecast::Answers;
+use crate::governor::Governor;
+use crate::prompts::Prompts;
+use crate::request::{Class, Ending, Event, Refusal, Request, RequestId};
+use crate::roster::Roster;
 use crate::sequence::Sequence;
+use crate::settings::{Overload, Policy, Settings};
 
 pub struct Batcher {
     engine: Handshake,
     settings: Settings,
     limits: BatchLimits,
+    roster: Roster,
+    prompts: Prompts,
+    governor: Governor,
     model: StepTimeModel,
-    pool: BlockPool,
-    running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
-    /// Set aside until their readers catch up. They keep their blocks only while nobody needs them.
-    paused: Vec<Sequence>,
-    /// No longer paused, and first in line for a seat, since they still have their blocks.
-    returning: Vec<Sequence>,
-    preemptions: u64,
+    accuracy: Accuracy,
+    answers: Answers,
+    planned_at: Duration,
+    /// Pushed out of a full queue, and yet to be told.
+    displaced: Vec<(RequestId, Tab)>,
+    /// For TTFT and TPOT: whether a target was found impossible, and what is yet to be told of it.
+    impossible: [(bool, Option<Impossible>); 2],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,72 +44,193 @@ pub struct Load {
     pub held_blocks: usize,
     /// Since start-up.
     pub preemptions: u64,
+    /// The slow loop's answer: past this many tokens, a step is no cheaper.
+    pub enough_tokens: usize,
+}
+
+/// A target that a request would miss even with the device to itself.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "the {target} target of {asked:.1?} is out of reach for a prompt of {prompt_tokens} tokens, which needs {alone:.1?} alone; such requests are served for throughput"
+)]
+pub struct Impossible {
+    pub target: &'static str,
+    pub asked: Duration,
+    pub alone: Duration,
+    pub prompt_tokens: usize,
 }
 
 impl Batcher {
     pub fn new(engine: Handshake, settings: Settings, model: StepTimeModel) -> Self {
         Self {
-            limits: settings.limits(&engine),
-            pool: BlockPool::new(engine.capacity.kv_blocks),
-            running: Vec::new(),
-            waiting: VecDeque::new(),
-            paused: Vec::new(),
-            returning: Vec::new(),
-            preemptions: 0,
+            limits: settings.limits(engine.capacity),
+            roster: Roster::new(engine.capacity.kv_blocks),
+            prompts: Prompts::default(),
+            governor: governor(&engine, &settings, model.current()),
+            accuracy: Accuracy::default(),
+            answers: Answers::default(),
+            planned_at: Duration::ZERO,
+            displaced: Vec::new(),
+            impossible: Default::default(),
             engine,
             settings,
             model,
         }
     }
 
-    /// An accepted request ends exactly once: with [`Event::Ended`], or by [`Batcher::cancel`].
-    pub fn submit(&mut self, request: Request) -> Result<(), Refusal> {
-        request.check(&self.engine)?;
-        // Requests that the next step has seats for aren't queueing.
-        let max_queue = self.settings.max_queue;
-        if self.load().waiting + self.running.len() >= max_queue + self.seats() {
-            return Err(Refusal::QueueFull { max_queue });
+    /// Requests that are already here keep their places and their targets.
+    pub fn configure(&mut self, settings: Settings) {
+        let old = std::mem::replace(&mut self.settings, settings);
+        self.limits = settings.limits(self.engine.capacity);
+        if (old.occupancy, old.max_step_tokens) != (settings.occupancy, settings.max_step_tokens) {
+            self.governor = governor(&self.engine, &settings, self.model.current());
         }
-        self.waiting.push_back(Sequence::new(request, &self.engine));
+        if old.targets != settings.targets {
+            self.impossible = Default::default();
+        }
+    }
+
+    /// An accepted request ends exactly once: with [`Event::Ended`], or by [`Batcher::cancel`].
+    pub fn submit(&mut self, request: Request, now: Duration) -> Result<(), Refusal> {
+        request.check(&self.engine)?;
+        let (targets, arrived, model) = (request.targets, request.arrived, *self.model.current());
+        let (account, max_tokens) = (
+            self.roster.shares.account(&request.tenant),
+            request.max_tokens,
+        );
+        let mut sequence = Sequence::new(request, account, &self.engine, &self.roster.pool);
+        let prompt = Tokens {
+            prompt: sequence.prompt_len,
+            cached: sequence.furthest,
+            output: 1,
+        };
+        let alone = [
+            model.serial_seconds(prompt, &self.limits),
+            model.predict(sequence.decode()),
+        ];
+        let latest_start = (sequence.deadlines.first_token() - alone[0]).max(1e-9);
+        sequence.latest_start = Duration::from_secs_f64(latest_start);
+        sequence.expires = arrived.saturating_add(self.settings.max_queue_time);
+        sequence.deadlines.heed(alone[1]);
+
+        if sequence.class != Class::Flex {
+            let a_token = model.full_batch_seconds(sequence.decode(), 1, &self.limits);
+            sequence.claim = Duration::from_secs_f64(
+                alone[0] + self.answers.mean.min(max_tokens as f64) * a_token,
+            )
+            .max(Duration::from_nanos(1));
+        }
+
+        self.roster.shares.join(&sequence);
+        self.roster.shares.advance(now.as_secs_f64());
+        if let Err(refusal) = self.make_way(&sequence, alone[0], now) {
+            self.roster.shares.leave(&sequence);
+            return Err(refusal);
+        }
+        for (index, (target, asked)) in [("TTFT", targets.ttft), ("TPOT", targets.tpot)]
+            .into_iter()
+            .enumerate()
+        {
+            let (found, untold) = &mut self.impossible[index];
+            let alone = Duration::from_secs_f64(alone[index]);
+            if alone > asked && !std::mem::replace(found, true) {
+                *untold = Some(Impossible {
+                    target,
+                    asked,
+                    alone,
+                    prompt_tokens: prompt.prompt,
+                });
+            }
+        }
+        self.roster.queue.push(sequence);
+        Ok(())
+    }
+
+    fn make_way(&mut self, newcomer: &Sequence, alone: f64, now: Duration) -> Result<(), Refusal> {
+        let limits = BatchLimits {
+            sequences: self.seats(),
+            ..self.limits
+        };
+        let known = (self.model.current(), &limits, self.answers);
+        if self.settings.overload == Overload::Refuse
+            && let Some(overdue) =
+                admission::overdue(&self.roster, newcomer, known, alone, now.as_secs_f64())
+        {
+            return Err(Refusal::Overloaded { overdue });
+        }
+        // Requests that the next step has seats for aren't queueing.
+        let (max_queue, load) = (self.settings.max_queue, self.load());
+        if load.waiting + load.running.min(self.seats()) >= max_queue.saturating_add(self.seats()) {
+            let id = admission::displaced(&self.roster, newcomer.lane())
+                .ok_or(Refusal::QueueFull { max_queue })?;
+            let tab = self.cancel(id);
+            self.displaced.extend(tab.map(|tab| (id, tab)));
+        }
         Ok(())
     }
 
     /// Ends a request and gives its tab, unless it has ended already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Tab> {
-        let mut sequence = self.take(id)?;
-        sequence.evict(&mut self.pool);
+        let mut sequence = self.roster.take(id)?;
+        sequence.evict(&mut self.roster.pool);
+        self.roster.shares.leave(&sequence);
         Some(sequence.tab)
+    }
+
+    /// Ends the requests that have lost their places in the queue, or waited too long in it.
+    pub fn shed(&mut self, now: Duration, mut emit: impl FnMut(RequestId, Event)) {
+        for (id, tab) in self.displaced.drain(..) {
+            emit(
+                id,
+                Event::Ended {
+                    ending: Ending::Displaced,
+                    tab,
+                },
+            );
+        }
+        while let Some(id) = self.roster.queue.expired(now)
+            && let Some(tab) = self.cancel(id)
+        {
+            emit(
+                id,
+                Event::Ended {
+                    ending: Ending::Expired,
+                    tab,
+                },
+            );
+        }
     }
 
     /// Sets a request aside, so that it holds nobody up.
     pub fn pause(&mut self, id: RequestId) {
-        let sequence = self.take(id);
-        self.paused.extend(sequence);
+        let sequence = self.roster.take(id);
+        self.roster.paused.extend(sequence);
     }
 
     pub fn resume(&mut self, id: RequestId) {
-        if let Some(index) = self.paused.iter().position(|s| s.id == id) {
-            let mut sequence = self.paused.swap_remove(index);
-            if sequence.computed > 0 && sequence.computed + 1 == sequence.known.len() {
-                self.returning.push(sequence);
-            } else {
-                sequence.evict(&mut self.pool);
-                self.waiting.push_front(sequence);
-            }
-        }
+        self.roster.resume(id);
     }
 
     /// Whether [`Batcher::plan`] would give a step with anything in it.
     pub fn has_work(&self) -> bool {
-        !(self.running.is_empty() && self.waiting.is_empty() && self.returning.is_empty())
+        self.roster.running.len() + self.roster.queue.len() > 0
     }
 
     pub fn load(&self) -> Load {
+        let Roster {
+            running,
+            queue,
+            paused,
+            pool,
+            preemptions,
+            ..
+        } = &self.roster;
         Load {
-            running: self.running.len(),
-            waiting: self.waiting.len() + self.paused.len() + self.returning.len(),
-            held_blocks: self.pool.held(),
-            preemptions: self.preemptions,
+            running: running.len(),
+            waiting: queue.len() + paused.len(),
+            held_blocks: pool.held(),
+            preemptions: *preemptions,
+            enough_tokens: self.governor.enough_rows(),
         }
     }
 
@@ -112,30 +238,55 @@ impl Batcher {
         self.model.current()
     }
 
-    pub fn plan(&mut self, now: Duration, step: &mut Step) {
+    pub fn accuracy(&self) -> Accuracy {
+        self.accuracy
+    }
+
+    /// Each tenant's device seconds in the step just applied.
+    pub fn last_step_by_tenant(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.roster.shares.charged()
+    }
+
+    /// Gives each kind of impossible target once.
+    pub fn take_impossible(&mut self) -> Option<Impossible> {
+        self.impossible
+            .iter_mut()
+            .find_map(|(_, untold)| untold.take())
+    }
+
+    /// Turns the slow loop. Call it after each step, with or without readings.
+    pub fn observe(&mut self, counters: &Counters, now: Duration) {
+        let occupancy = counters[Counter::SmOccupancy as usize];
+        self.governor
+            .look(occupancy, self.model.current(), now.as_secs_f64());
+    }
+
+    pub fn plan(&mut self, now: Duration, step: &mut Step) -> Budget {
+        let is_adaptive = self.settings.policy == Policy::Adaptive;
+        let mut draft = Draft::new(*self.model.current(), &self.limits, self.seats());
+        self.planned_at = now;
+        self.roster.shares.advance(now.as_secs_f64());
+        self.roster.make_room_to_grow(is_adaptive);
+        if is_adaptive {
+            let situation = Situation {
+                now,
+                limits: &self.limits,
+                targets: self.settings.targets,
+                margin: self.accuracy.margin,
+                enough_rows: self.governor.enough_rows(),
+                answers: self.answers,
+            };
+            adaptive::fill(&mut draft, &mut self.roster, &mut self.prompts, &situation);
+        } else {
+            draft.fill_in_order(&mut self.roster, now);
+        }
         step.clear();
-        while self.running.len() < self.seats()
-            && let Some(decode) = self.returning.pop()
-        {
-            self.running.insert(0, decode);
-        }
-        self.make_room_to_grow();
-        let budget = self.limits.step_tokens;
-        for sequence in &self.running {
-            sequence.plan(step, budget);
-        }
-        // One spare block for each running sequence keeps a newcomer from being preempted at once.
-        while self.running.len() < self.seats()
-            && step.tokens.len() < budget
-            && let Some(next) = self.waiting.front_mut()
-        {
-            if next.admit(&mut self.pool, self.running.len(), now) {
-                next.plan(step, budget);
-                self.running.extend(self.waiting.pop_front());
-            } else if !self.reclaim() {
-                break;
-            }
-        }
+        self.roster
+            .running
+            .iter()
+            .filter(|s| s.planned > 0)
+            .for_each(|sequence| sequence.write(step));
+        draft.budget()
     }
 
     /// Takes in the result of the step just planned, and gives what the step adds to the books.
@@ -147,19 +298,42 @@ impl Batcher {
         now: Duration,
         mut emit: impl FnMut(RequestId, Event),
     ) -> Totals {
-        let totals = self.charge(step, result, power);
-        let (mut chunks, mut sampled) = (step.chunks.iter(), result.sampled.iter());
-        self.running.retain_mut(|sequence| {
-            let Some(chunk) = chunks.next() else {
-                return true;
-            };
-            sequence.computed += chunk.tokens.len();
+        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
+        let model = *self.model.current();
+        let totals = charge(
+            &mut self.roster,
+            work,
+            result,
+            power,
+            (&model, &self.limits, &self.engine.shape),
+        );
+        let in_all = now.saturating_sub(self.planned_at).as_secs_f64();
+        self.accuracy
+            .observe(model.predict(work), result.elapsed.as_secs_f64(), in_all);
+        self.governor
+            .step(work, work.flops(&self.engine.shape), result.elapsed);
+        self.model.observe(work, result.elapsed);
+
+        let Roster {
+            running,
+            pool,
+            shares,
+            ..
+        } = &mut self.roster;
+        let mut sampled = result.sampled.iter();
+        running.retain_mut(|sequence| {
+            let rows = std::mem::take(&mut sequence.planned);
+            sequence.computed += rows;
             sequence.furthest = sequence.furthest.max(sequence.computed);
-            let ending = match chunk.sampling.map(|_| sampled.next().copied().flatten()) {
+            let ending = match (sequence.computed == sequence.known.len())
+                .then(|| sampled.next().copied().flatten())
+            {
                 None => None,
                 Some(None) => Some(Ending::Failed),
                 Some(Some(sampled)) => {
-                    let ending = sequence.append(sampled.chosen.token, &self.engine.end_tokens);
+                    let ending =
+                        sequence.append(sampled.chosen.token, &self.engine.end_tokens, now);
+                    sequence.deadlines.heed(model.predict(sequence.decode()));
                     let is_end = ending == Some(Ending::EndToken);
                     emit(
                         sequence.id,
@@ -173,11 +347,12 @@ impl Batcher {
                 }
             };
             if self.settings.prefix_cache && ending != Some(Ending::Failed) {
-                self.pool
-                    .seal(&mut sequence.table, &sequence.known[..sequence.computed]);
+                pool.seal(&mut sequence.table, &sequence.known[..sequence.computed]);
             }
             if let Some(ending) = ending {
-                sequence.evict(&mut self.pool);
+                sequence.evict(pool);
+                shares.leave(sequence);
+                self.answers.observe(sequence.answered().max(1));
                 emit(
                     sequence.id,
                     Event::Ended {
@@ -193,98 +368,19 @@ impl Batcher {
 
     fn seats(&self) -> usize {
         match self.settings.policy {
-            Policy::Fixed => self.limits.sequences.min(self.limits.step_tokens),
+            Policy::Adaptive | Policy::Fixed => self.limits.sequences,
             Policy::Serial => 1,
         }
     }
+}
 
-    /// Gives each running sequence a block for its next token, preempting the newest as needed.
-    fn make_room_to_grow(&mut self) {
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            if self.pool.grow(&mut sequence.table, sequence.known.len()) {
-                index += 1;
-            } else if !self.reclaim()
-                && let Some(mut newest) = self.running.pop()
-            {
-                newest.evict(&mut self.pool);
-                self.waiting.push_front(newest);
-                self.preemptions += 1;
-            }
-        }
-    }
-
-    /// Takes the blocks of one sequence that isn't running, if any has some.
-    fn reclaim(&mut self) -> bool {
-        if let Some(paused) = self
-            .paused
-            .iter_mut()
-            .find(|s| !s.table.blocks().is_empty())
-        {
-            paused.evict(&mut self.pool);
-        } else if let Some(mut returning) = self.returning.pop() {
-            returning.evict(&mut self.pool);
-            self.waiting.push_front(returning);
-        } else {
-            return false;
-        }
-        true
-    }
-
-    /// Splits the step's measured time among its sequences, in the model's proportions.
-    fn charge(&mut self, step: &Step, result: &StepResult, power: Power) -> Totals {
-        let (shape, seconds) = (&self.engine.shape, result.elapsed.as_secs_f64());
-        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
-        let model = self.model.current();
-        let scale = seconds / model.predict(work);
-        let fullness =
-            model.full_batch_seconds(work, step.chunks.len(), &self.limits) / model.predict(work);
-
-        let mut totals = Totals {
-            bytes: work.step_bytes(shape) as f64,
-            useful_flops: (work.flops(shape) + result.padding_flops) as f64,
-            ..Totals::default()
-        };
-        for (sequence, chunk) in self.running.iter_mut().zip(&step.chunks) {
-            let part = Work::of_chunk(chunk);
-            let busy = scale * model.share(part, work, step.chunks.len());
-            sequence.tab.device_seconds += busy;
-            sequence.tab.joules += busy * power.watts;
-            sequence.tab.modelled_energy |= power.source == EnergySource::Modelled;
-            // Padding is shared by rows, in whole FLOPs that sum to it.
-            let padding_to =
-                |row: usize| u128::from(result.padding_flops) * row as u128 / u128::from(work.rows);
-            let padding = padding_to(chunk.tokens.end) - padding_to(chunk.tokens.start);
-            sequence.tab.flops += part.flops(shape) + padding as u64;
-
-            let end = chunk.start + chunk.tokens.len();
-            let new_prompt = end
-                .min(sequence.prompt_len)
-                .saturating_sub(sequence.furthest);
-            totals.prompt.tokens += new_prompt as f64;
-            totals.output.tokens += part.samples as f64;
-            *match chunk.start < sequence.prompt_len {
-                true => &mut totals.prompt,
-                false => &mut totals.output,
-            } += Spent {
-                tokens: 0.0,
-                busy,
-                full_batch: busy * fullness,
-                serial: scale * model.predict(part),
-            };
-        }
-        self.model.observe(work, result.elapsed);
-        totals
-    }
-
-    /// Removes a sequence from wherever it is.
-    fn take(&mut self, id: RequestId) -> Option<Sequence> {
-        let is_it = |sequence: &Sequence| sequence.id == id;
-        for list in [&mut self.running, &mut self.paused, &mut self.returning] {
-            if let Some(index) = list.iter().position(is_it) {
-                return Some(list.remove(index));
-            }
-        }
-        self.waiting.remove(self.waiting.iter().position(is_it)?)
-    }
+fn governor(engine: &Handshake, settings: &Settings, model: &StepTime) -> Governor {
+    let is_cpu = matches!(engine.device.kind, DeviceKind::Cpu { .. });
+    let peak_flops = is_cpu.then_some(engine.device.peaks().0.flops_per_second);
+    Governor::new(
+        settings.occupancy,
+        settings.limits(engine.capacity).step_tokens,
+        peak_flops,
+        model,
+    )
 }

@@ -12,8 +12,6 @@ use brim_step::{BLOCK_TOKENS, BlockId, TokenId};
 type PrefixId = u64;
 type Key = (PrefixId, [TokenId; BLOCK_TOKENS]);
 
-const EMPTY_PREFIX: PrefixId = 0;
-
 #[derive(Clone, Default)]
 struct Block {
     holders: u32,
@@ -23,13 +21,23 @@ struct Block {
 }
 
 /// One sequence's blocks, in order. The first `sealed` are in the prefix cache.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct BlockTable {
+    /// The prefix before its first block. Each tenant has its own, so none can probe another's prompts.
+    root: PrefixId,
     blocks: Vec<BlockId>,
     sealed: usize,
 }
 
 impl BlockTable {
+    pub fn of(account: usize) -> Self {
+        Self {
+            root: PrefixId::MAX - account as PrefixId,
+            blocks: Vec::new(),
+            sealed: 0,
+        }
+    }
+
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
@@ -52,7 +60,7 @@ impl BlockPool {
             empty: (0..size as BlockId).rev().collect(),
             evictable: BTreeMap::new(),
             cache: HashMap::with_capacity(size),
-            ticks: EMPTY_PREFIX,
+            ticks: 0,
         }
     }
 
@@ -65,6 +73,19 @@ impl BlockPool {
         self.blocks.len() - self.available()
     }
 
+    /// The blocks that the cache has for the start of `tokens`.
+    pub fn cached(&self, table: &BlockTable, tokens: &[TokenId]) -> impl Iterator<Item = BlockId> {
+        tokens
+            .as_chunks()
+            .0
+            .iter()
+            .scan(table.root, |prefix, tokens| {
+                let block = *self.cache.get(&(*prefix, *tokens))?;
+                *prefix = self.prefix(block)?;
+                Some(block)
+            })
+    }
+
     /// Fills an empty table with blocks for `positions`, the first of them from the cache as far as
     /// `reusable` matches, and gives how many positions those hold. Does nothing unless `spare`
     /// blocks would still be available.
@@ -75,12 +96,7 @@ impl BlockPool {
         positions: usize,
         spare: usize,
     ) -> Option<usize> {
-        for tokens in reusable.as_chunks().0 {
-            match self.cache.get(&(self.prefix(&table.blocks), *tokens)) {
-                Some(&block) => table.blocks.push(block),
-                None => break,
-            }
-        }
+        table.blocks = self.cached(table, reusable).collect();
         let shared = table
             .blocks
             .iter()
@@ -111,7 +127,10 @@ impl BlockPool {
     /// Offers the blocks that `computed` fills to the cache.
     pub fn seal(&mut self, table: &mut BlockTable, computed: &[TokenId]) {
         for tokens in &computed.as_chunks().0[table.sealed..] {
-            let key = (self.prefix(&table.blocks[..table.sealed]), *tokens);
+            let before = table.blocks[..table.sealed]
+                .last()
+                .and_then(|&block| self.prefix(block));
+            let key = (before.unwrap_or(table.root), *tokens);
             let own = table.blocks[table.sealed];
             if let Some(&twin) = self.cache.get(&key) {
                 // Another sequence computed the same prefix meanwhile; one copy is enough.
@@ -135,11 +154,11 @@ impl BlockPool {
         }
     }
 
-    fn prefix(&self, sealed: &[BlockId]) -> PrefixId {
-        let last = sealed
-            .last()
-            .and_then(|&b| self.blocks[b as usize].sealed.as_ref());
-        last.map_or(EMPTY_PREFIX, |&(_, prefix)| prefix)
+    fn prefix(&self, block: BlockId) -> Option<PrefixId> {
+        self.blocks[block as usize]
+            .sealed
+            .as_ref()
+            .map(|&(_, prefix)| prefix)
     }
 
     fn hold(&mut self, id: BlockId) {

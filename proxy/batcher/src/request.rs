@@ -1,48 +1,52 @@
 //! What goes into the batcher and what comes out.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use brim_meter::{BatchLimits, Tab, Targets};
+use brim_meter::{Tab, Targets};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampled, Sampling, TokenId};
 
+/// Later requests have higher ids.
 pub type RequestId = u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Policy {
-    /// Fills each step up to the limits.
-    Fixed,
-    /// One request at a time: the baseline that batching is measured against.
-    Serial,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Priority,
+    #[default]
+    Default,
+    /// Runs only on spare capacity.
+    Flex,
 }
 
-impl Policy {
-    pub const ALL: [Self; 2] = [Self::Serial, Self::Fixed];
+impl Class {
+    pub const ALL: [Self; 3] = [Self::Priority, Self::Default, Self::Flex];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Fixed => "fixed",
-            Self::Serial => "serial",
-        }
+        ["priority", "default", "flex"][self as usize]
+    }
+
+    /// From a `service_tier`. OpenAI's other tiers are the default one.
+    pub fn named(tier: &str) -> Option<Self> {
+        let tier = tier.trim().to_ascii_lowercase();
+        let named = Self::ALL.into_iter().find(|class| class.name() == tier);
+        named.or(["", "auto", "scale"]
+            .contains(&tier.as_str())
+            .then_some(Self::Default))
     }
 }
 
-/// The limits on a step's sequences and tokens are the engine's own, from its handshake.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub policy: Policy,
-    pub max_queue: usize,
-    pub prefix_cache: bool,
-    pub targets: Targets,
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    pub name: Arc<str>,
+    /// Its share of the device is this over the sum for all tenants that have work.
+    pub weight: f64,
 }
 
-impl Settings {
-    /// What bounds a full batch, whichever policy is running.
-    pub fn limits(&self, engine: &Handshake) -> BatchLimits {
-        BatchLimits {
-            sequences: engine.capacity.step_sequences,
-            step_tokens: engine.capacity.step_tokens,
-            kv_positions: engine.capacity.kv_blocks * BLOCK_TOKENS,
-            step_time: self.targets.tpot,
+impl Default for Tenant {
+    fn default() -> Self {
+        Self {
+            name: "default".into(),
+            weight: 1.0,
         }
     }
 }
@@ -58,6 +62,10 @@ pub struct Request {
     /// Goes on past an end token.
     pub ignore_end: bool,
     pub sampling: Sampling,
+    pub arrived: Duration,
+    pub targets: Targets,
+    pub class: Class,
+    pub tenant: Tenant,
 }
 
 impl Request {
@@ -98,6 +106,8 @@ pub enum Refusal {
     UnknownToken { token: TokenId, vocabulary: usize },
     #[error("the queue is full (batching.max_queue is {max_queue}); try again shortly")]
     QueueFull { max_queue: usize },
+    #[error("the server is too busy to meet this request's latency targets; try again shortly")]
+    Overloaded { overdue: Duration },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +116,10 @@ pub enum Ending {
     /// It reached `max_tokens`, the context or the size of the KV pool.
     Length,
     Cancelled,
+    /// It had no token after `max_queue_time`.
+    Expired,
+    /// It gave up its place in a full queue to another tenant or class.
+    Displaced,
     /// The model gave logits that were not finite.
     Failed,
 }

@@ -2,22 +2,35 @@
 
 use std::time::Duration;
 
-use brim_meter::Tab;
+use brim_meter::{Tab, Work};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampling, Step, TokenId};
 
 use crate::blocks::{BlockPool, BlockTable};
-use crate::request::{Ending, Request, RequestId};
+use crate::deadline::Deadlines;
+use crate::queue::LaneId;
+use crate::request::{Class, Ending, Request, RequestId};
+use crate::shares::AccountId;
 
 pub struct Sequence {
     pub id: RequestId,
+    pub class: Class,
+    pub account: AccountId,
     /// The prompt, then the output so far.
     pub known: Vec<TokenId>,
     /// Positions whose keys and values are in `table`.
     pub computed: usize,
-    /// The most that `computed` has ever been.
+    /// The most that `computed` has ever been. Before that, what the cache held at arrival.
     pub furthest: usize,
+    /// Positions that the step in hand computes.
+    pub planned: usize,
     pub table: BlockTable,
     pub tab: Tab,
+    pub deadlines: Deadlines,
+    /// Its place in its lane: see [`crate::queue::Lane`]. Zero, the front, once it has a token.
+    pub latest_start: Duration,
+    pub expires: Duration,
+    /// The device time that it was expected to take. Flex claims none.
+    pub claim: Duration,
     pub prompt_len: usize,
     min_len: usize,
     max_len: usize,
@@ -26,22 +39,81 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(request: Request, engine: &Handshake) -> Self {
+    pub fn new(request: Request, account: AccountId, engine: &Handshake, pool: &BlockPool) -> Self {
         let prompt_len = request.prompt.len();
         // The last token is never computed, so it needs no room in the pool.
         let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
+        let table = BlockTable::of(account);
         Self {
             id: request.id,
-            known: request.prompt,
+            class: request.class,
+            account,
             computed: 0,
-            furthest: 0,
-            table: BlockTable::default(),
+            furthest: pool
+                .cached(&table, &request.prompt[..prompt_len - 1])
+                .count()
+                * BLOCK_TOKENS,
+            planned: 0,
+            known: request.prompt,
+            table,
             tab: Tab::default(),
+            deadlines: Deadlines::new(request.arrived, request.targets),
+            latest_start: Duration::ZERO,
+            expires: Duration::MAX,
+            claim: Duration::ZERO,
             prompt_len,
             min_len: prompt_len.saturating_add(request.min_tokens),
             max_len: prompt_len.saturating_add(request.max_tokens).min(room),
             ignore_end: request.ignore_end,
             sampling: request.sampling,
+        }
+    }
+
+    pub fn lane(&self) -> LaneId {
+        (self.class, self.account)
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.answered() > 0
+    }
+
+    pub fn answered(&self) -> usize {
+        self.known.len() - self.prompt_len
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.has_answered() && self.computed + 1 == self.known.len()
+    }
+
+    /// The work up to its next token, as far as the cache is known to help.
+    pub fn remaining(&self) -> Work {
+        let start = if self.tab.admitted.is_some() {
+            self.computed
+        } else {
+            self.furthest
+        };
+        Work {
+            samples: 1,
+            ..Work::positions(start, self.known.len() - start)
+        }
+    }
+
+    /// The work of its next `rows` positions.
+    pub fn chunk(&self, rows: usize) -> Work {
+        match rows {
+            0 => Work::default(),
+            _ => Work {
+                samples: (self.computed + rows == self.known.len()).into(),
+                ..Work::positions(self.computed, rows)
+            },
+        }
+    }
+
+    /// The work of one decode at its present length.
+    pub fn decode(&self) -> Work {
+        Work {
+            samples: 1,
+            ..Work::positions(self.known.len() - 1, 1)
         }
     }
 
@@ -65,7 +137,6 @@ impl Sequence {
         };
         self.computed = cached;
         if first_time {
-            self.known.reserve(self.max_len - self.known.len());
             self.furthest = cached;
             self.tab.cached_tokens = cached;
             self.tab.admitted = Some(now);
@@ -76,15 +147,12 @@ impl Sequence {
     /// Gives up its blocks. Admitting it again recomputes whatever the cache has lost by then.
     pub fn evict(&mut self, pool: &mut BlockPool) {
         pool.release(&mut self.table);
-        self.computed = 0;
+        (self.computed, self.planned) = (0, 0);
     }
 
-    /// Adds as many of its uncomputed tokens as `step` has room for.
-    pub fn plan(&self, step: &mut Step, step_tokens: usize) {
-        let end = self
-            .known
-            .len()
-            .min(self.computed + step_tokens - step.tokens.len());
+    /// Adds its planned positions.
+    pub fn write(&self, step: &mut Step) {
+        let end = self.computed + self.planned;
         let sampling = (end == self.known.len()).then_some(Sampling {
             may_end: self.known.len() >= self.min_len,
             ..self.sampling
@@ -98,8 +166,15 @@ impl Sequence {
         );
     }
 
-    pub fn append(&mut self, token: TokenId, end_tokens: &[TokenId]) -> Option<Ending> {
+    pub fn append(
+        &mut self,
+        token: TokenId,
+        end_tokens: &[TokenId],
+        now: Duration,
+    ) -> Option<Ending> {
         self.known.push(token);
+        self.latest_start = Duration::ZERO;
+        self.deadlines.token(now.as_secs_f64());
         if !self.ignore_end && end_tokens.contains(&token) {
             Some(Ending::EndToken)
         } else {

@@ -8,7 +8,11 @@ pub enum Kind {
     TooLarge,
     PromptTooLong,
     UnknownModel,
+    Unauthorized,
     QueueFull,
+    /// With the seconds after which to try again.
+    Overloaded(u64),
+    Expired,
     Failed,
     Stopping,
 }
@@ -46,6 +50,9 @@ impl Error {
     pub fn refused(field: &str, refusal: Refusal) -> Self {
         match refusal {
             Refusal::QueueFull { .. } => Self::new(Kind::QueueFull, refusal.to_string()),
+            Refusal::Overloaded { overdue } => {
+                Self::new(Kind::Overloaded(overdue.as_secs() + 1), refusal.to_string())
+            }
             Refusal::PastContext { .. } | Refusal::PastPool { .. } => {
                 Self::in_field(Kind::PromptTooLong, field, refusal)
             }

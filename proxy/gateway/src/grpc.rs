@@ -52,7 +52,11 @@ impl Inference for Api {
         request: Request<api::GenerateRequest>,
     ) -> Result<Response<api::GenerateResponse>, Status> {
         let logprobs = request.get_ref().logprobs.is_some();
-        let generation = self.0.generate(read(request.into_inner(), false)).await?;
+        let (metadata, _, request) = request.into_parts();
+        let generation = self
+            .0
+            .generate(&metadata.into_headers(), read(request, false))
+            .await?;
         let id = generation.id.clone();
         let (tokens, finish) = generation.collect().await?;
         Ok(Response::new(write(
@@ -70,7 +74,11 @@ impl Inference for Api {
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let deadline = deadline(&request);
         let logprobs = request.get_ref().logprobs.is_some();
-        let generation = self.0.generate(read(request.into_inner(), true)).await?;
+        let (metadata, _, request) = request.into_parts();
+        let generation = self
+            .0
+            .generate(&metadata.into_headers(), read(request, true))
+            .await?;
         let (text, id) = (self.0.text.clone(), generation.id.clone());
         let messages = generation.stream().map(move |output| {
             Ok(match output? {
@@ -148,6 +156,7 @@ fn read(request: api::GenerateRequest, streamed: bool) -> Result<Generate, Error
         logprobs: request.logprobs.map(Into::into),
         stop: request.stop,
         ignore_eos: request.ignore_eos,
+        service_tier: Some(request.service_tier),
         streamed,
     })
 }
@@ -226,9 +235,10 @@ impl From<Error> for Status {
             Kind::Invalid | Kind::PromptTooLong => Self::invalid_argument(error.message),
             Kind::TooLarge => Self::out_of_range(error.message),
             Kind::UnknownModel => Self::not_found(error.message),
-            Kind::QueueFull => Self::resource_exhausted(error.message),
+            Kind::Unauthorized => Self::unauthenticated(error.message),
+            Kind::QueueFull | Kind::Overloaded(_) => Self::resource_exhausted(error.message),
             Kind::Failed => Self::internal(error.message),
-            Kind::Stopping => Self::unavailable(error.message),
+            Kind::Stopping | Kind::Expired => Self::unavailable(error.message),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! turns tokens into text and settles the receipt, so the step thread never waits for either.
 
 mod books;
+mod caller;
 mod error;
 mod grpc;
 mod http;
@@ -12,17 +13,20 @@ mod service;
 mod serving;
 mod text;
 
+use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use brim_batcher::Batcher;
-use brim_meter::{Biller, Prices, StepTimeModel};
+use brim_batcher::{Batcher, Tenant};
+use brim_meter::{Prices, StepTimeModel};
 use brim_step::Engine;
+use futures::{Stream, StreamExt};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use books::Books;
+pub use caller::{KeyHash, hash_key};
 use service::Service;
 use serving::Command;
 pub use text::Text;
@@ -40,6 +44,8 @@ pub struct Settings {
     pub model_name: String,
     pub batching: brim_batcher::Settings,
     pub prices: Prices,
+    /// With none, no key is needed.
+    pub tenants: HashMap<KeyHash, Tenant>,
     /// A stream whose client takes nothing for this long is dropped.
     pub reader_timeout: Duration,
 }
@@ -57,10 +63,12 @@ pub struct Listeners {
 }
 
 /// Serves until `stop` resolves and then hands the model back, or until the engine fails.
+/// Each of `reloads` replaces the settings, all but the model's name.
 pub async fn serve(
     model: Model,
     settings: Settings,
     listeners: Listeners,
+    reloads: impl Stream<Item = Result<Settings>>,
     stop: impl Future<Output = ()>,
 ) -> Result<Model> {
     let Model {
@@ -71,14 +79,9 @@ pub async fn serve(
     let handshake = engine.handshake().clone();
     let batcher = Batcher::new(handshake.clone(), settings.batching, step_time.clone());
     let (commands, inbox) = mpsc::channel();
-    let books = Arc::new(Books::new(&settings, &handshake, Instant::now())?);
+    let books = Arc::new(Books::new(&settings, &handshake, &batcher)?);
     let service = Arc::new(Service {
-        biller: Biller {
-            shape: handshake.shape,
-            prices: settings.prices,
-            targets: settings.batching.targets,
-            limits: settings.batching.limits(&handshake),
-        },
+        model_name: settings.model_name.clone(),
         engine: handshake,
         text: text.clone(),
         books: books.clone(),
@@ -86,7 +89,7 @@ pub async fn serve(
         next_id: Default::default(),
         turns: Arc::new(tokio::sync::Semaphore::new(LARGE_JOBS)),
         started: jiff::Timestamp::now(),
-        settings,
+        settings: watch::Sender::new(Arc::new(settings)),
     });
 
     // The channel closes when the step thread ends, however it ends.
@@ -108,8 +111,11 @@ pub async fn serve(
             grpc::serve(service.clone(), listeners.grpc, ended()),
         )
     };
+    let reloading = reloads
+        .chain(futures::stream::pending())
+        .for_each(async |settings| reload(&service, settings));
     let farewell = async {
-        tokio::select! { () = stop => {}, () = ended() => {} }
+        tokio::select! { () = stop => {}, () = ended() => {}, () = reloading => {} }
         let _ = commands.send(Command::Stop);
         ended().await;
         tokio::time::sleep(FAREWELL).await;
@@ -127,4 +133,19 @@ pub async fn serve(
         step_time,
         text,
     })
+}
+
+fn reload(service: &Service, settings: Result<Settings>) {
+    match settings {
+        Ok(settings) => {
+            service.books.configure(&settings);
+            let _ = service.commands.send(Command::Configure(settings.batching));
+            service.settings.send_replace(Arc::new(settings));
+            tracing::info!("reloaded the config");
+        }
+        Err(error) => {
+            service.books.reload_failed();
+            tracing::error!("keeping the old config: {error:#}");
+        }
+    }
 }

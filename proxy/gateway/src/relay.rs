@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use brim_batcher::{Ending, Request};
-use brim_meter::{Pace, Tokens};
+use brim_batcher::{Ending, Refusal, Request};
+use brim_meter::{Biller, Pace, Targets, Tokens};
 use tokio::sync::mpsc::{self, error::SendTimeoutError};
 
 use crate::books::Outcome;
@@ -17,6 +17,8 @@ pub struct Relay {
     pub service: Arc<Service>,
     /// The response's id.
     pub name: String,
+    pub tenant: Arc<str>,
+    pub targets: Targets,
     pub outputs: mpsc::Sender<Result<Output, Error>>,
     pub text: TextStream,
     pub pace: Pace,
@@ -79,7 +81,7 @@ impl Relay {
     }
 
     async fn send(&self, token: Token) -> Option<Cut> {
-        let timeout = self.service.settings.reader_timeout;
+        let timeout = self.service.settings().reader_timeout;
         match self
             .outputs
             .send_timeout(Ok(Output::Token(token)), timeout)
@@ -97,12 +99,7 @@ impl Relay {
         cut: Option<Cut>,
         mut tokens: Tokens,
     ) -> Result<Finish, Error> {
-        let Service {
-            books,
-            biller,
-            settings,
-            ..
-        } = &*self.service;
+        let (Service { books, engine, .. }, settings) = (&*self.service, self.service.settings());
         let (ending, tab, step_time) = match last {
             Some(Report::Ended {
                 ending,
@@ -110,11 +107,11 @@ impl Relay {
                 step_time,
             }) => (ending, tab, step_time),
             Some(Report::Refused(refusal)) => {
-                books.outcome(Outcome::Refused);
+                books.requests.outcome(&self.tenant, Outcome::Refused);
                 return Err(Error::refused("prompt", refusal));
             }
             _ => {
-                books.outcome(Outcome::Failed);
+                books.requests.outcome(&self.tenant, Outcome::Failed);
                 return Err(stopping());
             }
         };
@@ -138,6 +135,17 @@ impl Relay {
             (Some(Cut::StopString), _) | (None, Ending::EndToken) => (Outcome::Stop, Ok("stop")),
             (None, Ending::Length) => (Outcome::Length, Ok("length")),
             (None, Ending::Cancelled) => (Outcome::Failed, Err(stopping())),
+            (None, Ending::Displaced) => {
+                let max_queue = settings.batching.max_queue;
+                (
+                    Outcome::Refused,
+                    Err(Error::refused("prompt", Refusal::QueueFull { max_queue })),
+                )
+            }
+            (None, Ending::Expired) => {
+                let message = "the request waited longer than batching.max_queue_ms for its turn; try again later";
+                (Outcome::Expired, Err(Error::new(Kind::Expired, message)))
+            }
             (None, Ending::Failed) => {
                 let message =
                     "the engine failed, or the model's output was not finite; see the server's log";
@@ -149,14 +157,22 @@ impl Relay {
         if reason.is_err() && !self.streamed {
             tokens.output = 0;
         }
+        let biller = Biller {
+            shape: engine.shape,
+            prices: settings.prices,
+            limits: settings.batching.limits(engine.capacity),
+        };
+        let mut receipt = biller.receipt(tokens, &tab, (&self.pace, self.targets), &step_time);
+        receipt.targets_met &= reason.is_ok();
         let usage = Usage {
             tokens,
-            cost: biller.prices.usd(tab.device_seconds),
-            receipt: biller.receipt(tokens, &tab, &self.pace, &step_time),
+            cost: tab.cost,
+            receipt,
         };
-        books.request(outcome, &usage, &self.pace);
+        books.request(&self.tenant, outcome, &usage, &self.pace);
         tracing::info!(
             id = %self.name,
+            tenant = ?self.tenant,
             outcome = %outcome.name(),
             prompt_tokens = tokens.prompt,
             cached_tokens = tokens.cached,

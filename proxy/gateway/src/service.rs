@@ -4,15 +4,17 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brim_batcher::Request;
-use brim_meter::{Biller, Pace, Receipt, Tokens};
+use axum::http::HeaderMap;
+use brim_batcher::{Class, Request, Tenant};
+use brim_meter::{Pace, Receipt, Tokens};
 use brim_step::{Handshake, MAX_TOP_LOGPROBS, Sampled, Sampling, TokenId};
 use futures::{Stream, StreamExt, stream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Settings;
 use crate::books::{Books, Outcome};
+use crate::caller;
 use crate::error::{Error, Kind};
 use crate::relay::Relay;
 use crate::serving::Command;
@@ -26,9 +28,9 @@ const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
 pub struct Service {
-    pub settings: Settings,
+    pub model_name: String,
+    pub settings: watch::Sender<Arc<Settings>>,
     pub engine: Handshake,
-    pub biller: Biller,
     pub text: Arc<Text>,
     pub books: Arc<Books>,
     pub commands: std::sync::mpsc::Sender<Command>,
@@ -65,6 +67,7 @@ pub struct Generate {
     pub logprobs: Option<i64>,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    pub service_tier: Option<String>,
     /// Whether tokens reach the caller as they come. If not, a caller who leaves got none.
     pub streamed: bool,
 }
@@ -97,6 +100,7 @@ pub enum Output {
 /// An answer in progress. Dropping it, or its stream, cancels the request and books it.
 pub struct Generation {
     pub id: String,
+    pub class: Class,
     pub prompt_tokens: usize,
     first: Output,
     rest: mpsc::Receiver<Result<Output, Error>>,
@@ -120,11 +124,12 @@ impl Generation {
 }
 
 /// Books a request that ends before it has a relay, even by being dropped.
-struct Unbooked<'a>(&'a Books, Option<Outcome>);
+struct Unbooked<'a>(&'a Books, Option<Outcome>, &'a str);
 
 impl Drop for Unbooked<'_> {
     fn drop(&mut self) {
-        self.1.inspect(|&outcome| self.0.outcome(outcome));
+        self.1
+            .inspect(|&outcome| self.0.requests.outcome(self.2, outcome));
     }
 }
 
@@ -133,23 +138,32 @@ pub fn stopping() -> Error {
 }
 
 impl Service {
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.borrow().clone()
+    }
+
     /// Resolves at the first token, so that a refusal can still be the response's status.
     pub async fn generate(
         self: &Arc<Self>,
+        headers: &HeaderMap,
         generate: Result<Generate, Error>,
     ) -> Result<Generation, Error> {
         let pace = Pace::new(self.books.now());
-        let mut unbooked = Unbooked(&self.books, Some(Outcome::Cancelled));
-        let prepared = async { self.prepare(generate?).await }.await;
+        let tenant = caller::tenant(headers, &self.settings())
+            .inspect_err(|_| self.books.requests.outcome("", Outcome::Invalid))?;
+        let mut unbooked = Unbooked(&self.books, Some(Outcome::Cancelled), &tenant.name);
+        let prepared = async { self.prepare(generate?, headers, &tenant, pace).await }.await;
         unbooked.1 = prepared.is_err().then_some(Outcome::Invalid);
         let (request, text, streamed) = prepared?;
 
         let id = uuid::Uuid::new_v4().simple().to_string();
-        let prompt_tokens = request.prompt.len();
+        let (prompt_tokens, class) = (request.prompt.len(), request.class);
         let (outputs, mut rest) = mpsc::channel(1);
         let relay = Relay {
             service: self.clone(),
             name: id.clone(),
+            tenant: tenant.name.clone(),
+            targets: request.targets,
             outputs,
             text,
             pace,
@@ -159,6 +173,7 @@ impl Service {
         let first = rest.recv().await.ok_or_else(stopping)??;
         Ok(Generation {
             id,
+            class,
             prompt_tokens,
             first,
             rest,
@@ -166,7 +181,7 @@ impl Service {
     }
 
     pub fn check_model(&self, model: Option<&str>) -> Result<(), Error> {
-        let served = &self.settings.model_name;
+        let served = &self.model_name;
         match model {
             Some(asked) if !asked.is_empty() && asked != served => {
                 let problem = format!("{asked:.200} is not served here; this server has {served}");
@@ -218,7 +233,21 @@ impl Service {
         }
     }
 
-    async fn prepare(&self, generate: Generate) -> Result<(Request, TextStream, bool), Error> {
+    async fn prepare(
+        &self,
+        generate: Generate,
+        headers: &HeaderMap,
+        tenant: &Tenant,
+        pace: Pace,
+    ) -> Result<(Request, TextStream, bool), Error> {
+        let targets = caller::targets(headers, self.settings().batching.targets)?;
+        let tier = generate.service_tier.as_deref().unwrap_or_default();
+        let class = Class::named(tier).ok_or_else(|| {
+            Error::invalid(
+                "service_tier",
+                format!("must be priority, default or flex, not {tier:.40}"),
+            )
+        })?;
         self.check_model(generate.model.as_deref())?;
         let max_tokens =
             within("max_tokens", generate.max_tokens, 1.., "at least 1")?.unwrap_or(i64::MAX);
@@ -243,6 +272,10 @@ impl Service {
             min_tokens: min_tokens.unwrap_or(0) as usize,
             ignore_end: generate.ignore_eos,
             sampling,
+            arrived: pace.arrived(),
+            targets,
+            class,
+            tenant: tenant.clone(),
         };
         request
             .check(&self.engine)

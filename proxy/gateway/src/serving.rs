@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use brim_batcher::{Batcher, Ending, Event, Refusal, Request, RequestId};
+use brim_batcher::{Batcher, Budget, Ending, Event, Refusal, Request, RequestId, Settings};
 use brim_meter::{Power, State, StepTime, Tab};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
@@ -23,6 +23,7 @@ const IDLE_TICK: Duration = Duration::from_millis(10);
 pub enum Command {
     Submit(Request, Sender<Report>),
     Cancel(RequestId),
+    Configure(Settings),
     Stop,
 }
 
@@ -82,8 +83,8 @@ fn turn(
 
         let planning = Instant::now();
         desk.take_in(inbox.try_iter());
-        desk.batcher.plan(books.now(), &mut step);
-        books.load(desk.batcher.load());
+        let budget = desk.batcher.plan(books.now(), &mut step);
+        books.steps.load(desk.batcher.load());
         books.time(State::Stalled, planning.elapsed());
         if step.chunks.is_empty() {
             continue;
@@ -93,8 +94,10 @@ fn turn(
 
         let applying = Instant::now();
         let power = books.time(State::Busy, result.elapsed);
-        desk.hand_out(&step, &result, power);
-        books.counters(engine.counters());
+        desk.apply(&step, budget, &result, power);
+        let counters = engine.counters();
+        desk.batcher.observe(&counters, books.now());
+        books.counters(counters);
         books.time(State::Stalled, result.stalled + applying.elapsed());
     }
     Ok(())
@@ -116,15 +119,22 @@ impl Desk<'_> {
             match command {
                 Command::Submit(request, relay) => {
                     let id = request.id;
-                    match self.batcher.submit(request) {
+                    match self.batcher.submit(request, self.books.now()) {
                         Ok(()) => drop(self.relays.insert(id, relay)),
                         Err(refusal) => drop(relay.try_send(Report::Refused(refusal))),
                     }
                 }
                 Command::Cancel(id) => self.end(id, Ending::Cancelled),
+                Command::Configure(settings) => self.batcher.configure(settings),
                 Command::Stop => self.stopping = true,
             }
         }
+        if let Some(impossible) = self.batcher.take_impossible() {
+            tracing::warn!("{impossible}");
+        }
+        self.batcher
+            .shed(self.books.now(), |id, event| self.events.push((id, event)));
+        self.hand_out();
         self.paused.retain(|id| match self.relays.get(id) {
             Some(relay) if relay.capacity() < READ_AHEAD / 2 => true,
             _ => {
@@ -135,13 +145,18 @@ impl Desk<'_> {
     }
 
     /// Books the step before any token leaves, so a client never holds what the metrics lack.
-    fn hand_out(&mut self, step: &Step, result: &StepResult, power: Power) {
+    fn apply(&mut self, step: &Step, budget: Budget, result: &StepResult, power: Power) {
+        let emit = |id, event| self.events.push((id, event));
+        let totals = self
+            .batcher
+            .apply(step, result, power, self.books.now(), emit);
+        self.books.step(step, budget, totals, power, &self.batcher);
+        self.hand_out();
+    }
+
+    fn hand_out(&mut self) {
+        self.books.steps.load(self.batcher.load());
         let mut events = std::mem::take(&mut self.events);
-        let totals = (self.batcher).apply(step, result, power, self.books.now(), |id, event| {
-            events.push((id, event))
-        });
-        self.books.step(step, totals);
-        self.books.load(self.batcher.load());
         for (id, event) in events.drain(..) {
             match event {
                 Event::Ended { ending, tab } => self.report_end(id, ending, tab),
@@ -161,7 +176,7 @@ impl Desk<'_> {
                     if relay.capacity() < REPORTS_PER_STEP {
                         self.batcher.pause(id);
                         self.paused.push(id);
-                        self.books.load(self.batcher.load());
+                        self.books.steps.load(self.batcher.load());
                     }
                 }
             }
@@ -171,7 +186,7 @@ impl Desk<'_> {
 
     fn end(&mut self, id: RequestId, ending: Ending) {
         if let Some(tab) = self.batcher.cancel(id) {
-            self.books.load(self.batcher.load());
+            self.books.steps.load(self.batcher.load());
             self.report_end(id, ending, tab);
         }
     }

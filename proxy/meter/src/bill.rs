@@ -21,6 +21,19 @@ pub struct Prices {
 }
 
 impl Prices {
+    pub const fn rented(
+        usd_per_hour: f64,
+        source: PriceSource,
+        [idle_watts, busy_watts]: [f64; 2],
+    ) -> Self {
+        Self {
+            usd_per_hour,
+            source,
+            idle_watts,
+            busy_watts,
+        }
+    }
+
     pub fn usd(&self, seconds: f64) -> f64 {
         seconds * self.usd_per_hour / 3600.0
     }
@@ -68,6 +81,8 @@ pub struct Tab {
     pub flops: u64,
     pub device_seconds: f64,
     pub joules: f64,
+    /// At the prices in force at each step.
+    pub cost: f64,
     /// Whether any of those joules were modelled.
     pub modelled_energy: bool,
 }
@@ -96,13 +111,19 @@ pub struct Receipt {
 pub struct Biller {
     pub shape: ModelShape,
     pub prices: Prices,
-    pub targets: Targets,
+
     pub limits: BatchLimits,
 }
 
 impl Biller {
     /// `tokens.output` counts what was delivered; whatever else the tab holds was wasted.
-    pub fn receipt(&self, tokens: Tokens, tab: &Tab, pace: &Pace, step_time: &StepTime) -> Receipt {
+    pub fn receipt(
+        &self,
+        tokens: Tokens,
+        tab: &Tab,
+        (pace, targets): (&Pace, Targets),
+        step_time: &StepTime,
+    ) -> Receipt {
         let needed = Work::of_request(tokens);
         let useful_flops = needed.flops(&self.shape);
         let serial = step_time.serial_seconds(tokens, &self.limits);
@@ -128,7 +149,7 @@ impl Biller {
             ttft_ms: ms(pace.ttft()),
             tpot_ms: ms(pace.tpot(tokens.output)),
             longest_gap_ms: ms(Some(pace.longest_gap())),
-            targets_met: pace.meets(self.targets, tokens.output),
+            targets_met: pace.meets(targets, tokens.output),
         }
     }
 }

@@ -17,6 +17,8 @@ const SHORTEST_SECONDS: f64 = 0.2;
 pub struct Power {
     pub watts: f64,
     pub source: EnergySource,
+    /// What a second at that power costs.
+    pub usd_per_second: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,9 +44,8 @@ struct Interval {
     joules: f64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct EnergyMeter {
-    prices: Prices,
     busy: Average,
     idle: Average,
     /// `None` while there is no counter.
@@ -53,50 +54,42 @@ pub struct EnergyMeter {
 }
 
 impl EnergyMeter {
-    pub fn new(prices: Prices) -> Self {
-        Self {
-            prices,
-            busy: Average::default(),
-            idle: Average::default(),
-            interval: None,
-            correction: 0.0,
-        }
-    }
-
     /// Modelled until the counter has seen the state, and again if the counter goes away.
-    pub fn power(&self, state: State) -> Power {
+    pub fn power(&self, state: State, prices: &Prices) -> Power {
         let (average, modelled) = match state {
-            State::Busy => (self.busy, self.prices.busy_watts),
-            State::Stalled | State::Idle => (self.idle, self.prices.idle_watts),
+            State::Busy => (self.busy, prices.busy_watts),
+            State::Stalled | State::Idle => (self.idle, prices.idle_watts),
         };
-        match self.interval.is_some() && average.seconds > 0.0 {
-            true => Power {
-                watts: (average.joules / average.seconds).max(0.0),
-                source: EnergySource::Measured,
-            },
-            false => Power {
-                watts: modelled,
-                source: EnergySource::Modelled,
-            },
+        let (watts, source) = match self.interval.is_some() && average.seconds > 0.0 {
+            true => (
+                (average.joules / average.seconds).max(0.0),
+                EnergySource::Measured,
+            ),
+            false => (modelled, EnergySource::Modelled),
+        };
+        Power {
+            watts,
+            source,
+            usd_per_second: prices.usd(1.0),
         }
     }
 
-    /// Gives the joules to book for `seconds` in `state`.
-    pub fn spend(&mut self, state: State, seconds: f64) -> f64 {
-        let joules = seconds * self.power(state).watts;
+    /// Gives the power at which to book `seconds` in `state`.
+    pub fn spend(&mut self, state: State, seconds: f64, prices: &Prices) -> Power {
+        let power = self.power(state, prices);
         if let Some(interval) = &mut self.interval {
-            interval.joules += joules;
+            interval.joules += seconds * power.watts;
             *if state == State::Busy {
                 &mut interval.busy_seconds
             } else {
                 &mut interval.other_seconds
             } += seconds;
         }
-        joules
+        power
     }
 
     /// Takes the counter's latest value, which never goes back.
-    pub fn observe(&mut self, counter: Option<f64>) {
+    pub fn observe(&mut self, counter: Option<f64>, prices: &Prices) {
         if let (Some(counter), Some(interval)) = (counter, self.interval) {
             let (joules, seconds) = (
                 counter - interval.counter,
@@ -109,7 +102,7 @@ impl EnergyMeter {
             if interval.busy_seconds < QUIET * seconds {
                 self.idle.add(joules, seconds);
             } else {
-                let while_idle = interval.other_seconds * self.power(State::Idle).watts;
+                let while_idle = interval.other_seconds * self.power(State::Idle, prices).watts;
                 self.busy.add(joules - while_idle, interval.busy_seconds);
             }
         }

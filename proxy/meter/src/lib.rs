@@ -3,6 +3,8 @@
 mod bill;
 mod energy;
 mod latency;
+mod learning;
+mod profile;
 mod recent;
 mod step_time;
 mod work;
@@ -10,6 +12,8 @@ mod work;
 pub use bill::{Biller, EnergySource, PriceSource, Prices, Receipt, Tab};
 pub use energy::{EnergyMeter, Power};
 pub use latency::{Pace, Targets};
+pub use learning::StepTimeModel;
+pub use profile::Profile;
 pub use recent::{Basis, Recent, Spent, State, TokenKind, Totals};
-pub use step_time::{BatchLimits, StepTime, StepTimeModel};
+pub use step_time::{BatchLimits, StepTime};
 pub use work::{Tokens, Work};

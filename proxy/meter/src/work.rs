@@ -1,7 +1,7 @@
 //! Amounts of work, and their exact FLOPs.
 
 use std::iter::Sum;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 
 use brim_step::{Chunk, ModelShape};
 
@@ -28,6 +28,13 @@ pub struct Work {
 }
 
 impl Work {
+    pub const NONE: Self = Self {
+        rows: 0,
+        pairs: 0,
+        kv_reads: 0,
+        samples: 0,
+    };
+
     /// Computing `count` positions from `start` in one step, with no token sampled.
     pub fn positions(start: usize, count: usize) -> Self {
         let (start, rows) = (start as u64, count as u64);
@@ -71,26 +78,18 @@ impl Work {
     /// Matrix products and attention. Norms, activations and softmax are not counted.
     pub fn flops(self, shape: &ModelShape) -> u64 {
         let per_pair = 4 * shape.layers * shape.heads * shape.head_size;
-        2 * self.rows * layer_weights(shape)
+        2 * self.rows * shape.layer_weights() as u64
             + self.pairs * per_pair as u64
-            + 2 * self.samples * head_weights(shape)
+            + 2 * self.samples * shape.head_weights() as u64
     }
 
     /// Bytes that a step of this work has to read: the weights once, and its keys and values.
     pub fn step_bytes(self, shape: &ModelShape) -> u64 {
-        let weights = layer_weights(shape) + self.samples.min(1) * head_weights(shape);
-        let kv_values = 2 * shape.layers * shape.kv_heads * shape.head_size;
-        weights * shape.weight_bytes as u64 + self.kv_reads * (kv_values * size_of::<u16>()) as u64
+        let weights =
+            shape.layer_weights() as u64 + self.samples.min(1) * shape.head_weights() as u64;
+
+        weights * shape.weight_bytes as u64 + self.kv_reads * shape.kv_bytes_per_position() as u64
     }
-}
-
-fn layer_weights(shape: &ModelShape) -> u64 {
-    let attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size;
-    (shape.layers * shape.hidden * (attention + 3 * shape.intermediate)) as u64
-}
-
-fn head_weights(shape: &ModelShape) -> u64 {
-    (shape.hidden * shape.vocabulary) as u64
 }
 
 impl Add for Work {
@@ -102,6 +101,19 @@ impl Add for Work {
             pairs: self.pairs + other.pairs,
             kv_reads: self.kv_reads + other.kv_reads,
             samples: self.samples + other.samples,
+        }
+    }
+}
+
+impl Sub for Work {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            rows: self.rows - other.rows,
+            pairs: self.pairs - other.pairs,
+            kv_reads: self.kv_reads - other.kv_reads,
+            samples: self.samples - other.samples,
         }
     }
 }

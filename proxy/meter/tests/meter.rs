@@ -130,17 +130,46 @@ fn the_model_finds_the_knee_and_extends_past_its_measurements() {
 }
 
 #[test]
-fn a_lone_request_keeps_its_price_while_only_large_batches_run() {
-    let mut model = fitted();
-    for step in 0..3000 {
-        let work = decodes(40 + step % 24, 300);
-        model.observe(work, roofline(work).mul_f64(1.5));
+fn a_lone_request_follows_large_batches_only_through_a_large_and_lasting_change() {
+    for (slowness, lone_slowness) in [(1.2, 1.0), (3.0, 3.0 / 1.3)] {
+        let mut model = fitted();
+        for step in 0..3000 {
+            let work = decodes(40 + step % 24, 300);
+            model.observe(work, roofline(work).mul_f64(slowness));
+        }
+        for (work, factor) in [
+            (decodes(1, 200), lone_slowness),
+            (decodes(50, 300), slowness),
+        ] {
+            assert_near(
+                model.current().predict(work),
+                factor * roofline(work).as_secs_f64(),
+                0.1,
+            );
+        }
     }
-    for work in [decodes(1, 200), decodes(50, 300)] {
-        assert_near(
-            model.current().predict(work),
-            1.5 * roofline(work).as_secs_f64(),
-            0.05,
+}
+
+#[test]
+fn the_model_is_back_within_five_seconds_of_a_change_of_speed() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut model = fitted();
+    for slowness in [1.0, 2.0, 1.0] {
+        let (mut seconds, mut errors) = (0.0, Vec::new());
+        while seconds < 8.0 {
+            let work = decodes(random.usize(1..8), 200)
+                + Work::positions(0, random.usize(..3) * random.usize(..100));
+            let elapsed = roofline(work).mul_f64(slowness * (0.95 + 0.1 * random.f64()));
+            if seconds > 5.0 {
+                errors.push((model.current().predict(work) / elapsed.as_secs_f64() - 1.0).abs());
+            }
+            model.observe(work, elapsed);
+            seconds += elapsed.as_secs_f64();
+        }
+        errors.sort_by(f64::total_cmp);
+        assert!(
+            errors[errors.len() / 2] < 0.05 && errors[errors.len() - 1] < 0.15,
+            "{errors:?}"
         );
     }
 }
@@ -264,10 +293,6 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
     let biller = Biller {
         shape: SMOLLM2_135M,
         prices: PRICES,
-        targets: Targets {
-            ttft: ms(200),
-            tpot: ms(50),
-        },
         limits: LIMITS,
     };
     let flops = |tokens| Work::of_request(tokens).flops(&SMOLLM2_135M);
@@ -277,13 +302,25 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         flops: flops(tokens(64, 48, 5)),
         device_seconds: 0.5,
         joules: 10.0,
+        cost: 0.0005,
         modelled_energy: true,
     };
     let mut pace = Pace::new(ms(1000));
     [1100, 1110, 1190]
         .into_iter()
         .for_each(|at| pace.token(ms(at)));
-    let receipt = biller.receipt(tokens(64, 48, 3), &tab, &pace, fitted().current());
+    let receipt = biller.receipt(
+        tokens(64, 48, 3),
+        &tab,
+        (
+            &pace,
+            Targets {
+                ttft: ms(200),
+                tpot: ms(50),
+            },
+        ),
+        fitted().current(),
+    );
 
     assert_eq!(
         receipt.useful_flops + receipt.saved_flops,
@@ -371,15 +408,16 @@ fn recent_figures_cover_the_last_minute_only() {
 
 #[test]
 fn booked_joules_follow_a_coarse_counter_and_the_correction_closes_the_gap() {
-    let mut meter = EnergyMeter::new(PRICES);
+    let mut meter = EnergyMeter::default();
     assert_eq!(
-        meter.power(State::Busy),
+        meter.power(State::Busy, &PRICES),
         Power {
             watts: 20.0,
-            source: EnergySource::Modelled
+            source: EnergySource::Modelled,
+            usd_per_second: 0.001
         }
     );
-    meter.observe(Some(0.0));
+    meter.observe(Some(0.0), &PRICES);
 
     // Ticks of 10 ms at 70 or 600 W. The card counts every 100 ms, and is read every 250 ms.
     let (mut drawn, mut counted, mut booked, mut busy_booked, mut busy_drawn) =
@@ -391,7 +429,10 @@ fn booked_joules_follow_a_coarse_counter_and_the_correction_closes_the_gap() {
             2 => tick % 700 < 350,
             _ => true,
         };
-        let joules = meter.spend(if busy { State::Busy } else { State::Idle }, 0.01);
+        let joules = meter
+            .spend(if busy { State::Busy } else { State::Idle }, 0.01, &PRICES)
+            .watts
+            * 0.01;
         booked += joules;
         drawn += if busy { 6.0 } else { 0.7 };
         if busy {
@@ -401,27 +442,36 @@ fn booked_joules_follow_a_coarse_counter_and_the_correction_closes_the_gap() {
             counted = drawn;
         }
         if tick % 25 == 0 {
-            meter.observe(Some(counted));
+            meter.observe(Some(counted), &PRICES);
         }
     }
     assert_near(booked, drawn, 0.03);
     assert_near(busy_booked, busy_drawn, 0.03);
     assert_near(booked + meter.correction(), counted, 1e-9);
-    assert_eq!(meter.power(State::Busy).source, EnergySource::Measured);
-    meter.observe(None);
-    assert_eq!(meter.power(State::Busy).source, EnergySource::Modelled);
+    assert_eq!(
+        meter.power(State::Busy, &PRICES).source,
+        EnergySource::Measured
+    );
+    meter.observe(None, &PRICES);
+    assert_eq!(
+        meter.power(State::Busy, &PRICES).source,
+        EnergySource::Modelled
+    );
 }
 
 #[test]
 fn a_jump_of_the_counter_in_a_short_interval_is_not_taken_for_power() {
-    let mut meter = EnergyMeter::new(PRICES);
-    meter.observe(Some(0.0));
-    meter.spend(State::Idle, 1e-5);
-    meter.observe(Some(7.0));
-    assert_eq!(meter.power(State::Idle).source, EnergySource::Modelled);
-    meter.spend(State::Idle, 0.3);
-    meter.observe(Some(21.0));
-    assert_near(meter.power(State::Idle).watts, 70.0, 1e-3);
+    let mut meter = EnergyMeter::default();
+    meter.observe(Some(0.0), &PRICES);
+    meter.spend(State::Idle, 1e-5, &PRICES);
+    meter.observe(Some(7.0), &PRICES);
+    assert_eq!(
+        meter.power(State::Idle, &PRICES).source,
+        EnergySource::Modelled
+    );
+    meter.spend(State::Idle, 0.3, &PRICES);
+    meter.observe(Some(21.0), &PRICES);
+    assert_near(meter.power(State::Idle, &PRICES).watts, 70.0, 1e-3);
 }
 
 proptest! {
@@ -437,7 +487,7 @@ proptest! {
         let model = fitted();
         let parts: Vec<_> = chunks.iter().map(|&(start, count)| Work::positions(start, count)).collect();
         let step: Work = parts.iter().copied().sum();
-        let shares: Vec<_> = parts.iter().map(|&p| model.current().share(p, step, parts.len())).collect();
+        let shares: Vec<_> = parts.iter().map(|&p| model.current().shares(step, parts.len())(p)).collect();
         prop_assert!(shares.iter().all(|&share| share > 0.0));
         assert_near(shares.iter().sum(), model.current().predict(step), 1e-9);
     }

@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use brim_batcher::*;
+use brim_meter::Targets;
 use brim_step::BLOCK_TOKENS;
 use proptest::prelude::*;
 
@@ -11,6 +14,7 @@ enum Action {
     Pause(u64),
     Resume(u64),
     Steps(usize),
+    Configure(Settings),
 }
 
 /// Prompts share one of three beginnings, so that the cache is hit often.
@@ -23,12 +27,70 @@ fn any_request() -> impl Strategy<Value = Request> {
         1..70usize,
         0..10usize,
         any::<bool>(),
+        any_targets(),
+        prop::sample::select(&Class::ALL),
+        1..4u8,
     )
         .prop_map(
-            |(family, shared, tail, max_tokens, min_tokens, ignore_end)| Request {
-                min_tokens,
-                ignore_end,
-                ..request(0, [vec![family; shared], tail].concat(), max_tokens)
+            |(family, shared, tail, max_tokens, min_tokens, ignore_end, targets, class, tenant)| {
+                Request {
+                    targets,
+                    class,
+                    tenant: Tenant {
+                        name: tenant.to_string().into(),
+                        weight: tenant.into(),
+                    },
+                    min_tokens,
+                    ignore_end,
+                    ..request(0, [vec![family; shared], tail].concat(), max_tokens)
+                }
+            },
+        )
+}
+
+/// From impossible to loose.
+fn any_targets() -> impl Strategy<Value = Targets> {
+    let time = || (0..14u32).prop_map(|power| Duration::from_micros(1100 << power));
+    (time(), time()).prop_map(|(ttft, tpot)| Targets { ttft, tpot })
+}
+
+fn any_settings() -> impl Strategy<Value = Settings> {
+    let policy = prop_oneof![6 => Just(Policy::Adaptive), 3 => Just(Policy::Fixed), 1 => Just(Policy::Serial)];
+    let rarely = || prop::bool::weighted(0.2);
+    (
+        policy,
+        1..12usize,
+        1..100usize,
+        0..20usize,
+        0..30u64,
+        rarely(),
+        rarely(),
+        any_targets(),
+    )
+        .prop_map(
+            |(
+                policy,
+                max_sequences,
+                max_step_tokens,
+                max_queue,
+                seconds,
+                no_cache,
+                refuse,
+                targets,
+            )| Settings {
+                policy,
+                max_sequences,
+                max_step_tokens,
+                max_queue,
+                max_queue_time: Duration::from_secs(seconds),
+                prefix_cache: !no_cache,
+                overload: if refuse {
+                    Overload::Refuse
+                } else {
+                    Overload::Queue
+                },
+                targets,
+                ..SETTINGS
             },
         )
 }
@@ -38,6 +100,7 @@ fn any_action() -> impl Strategy<Value = Action> {
         5 => any_request().prop_map(Action::Submit),
         4 => (1..25usize).prop_map(Action::Steps),
         1 => any::<u64>().prop_map(Action::Cancel),
+        1 => any_settings().prop_map(Action::Configure),
         1 => any::<u64>().prop_map(Action::Pause),
         1 => any::<u64>().prop_map(Action::Resume),
     ]
@@ -47,7 +110,7 @@ proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
-        cases: 600,
+        cases: 3000,
         ..ProptestConfig::default()
     })]
 
@@ -57,14 +120,10 @@ proptest! {
         kv_blocks in 1..24usize,
         step_tokens in 1..80usize,
         sequences in 1..10usize,
-        max_queue in 0..20usize,
         padding_flops in 0..1000u64,
-        prefix_cache in prop::bool::weighted(0.8),
-        serial in prop::bool::weighted(0.1),
+        settings in any_settings(),
         actions in prop::collection::vec(any_action(), 1..60),
     ) {
-        let policy = if serial { Policy::Serial } else { Policy::Fixed };
-        let settings = Settings { policy, max_queue, prefix_cache, ..SETTINGS };
         let mut rig = Rig::new(capacity(kv_blocks, step_tokens, sequences), settings);
         rig.padding_flops = padding_flops;
         let mut accepted: Vec<Request> = Vec::new();
@@ -76,6 +135,7 @@ proptest! {
                     let request = Request { id: count, ..request };
                     accepted.extend(rig.submit(request.clone()).ok().map(|()| request));
                 }
+                Action::Configure(settings) => rig.batcher.configure(settings),
                 Action::Cancel(pick) => rig.cancel(recent(pick)),
                 Action::Pause(pick) => rig.batcher.pause(recent(pick)),
                 Action::Resume(pick) => rig.batcher.resume(recent(pick)),
@@ -90,6 +150,7 @@ proptest! {
             let found = &rig.answers[&request.id].tokens;
             match rig.ending(request.id) {
                 Ending::Cancelled => prop_assert!(expected.starts_with(found)),
+                Ending::Expired | Ending::Displaced => prop_assert!(found.is_empty()),
                 _ => prop_assert_eq!(found, &expected),
             }
             prop_assert!(rig.tab(request.id).flops >= rig.useful_flops(request));

@@ -96,11 +96,24 @@ pub struct Answer {
     pub end: Option<(Ending, Tab)>,
 }
 
+fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event) {
+    let answer = answers.get_mut(&id).unwrap();
+    assert!(
+        answer.end.is_none(),
+        "request {id} has an event after its end"
+    );
+    match event {
+        Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
+        Event::Ended { ending, tab } => answer.end = Some((ending, tab)),
+    }
+}
+
 pub struct Rig {
     pub batcher: Batcher,
     pub engine: FakeEngine,
     pub answers: BTreeMap<RequestId, Answer>,
     pub step: Step,
+    pub limit: Limit,
     pub busy: Duration,
     pub full_batch_seconds: f64,
     pub flops: u64,
@@ -108,14 +121,21 @@ pub struct Rig {
     pub padding_flops: u64,
 }
 
+pub const TARGETS: Targets = Targets {
+    ttft: Duration::from_secs(2),
+    tpot: Duration::from_millis(100),
+};
+
 pub const SETTINGS: Settings = Settings {
     policy: Policy::Fixed,
+    max_sequences: usize::MAX,
+    max_step_tokens: usize::MAX,
     max_queue: 1000,
+    max_queue_time: Duration::MAX,
     prefix_cache: true,
-    targets: Targets {
-        ttft: Duration::from_secs(2),
-        tpot: Duration::from_millis(100),
-    },
+    overload: Overload::Queue,
+    targets: TARGETS,
+    occupancy: Occupancy::Plateau,
 };
 
 pub const CONTEXT: usize = 200;
@@ -136,6 +156,10 @@ pub fn request(id: RequestId, prompt: Vec<TokenId>, max_tokens: usize) -> Reques
         min_tokens: 0,
         ignore_end: true,
         sampling: Sampling::GREEDY,
+        arrived: Duration::ZERO,
+        targets: TARGETS,
+        class: Class::Default,
+        tenant: Tenant::default(),
     }
 }
 
@@ -174,6 +198,7 @@ impl Rig {
             engine,
             answers: BTreeMap::new(),
             step: Step::default(),
+            limit: Limit::Demand,
             busy: Duration::ZERO,
             full_batch_seconds: 0.0,
             flops: 0,
@@ -183,7 +208,13 @@ impl Rig {
 
     pub fn submit(&mut self, request: Request) -> Result<(), Refusal> {
         let id = request.id;
-        self.batcher.submit(request)?;
+        self.batcher.submit(
+            Request {
+                arrived: self.busy,
+                ..request
+            },
+            self.busy,
+        )?;
         self.answers.insert(id, Answer::default());
         Ok(())
     }
@@ -202,10 +233,12 @@ impl Rig {
 
     /// Runs one step, and gives the lengths of its chunks.
     pub fn step(&mut self) -> Vec<usize> {
+        self.batcher
+            .shed(self.busy, |id, event| record(&mut self.answers, id, event));
         if !self.batcher.has_work() {
             return Vec::new();
         }
-        self.batcher.plan(self.busy, &mut self.step);
+        self.limit = self.batcher.plan(self.busy, &mut self.step).limit;
         let in_step: HashSet<_> = self.step.blocks.iter().collect();
         assert!(in_step.len() <= self.batcher.load().held_blocks);
         let mut result = StepResult::default();
@@ -216,20 +249,14 @@ impl Rig {
         let power = Power {
             watts: 20.0,
             source: EnergySource::Measured,
+            usd_per_second: 1.0,
         };
         let totals = self
             .batcher
             .apply(&self.step, &result, power, self.busy, |id, event| {
-                let answer = self.answers.get_mut(&id).unwrap();
-                assert!(
-                    answer.end.is_none(),
-                    "request {id} has an event after its end"
-                );
-                match event {
-                    Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
-                    Event::Ended { ending, tab } => answer.end = Some((ending, tab)),
-                }
+                record(&mut self.answers, id, event)
             });
+        self.batcher.observe(&Counters::default(), self.busy);
         self.full_batch_seconds += totals.prompt.full_batch + totals.output.full_batch;
         self.step
             .chunks

@@ -1,8 +1,8 @@
 //! The device's own counters as metrics. One that isn't measured has no sample at all.
 
-use brim_meter::{EnergyMeter, EnergySource, State};
+use brim_meter::{EnergyMeter, EnergySource, Prices, State};
 use brim_step::{Counter, Counters};
-use prometheus::{Gauge, GaugeVec, Opts, Result};
+use prometheus::{Gauge, GaugeVec, Result};
 
 use super::maker::Maker;
 
@@ -29,14 +29,12 @@ fn help(counter: Counter) -> &'static str {
 
 impl DeviceGauges {
     pub fn new(make: &Maker) -> Result<Self> {
-        let family =
-            |name, help, labels: &[&str]| make.add(GaugeVec::new(Opts::new(name, help), labels));
         Ok(Self {
             values: Counter::ALL
                 .iter()
-                .map(|&c| family(c.name(), help(c), &[]))
+                .map(|&c| make.gauges(c.name(), help(c), &[]))
                 .collect::<Result<_>>()?,
-            ages: family(
+            ages: make.gauges(
                 "counter_age_seconds",
                 "How old each device reading is.",
                 &["counter"],
@@ -52,7 +50,7 @@ impl DeviceGauges {
         })
     }
 
-    pub fn show(&self, counters: &Counters, energy: &EnergyMeter) {
+    pub fn show(&self, counters: &Counters, energy: &EnergyMeter, prices: &Prices) {
         self.ages.reset();
         for ((counter, family), reading) in Counter::ALL.iter().zip(&self.values).zip(counters) {
             family.reset();
@@ -64,7 +62,7 @@ impl DeviceGauges {
             }
         }
         self.measured
-            .set((energy.power(State::Busy).source == EnergySource::Measured).into());
+            .set((energy.power(State::Busy, prices).source == EnergySource::Measured).into());
         self.correction.set(energy.correction());
     }
 }

@@ -2,7 +2,7 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    Counter, CounterVec, Gauge, Histogram, HistogramOpts, Opts, Registry, Result,
+    Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, Opts, Registry, Result,
     exponential_buckets,
 };
 
@@ -20,6 +20,10 @@ impl Maker {
         self.add(Gauge::new(name, help))
     }
 
+    pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
+        self.add(GaugeVec::new(Opts::new(name, help), labels))
+    }
+
     pub fn histogram(
         &self,
         name: &str,
@@ -27,7 +31,10 @@ impl Maker {
         first_bound: f64,
         count: usize,
     ) -> Result<Histogram> {
-        let bounds = exponential_buckets(first_bound, 2.0, count)?;
+        self.histogram_of(name, help, exponential_buckets(first_bound, 2.0, count)?)
+    }
+
+    pub fn histogram_of(&self, name: &str, help: &str, bounds: Vec<f64>) -> Result<Histogram> {
         self.add(Histogram::with_opts(
             HistogramOpts::new(name, help).buckets(bounds),
         ))

@@ -1,7 +1,7 @@
 //! Errors in OpenAI's shape.
 
 use axum::Json;
-use axum::http::header::RETRY_AFTER;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -15,6 +15,9 @@ fn status_and_code(kind: Kind) -> (StatusCode, Option<&'static str>) {
         Kind::PromptTooLong => (StatusCode::BAD_REQUEST, Some("context_length_exceeded")),
         Kind::UnknownModel => (StatusCode::NOT_FOUND, Some("model_not_found")),
         Kind::QueueFull => (StatusCode::TOO_MANY_REQUESTS, Some("queue_full")),
+        Kind::Unauthorized => (StatusCode::UNAUTHORIZED, Some("invalid_api_key")),
+        Kind::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, Some("overloaded")),
+        Kind::Expired => (StatusCode::SERVICE_UNAVAILABLE, Some("queue_timeout")),
         Kind::Failed => (StatusCode::INTERNAL_SERVER_ERROR, None),
         Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, None),
     }
@@ -32,8 +35,13 @@ pub fn body(error: &Error) -> Value {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let retry = (self.kind == Kind::QueueFull).then_some([(RETRY_AFTER, "1")]);
-        (status_and_code(self.kind).0, retry, Json(body(&self))).into_response()
+        let advice = match self.kind {
+            Kind::QueueFull | Kind::Expired => Some([(RETRY_AFTER, "1".into())]),
+            Kind::Overloaded(seconds) => Some([(RETRY_AFTER, seconds.to_string())]),
+            Kind::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer".into())]),
+            _ => None,
+        };
+        (status_and_code(self.kind).0, advice, Json(body(&self))).into_response()
     }
 }
 

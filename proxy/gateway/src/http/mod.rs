@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
@@ -32,15 +33,15 @@ pub async fn serve(
     listener: TcpListener,
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
-    let patience = service.settings.reader_timeout + crate::LAST_CHANCE;
+    let patience = service.settings().reader_timeout + crate::LAST_CHANCE;
     let routes = Router::new()
         .route(
             "/v1/chat/completions",
-            post(|service, body| complete(service, Endpoint::Chat, body)),
+            post(|service, headers, body| complete(service, Endpoint::Chat, headers, body)),
         )
         .route(
             "/v1/completions",
-            post(|service, body| complete(service, Endpoint::Text, body)),
+            post(|service, headers, body| complete(service, Endpoint::Text, headers, body)),
         )
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -49,6 +50,10 @@ pub async fn serve(
         // The listener takes no connection before the model is ready, or after the engine has failed.
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/metrics", get(metrics))
+        .route(
+            "/profile",
+            get(async |State(service): Shared| Json(service.books.profile())),
+        )
         .fallback(failure::no_route)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
@@ -69,11 +74,12 @@ pub async fn serve(
 async fn complete(
     State(service): Shared,
     endpoint: Endpoint,
+    headers: HeaderMap,
     Parsed(body): Parsed<Body>,
 ) -> Result<Response, Error> {
     let shape = body.as_ref().map(Body::shape).unwrap_or_default();
     let generation = service
-        .generate(body.and_then(|body| body.into_generate(endpoint)))
+        .generate(&headers, body.and_then(|body| body.into_generate(endpoint)))
         .await?;
     let mut writer = Writer::new(service.clone(), endpoint, shape, &generation);
     if !shape.streamed {
@@ -96,7 +102,7 @@ async fn complete(
 
 fn describe(service: &Service) -> Value {
     json!({
-        "id": service.settings.model_name,
+        "id": service.model_name,
         "object": "model",
         "created": service.started.as_second(),
         "owned_by": "brim",

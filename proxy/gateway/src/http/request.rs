@@ -100,6 +100,7 @@ pub struct Body {
     top_logprobs: Option<i64>,
     stop: Option<Stop>,
     ignore_eos: Option<bool>,
+    service_tier: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
 }
@@ -214,6 +215,7 @@ impl Body {
                 None => Vec::new(),
             },
             ignore_eos: self.ignore_eos.unwrap_or(false),
+            service_tier: self.service_tier,
         })
     }
 

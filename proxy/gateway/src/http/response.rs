@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use brim_batcher::Class;
 use brim_step::{Scored, TokenId};
 use serde_json::{Map, Value, json};
 
@@ -15,6 +16,7 @@ pub struct Writer {
     endpoint: Endpoint,
     shape: Shape,
     id: String,
+    class: Class,
     created: i64,
     prompt_tokens: usize,
     tokens_sent: usize,
@@ -39,6 +41,7 @@ impl Writer {
             endpoint,
             shape,
             id: format!("{prefix}-{}", generation.id),
+            class: generation.class,
             created: jiff::Timestamp::now().as_second(),
             prompt_tokens: generation.prompt_tokens,
             tokens_sent: 0,
@@ -115,7 +118,8 @@ impl Writer {
             "id": self.id,
             "object": object,
             "created": self.created,
-            "model": self.service.settings.model_name,
+            "model": self.service.model_name,
+            "service_tier": self.class.name(),
         });
         envelope["choices"] = choice.into_iter().collect();
         if usage.is_some() || self.shape.usage_at_end {

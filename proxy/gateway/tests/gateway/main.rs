@@ -8,5 +8,6 @@ mod receipts;
 mod requests;
 mod rig;
 mod scripted;
+mod tenants;
 mod text;
 mod tokenizers;

@@ -2,7 +2,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use brim_batcher::Policy;
 use brim_gateway::{Listeners, Model, Settings, Text};
 use brim_meter::{PriceSource, Prices, StepTimeModel, Targets, Work};
 use brim_step::{Capacity, TokenId};
@@ -39,13 +38,13 @@ impl Default for Plan {
             settings: Settings {
                 model_name: "owner/model".into(),
                 batching: brim_batcher::Settings {
-                    policy: Policy::Fixed,
                     max_queue: 100,
-                    prefix_cache: true,
                     targets: Targets {
                         ttft: Duration::from_secs(600),
                         tpot: Duration::from_secs(60),
                     },
+                    occupancy: brim_batcher::Occupancy::Ignored,
+                    ..Default::default()
                 },
                 prices: Prices {
                     usd_per_hour: 36.0,
@@ -53,6 +52,7 @@ impl Default for Plan {
                     idle_watts: 5.0,
                     busy_watts: 20.0,
                 },
+                tenants: Default::default(),
                 reader_timeout: Duration::from_secs(600),
             },
         }
@@ -69,6 +69,7 @@ pub struct Server {
 pub struct Running {
     server: Server,
     pub stop: oneshot::Sender<()>,
+    pub reloads: futures::channel::mpsc::UnboundedSender<anyhow::Result<Settings>>,
     pub task: JoinHandle<anyhow::Result<Model>>,
 }
 
@@ -107,13 +108,20 @@ impl Plan {
             script,
         };
         let (stop, stopped) = oneshot::channel();
+        let (reloads, reloaded) = futures::channel::mpsc::unbounded();
         let task = tokio::spawn(brim_gateway::serve(
             model,
             self.settings,
             listeners,
+            reloaded,
             async { drop(stopped.await) },
         ));
-        Running { server, stop, task }
+        Running {
+            server,
+            stop,
+            reloads,
+            task,
+        }
     }
 }
 

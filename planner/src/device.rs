@@ -1,0 +1,244 @@
+//! A device that only says how long a step would take.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use brim_meter::{PriceSource, Prices, Profile, StepTime, Work};
+use brim_step::*;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand_distr::{Distribution, StandardNormal};
+
+/// The shares of a card's rated arithmetic and bandwidth that the roofline model takes as reachable.
+const ARITHMETIC_REACHED: f64 = 0.7;
+const BANDWIDTH_REACHED: f64 = 0.8;
+/// Launches and small kernels, which no roofline counts.
+const SECONDS_A_LAYER: f64 = 25e-6;
+const GPU_STALL_SECONDS: f64 = 200e-6;
+const GPU_STEP_ERROR: f64 = 0.02;
+/// Activations, cuBLAS and graphs.
+const GPU_RESERVE_BYTES: f64 = 3e9;
+/// The median size of a normal distribution's deviations.
+const NORMAL_MEDIAN_DEVIATION: f64 = 0.6745;
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub model: String,
+    pub handshake: Handshake,
+    pub prices: Prices,
+    /// `None` stands for the roofline of the handshake's ceilings.
+    measured: Option<StepTime>,
+    stall_seconds: f64,
+    step_error: f64,
+}
+
+impl Device {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || Self::parse(&std::fs::read_to_string(path)?);
+        read().with_context(|| format!("can't use the profile {}", path.display()))
+    }
+
+    pub fn parse(json: &str) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
+        let version = json["format_version"].as_u64().unwrap_or(0);
+        ensure!(
+            version <= Profile::FORMAT_VERSION.into(),
+            "it has format {version}, from a later brim; this one reads up to {}",
+            Profile::FORMAT_VERSION
+        );
+        Self::measured(serde_json::from_value(json).context("it is not what GET /profile gives")?)
+    }
+
+    pub fn measured(profile: Profile) -> Result<Self> {
+        let Profile {
+            capacity, shape, ..
+        } = profile;
+        let counts = [
+            capacity.kv_blocks,
+            capacity.step_tokens,
+            capacity.step_sequences,
+            shape.context,
+            shape.vocabulary,
+        ];
+        ensure!(
+            counts.iter().all(|count| (1..=1 << 24).contains(count)),
+            "its capacity or shape is impossible"
+        );
+        ensure!(
+            (0.0..=60.0).contains(&profile.stall_seconds)
+                && (0.0..=10.0).contains(&profile.step_error),
+            "its stall_seconds or step_error is impossible"
+        );
+        let kind = match profile.is_gpu {
+            true => DeviceKind::Gpu {
+                uuid: String::new(),
+            },
+            false => DeviceKind::Cpu { threads: 1 },
+        };
+        let device = DeviceInfo {
+            name: profile.device,
+            kind,
+            measured: profile.peaks,
+            rated: None,
+        };
+        Ok(Self {
+            model: profile.model,
+            handshake: Handshake {
+                shape,
+                end_tokens: Vec::new(),
+                capacity,
+                device,
+            },
+            prices: Prices::rented(
+                profile.usd_per_hour,
+                profile.price_source,
+                [profile.idle_watts, profile.busy_watts],
+            ),
+            measured: Some(profile.step_seconds),
+            stall_seconds: profile.stall_seconds,
+            step_error: profile.step_error,
+        })
+    }
+
+    /// Fails if the weights leave no room for a KV pool.
+    pub fn roofline(card: &RatedCard, model: &str, shape: ModelShape) -> Result<Self> {
+        let name = card.name;
+        // A GPU holds every checkpoint in 16 bits.
+        let shape = ModelShape {
+            weight_bytes: 2,
+            ..shape
+        };
+        let weights =
+            ((shape.layer_weights() + 2 * shape.head_weights()) * shape.weight_bytes) as f64;
+        let block_bytes = (BLOCK_TOKENS * shape.kv_bytes_per_position()) as f64;
+        let kv_blocks = ((card.memory_bytes - weights - GPU_RESERVE_BYTES) / block_bytes) as usize;
+        ensure!(
+            kv_blocks > 0,
+            "{model} needs {:.0} GB before its KV pool, and {name} has {:.0} GB",
+            (weights + GPU_RESERVE_BYTES) / 1e9,
+            card.memory_bytes / 1e9
+        );
+        let device = DeviceInfo {
+            name: name.into(),
+            kind: DeviceKind::Gpu {
+                uuid: String::new(),
+            },
+            measured: Ceilings {
+                flops_per_second: ARITHMETIC_REACHED * card.ceilings.flops_per_second,
+                bytes_per_second: BANDWIDTH_REACHED * card.ceilings.bytes_per_second,
+            },
+            rated: Some(card.ceilings),
+        };
+        let capacity = Capacity {
+            kv_blocks: kv_blocks.min(1 << 20),
+            step_tokens: 1 << 16,
+            step_sequences: 4096,
+        };
+        Ok(Self {
+            model: model.into(),
+            handshake: Handshake {
+                shape,
+                end_tokens: Vec::new(),
+                capacity,
+                device,
+            },
+            prices: Prices::rented(
+                example_price(name),
+                PriceSource::Example,
+                [0.15 * card.watts, 0.85 * card.watts],
+            ),
+            measured: None,
+            stall_seconds: GPU_STALL_SECONDS,
+            step_error: GPU_STEP_ERROR,
+        })
+    }
+
+    pub fn set_price(&mut self, usd_per_hour: f64) {
+        self.prices = Prices::rented(
+            usd_per_hour,
+            PriceSource::Configured,
+            [self.prices.idle_watts, self.prices.busy_watts],
+        );
+    }
+
+    /// Where its figures come from, in words that go wherever they are shown.
+    pub fn basis(&self) -> &'static str {
+        match self.measured {
+            Some(_) => "measured profile",
+            None => "roofline model",
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.handshake.device.kind, DeviceKind::Gpu { .. })
+    }
+
+    pub fn step_seconds(&self, work: Work) -> f64 {
+        if let Some(measured) = &self.measured {
+            return measured.predict(work);
+        }
+        let (shape, peaks) = (&self.handshake.shape, self.handshake.device.measured);
+        let roofline = |flops: u64, bytes: u64| {
+            f64::max(
+                flops as f64 / peaks.flops_per_second,
+                bytes as f64 / peaks.bytes_per_second,
+            )
+        };
+        // The matrices and attention are separate kernels, so each has its own knee.
+        let matrices = Work {
+            pairs: 0,
+            kv_reads: 0,
+            ..work
+        };
+        let (flops, bytes) = (matrices.flops(shape), matrices.step_bytes(shape));
+        roofline(flops, bytes)
+            + roofline(work.flops(shape) - flops, work.step_bytes(shape) - bytes)
+            + SECONDS_A_LAYER * shape.layers as f64
+    }
+
+    /// Steps take the time that it predicts, with its noise, and every token is zero.
+    pub fn engine(&self, seed: u64) -> impl Engine {
+        Virtual {
+            device: self,
+            noise: StdRng::seed_from_u64(seed),
+        }
+    }
+}
+
+/// Round figures in the range of on-demand rents, in dollars an hour.
+fn example_price(card: &str) -> f64 {
+    match card {
+        "L4" => 0.7,
+        "L40S" => 1.2,
+        "A100" => 1.6,
+        "H100-PCIe" => 2.2,
+        "H200" => 3.5,
+        "B200" => 5.5,
+        _ => 2.5,
+    }
+}
+
+struct Virtual<'a> {
+    device: &'a Device,
+    noise: StdRng,
+}
+
+impl Engine for Virtual<'_> {
+    fn handshake(&self) -> &Handshake {
+        &self.device.handshake
+    }
+
+    fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
+        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
+        let spread = self.device.step_error / NORMAL_MEDIAN_DEVIATION;
+        let deviations: f64 = StandardNormal.sample(&mut self.noise);
+        let noise = (spread * deviations - spread * spread / 2.0).exp();
+        result.elapsed = Duration::try_from_secs_f64(self.device.step_seconds(work) * noise)?;
+        result.stalled = Duration::from_secs_f64(self.device.stall_seconds);
+        result
+            .sampled
+            .resize(work.samples as usize, Some(Sampled::default()));
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! Whole workloads through the real batcher, on a virtual clock.
+
+#![allow(clippy::unwrap_used)]
+
+mod rig;
+mod scheduling;

@@ -1,0 +1,36 @@
+//! A model's dimensions, and the sizes that follow from them.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelShape {
+    pub layers: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub vocabulary: usize,
+    /// The most tokens in a prompt and its answer together.
+    pub context: usize,
+    /// Bytes in one weight as the device stores it.
+    pub weight_bytes: usize,
+}
+
+impl ModelShape {
+    /// In the matrices of all layers.
+    pub fn layer_weights(&self) -> usize {
+        let attention = 2 * (self.heads + self.kv_heads) * self.head_size;
+        self.layers * self.hidden * (attention + 3 * self.intermediate)
+    }
+
+    /// In the output head, and again in the embeddings unless the two are tied.
+    pub fn head_weights(&self) -> usize {
+        self.hidden * self.vocabulary
+    }
+
+    /// Keys and values are 16 bits on every device.
+    pub fn kv_bytes_per_position(&self) -> usize {
+        2 * self.layers * self.kv_heads * self.head_size * size_of::<u16>()
+    }
+}
