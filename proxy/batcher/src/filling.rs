@@ -78,7 +78,11 @@ impl<'a> Filling<'a> {
                 decode.deadline
             }
         };
-        decodes.sort_by(|a, b| a.rank.cmp(&b.rank).then(turn(a).total_cmp(&turn(b))));
+        decodes.sort_by(|a, b| {
+            a.rank
+                .cmp(&b.rank)
+                .then_with(|| turn(a).total_cmp(&turn(b)))
+        });
         Self {
             draft,
             is_blocked: false,
@@ -161,6 +165,9 @@ impl<'a> Filling<'a> {
 
     pub fn prompts(&mut self, prompts: &[Prompt], displacer: Option<Rank>) {
         for prompts in prompts.chunk_by(|a, b| a.rank == b.rank) {
+            if !self.has_room() {
+                return;
+            }
             let own = prompts[0].rank;
             let yields = |rank: Rank| rank > own && (rank.is_flex || displacer == Some(own));
             let streams = self
@@ -172,8 +179,7 @@ impl<'a> Filling<'a> {
                 .filter(|s| !yields(self.roster.rank(s)))
                 .fold(Streams::NONE, Streams::with);
             for prompt in prompts {
-                if !self.draft.has_room() {
-                    self.is_blocked = true;
+                if !self.has_room() {
                     return;
                 }
                 let Some(index) = self.seat(prompt, streams, yields) else {
@@ -193,6 +199,12 @@ impl<'a> Filling<'a> {
                 }
             }
         }
+    }
+
+    fn has_room(&mut self) -> bool {
+        let has_room = self.draft.has_room();
+        self.is_blocked |= !has_room;
+        has_room
     }
 
     /// Its place in `running`, if it may go on. One that has blocks is never held up by one that

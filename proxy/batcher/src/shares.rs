@@ -31,9 +31,15 @@ struct Account {
     seconds: [f64; 2],
     /// What its live interactive requests were expected to take, so that a flood shows at once.
     claimed: Duration,
+    is_over_share: bool,
+    may_displace: bool,
 }
 
 impl Account {
+    fn usage(&self) -> f64 {
+        self.seconds[0] / self.weight
+    }
+
     /// Seconds used and claimed, for each unit of weight.
     fn demand(&self) -> f64 {
         (self.seconds[0] + self.claimed.as_secs_f64()) / self.weight
@@ -44,9 +50,7 @@ impl Account {
 pub struct Shares {
     ids: HashMap<Arc<str>, AccountId>,
     accounts: Vec<Account>,
-    /// Of the tenants that have interactive requests.
-    active_weight: f64,
-    most_demand: f64,
+
     faded_at: f64,
 }
 
@@ -90,16 +94,36 @@ impl Shares {
 
     pub fn advance(&mut self, now: f64) {
         let kept = ((self.faded_at - now) / MEMORY).min(0.0).exp();
-        (self.faded_at, self.active_weight, self.most_demand) = (now, 0.0, 0.0);
+        self.faded_at = now;
+        let (mut active_weight, mut greediest) = (0.0, (0.0, 0.0));
         for account in &mut self.accounts {
             account.last_step_seconds = 0.0;
             account.seconds = account.seconds.map(|seconds| seconds * kept);
-            self.most_demand = self.most_demand.max(account.demand());
-            self.active_weight += if account.claimed.is_zero() {
+            active_weight += if account.claimed.is_zero() {
                 0.0
             } else {
                 account.weight
             };
+            if account.demand() > greediest.0 {
+                greediest = (account.demand(), account.usage());
+            }
+        }
+        for account in &mut self.accounts {
+            // A tenant that is alone has no share to pass.
+            let share = if active_weight > account.weight {
+                MEMORY / active_weight
+            } else {
+                f64::INFINITY
+            };
+            // The backlog of a tenant that asks and gets less than another may be that one's doing.
+            let is_own_doing =
+                account.demand() > greediest.0 / 2.0 || account.usage() > greediest.1;
+            account.is_over_share = if is_own_doing {
+                account.demand()
+            } else {
+                account.usage()
+            } > share;
+            account.may_displace = !account.is_over_share && account.usage() < WELL_WITHIN * share;
         }
     }
 
@@ -116,32 +140,13 @@ impl Shares {
         let is_flex = class == Class::Flex;
         Rank {
             is_flex,
-            over_share: !is_flex && self.is_over_share(id),
+            over_share: !is_flex && self.accounts[id].is_over_share,
             class,
         }
     }
 
     /// Two tenants that both hover at their shares must not take turns to stall each other.
     pub fn may_displace(&self, id: AccountId) -> bool {
-        !self.is_over_share(id) && self.shares_in(id, self.usage(id, Class::Default)) < WELL_WITHIN
-    }
-
-    /// By use, or by a backlog. A backlog that is small beside another's may be that one's doing.
-    fn is_over_share(&self, id: AccountId) -> bool {
-        let demand = self.accounts[id].demand();
-        let counted = if demand > self.most_demand / 2.0 {
-            demand
-        } else {
-            self.usage(id, Class::Default)
-        };
-        self.shares_in(id, counted) > 1.0
-    }
-
-    /// A tenant that is alone has no share to pass.
-    fn shares_in(&self, id: AccountId, usage: f64) -> f64 {
-        match self.active_weight > self.weight(id) {
-            true => usage * self.active_weight / MEMORY,
-            false => 0.0,
-        }
+        self.accounts[id].may_displace
     }
 }
