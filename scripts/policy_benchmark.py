@@ -106,7 +106,10 @@ def grid(bench: Bench) -> None:
             flags = [f"--ttft-ms={ttft}", f"--tpot-ms={tpot}"]
             sweep = [*bench.workload(name), *flags, "--sweep"]
             fixed = {run["name"]: run["goodput"] or 0 for run in bench.simulate(*sweep, "--policy=fixed", *GRID)}
-            best, adaptive = max(fixed, key=lambda setting: fixed[setting]), bench.simulate(*sweep, "--policy=adaptive")[0]
+            best, adaptive = (
+                max(fixed, key=lambda setting: fixed[setting]),
+                bench.simulate(*sweep, "--policy=adaptive")[0],
+            )
             case = {"flags": flags, "ttft_ms": ttft, "tpot_ms": tpot, "adaptive": adaptive["goodput"]}
             case |= {"slow_loop_off": bench.simulate(*sweep, "--policy=adaptive", f"--config={off}")[0]["goodput"]}
             case |= {"best": best, best: fixed[best], "fixed 256/2048": fixed["fixed 256/2048"]}

@@ -11,6 +11,9 @@ const POLL: Duration = Duration::from_millis(500);
 /// An item for each SIGHUP, and for each change of the file once it has held still for one poll: an
 /// editor's half-written file may be a valid config with no tenants.
 pub fn triggers(path: Option<PathBuf>) -> Result<impl Stream<Item = ()>> {
+    // A pipe can be read only once, and would then look like a config with no tenants.
+    let is_pipe = path.as_deref().is_some_and(|path| !path.is_file());
+    let path = path.filter(|_| !is_pipe);
     // By content, which also catches a symbolic link that was swapped, as Kubernetes does.
     let read = move || path.as_deref().map(|path| crate::config::text(path).ok());
     let at_start = read();
@@ -24,7 +27,13 @@ pub fn triggers(path: Option<PathBuf>) -> Result<impl Stream<Item = ()>> {
             }
         }
     });
-    Ok(stream::select(changes.boxed(), hang_ups()?))
+    let hang_ups = hang_ups()?.filter(move |()| {
+        if is_pipe {
+            tracing::warn!("the config is not a regular file, so it can't be read again");
+        }
+        std::future::ready(!is_pipe)
+    });
+    Ok(stream::select(changes.boxed(), hang_ups))
 }
 
 #[cfg(unix)]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use brim_batcher::Tenant;
 use brim_gateway::{KeyHash, Settings};
 use brim_meter::Targets;
-use brim_step::{DeviceKind, Handshake};
+use brim_step::{Capacity, DeviceKind, Handshake};
 
 use crate::config::Config;
 use crate::{device, model};
@@ -90,9 +90,8 @@ pub fn tenants(config: &Config) -> Result<HashMap<KeyHash, Tenant>> {
     Ok(tenants)
 }
 
-pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
-    let batching = batching(config, matches!(engine.device.kind, DeviceKind::Gpu { .. }));
-    let capacity = engine.capacity;
+/// Fails if a step could be larger than the engine's buffers.
+pub fn check_room(batching: &brim_batcher::Settings, capacity: Capacity) -> Result<()> {
     for (key, wanted, room) in [
         (
             "max_step_tokens",
@@ -107,9 +106,15 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
     ] {
         ensure!(
             wanted <= room,
-            "batching.{key} is {wanted}, but the engine's buffers hold {room}; restart to go past that"
+            "batching.{key} is {wanted}, but the engine's buffers hold {room}; start a server with the higher limit to go past that"
         );
     }
+    Ok(())
+}
+
+pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
+    let batching = batching(config, matches!(engine.device.kind, DeviceKind::Gpu { .. }));
+    check_room(&batching, engine.capacity)?;
     let server = &config.server;
     Ok(Settings {
         model_name: server

@@ -86,15 +86,17 @@ impl Simulate {
             settings: base,
             tenants,
         };
-        let targets: Vec<_> = (self.variants(base).into_iter())
-            .map(|(name, settings)| {
+        let mut targets = Vec::new();
+        for (name, settings) in self.variants(base) {
+            settings::check_room(&settings, simulator.device.handshake.capacity)?;
+            targets.push(
                 Simulator {
                     settings,
                     ..simulator.clone()
                 }
-                .into_target(&name)
-            })
-            .collect();
+                .into_target(&name),
+            );
+        }
         let mut measurement = self.run.begin("Simulated runs", workload)?;
         let device = &simulator.device;
         measurement.report.device = Some(format!(

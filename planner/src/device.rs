@@ -19,6 +19,8 @@ const GPU_STALL_SECONDS: f64 = 200e-6;
 const GPU_STEP_ERROR: f64 = 0.02;
 /// Activations, cuBLAS and graphs.
 const GPU_RESERVE_BYTES: f64 = 3e9;
+/// A simulated pool takes real memory for each block.
+const MOST_KV_BLOCKS: usize = 1 << 20;
 /// The median size of a normal distribution's deviations.
 const NORMAL_MEDIAN_DEVIATION: f64 = 0.6745;
 
@@ -61,15 +63,48 @@ impl Device {
             shape.context,
             shape.vocabulary,
         ];
+        let sizes = [
+            (shape.layers, 1 << 10),
+            (shape.hidden, 1 << 16),
+            (shape.intermediate, 1 << 18),
+            (shape.heads, 1 << 10),
+            (shape.kv_heads, 1 << 10),
+            (shape.head_size, 1 << 10),
+            (shape.weight_bytes, 4),
+        ];
         ensure!(
-            counts.iter().all(|count| (1..=1 << 24).contains(count)),
+            (counts.map(|count| (count, 1 << 24)).iter().chain(&sizes))
+                .all(|(size, most)| (1..=*most).contains(size)),
             "its capacity or shape is impossible"
         );
-        ensure!(
-            (0.0..=60.0).contains(&profile.stall_seconds)
-                && (0.0..=10.0).contains(&profile.step_error),
-            "its stall_seconds or step_error is impossible"
-        );
+        for (key, value, least, most) in [
+            ("stall_seconds", profile.stall_seconds, 0.0, 60.0),
+            ("step_error", profile.step_error, 0.0, 10.0),
+            (
+                "peaks.flops_per_second",
+                profile.peaks.flops_per_second,
+                1.0,
+                1e21,
+            ),
+            (
+                "peaks.bytes_per_second",
+                profile.peaks.bytes_per_second,
+                1.0,
+                1e21,
+            ),
+            ("usd_per_hour", profile.usd_per_hour, 0.0, 1e18),
+            ("idle_watts", profile.idle_watts, 0.0, 1e18),
+            ("busy_watts", profile.busy_watts, 0.0, 1e18),
+        ] {
+            ensure!(
+                (least..=most).contains(&value),
+                "its {key} of {value} is impossible"
+            );
+        }
+        let capacity = Capacity {
+            kv_blocks: capacity.kv_blocks.min(MOST_KV_BLOCKS),
+            ..capacity
+        };
         let kind = match profile.is_gpu {
             true => DeviceKind::Gpu {
                 uuid: String::new(),
@@ -131,7 +166,7 @@ impl Device {
             rated: Some(card.ceilings),
         };
         let capacity = Capacity {
-            kv_blocks: kv_blocks.min(1 << 20),
+            kv_blocks: kv_blocks.min(MOST_KV_BLOCKS),
             step_tokens: 1 << 16,
             step_sequences: 4096,
         };

@@ -15,6 +15,9 @@ use brim_step::{Counters, Engine, Sampling, Step, StepResult};
 
 use crate::device::Device;
 
+/// What a refusal takes to reach its client, who then sends the next request.
+const ROUND_TRIP: Duration = Duration::from_millis(1);
+
 #[derive(Clone, Debug)]
 pub struct Simulator {
     pub device: Device,
@@ -42,6 +45,8 @@ struct World<'a> {
     batcher: Batcher,
     biller: Biller,
     now: Duration,
+    /// No closed-loop client sends before this.
+    quiet_until: Duration,
     next_id: RequestId,
     in_flight: HashMap<RequestId, InFlight>,
     records: Vec<Record>,
@@ -82,6 +87,7 @@ impl Simulator {
                 limits: self.settings.limits(handshake.capacity),
             },
             now: Duration::ZERO,
+            quiet_until: Duration::ZERO,
             next_id: 0,
             in_flight: HashMap::new(),
             records: Vec::new(),
@@ -136,7 +142,7 @@ impl World<'_> {
     fn start(&self, planned: &Planned) -> Option<Duration> {
         let has_client = self.in_flight.len() < self.workload.clients.unwrap_or(usize::MAX);
         let is_over = matches!(self.workload.extent, Extent::Time(time) if planned.due.is_none() && self.now >= time);
-        (has_client && !is_over).then(|| planned.due.unwrap_or(self.now))
+        (has_client && !is_over).then(|| planned.due.unwrap_or(self.now.max(self.quiet_until)))
     }
 
     fn submit(&mut self, planned: Planned) {
@@ -234,6 +240,9 @@ impl World<'_> {
         else {
             return;
         };
+        if outcome.is_err() {
+            self.quiet_until = self.now + ROUND_TRIP;
+        }
         let targets = self.workload.groups()[group].targets;
         let outcome = outcome.map(|tab| {
             let tokens = Tokens {

@@ -60,6 +60,15 @@ async fn a_running_servers_profile_drives_the_simulator() {
             && report["targets"][1]["result"]["completion_tokens"] == 64 * 128
     );
 
+    assert_fails(
+        &[&simulate[..], &["--max-step-tokens", "4096"]].concat(),
+        "buffers hold 2048",
+    );
+    let mut profile: serde_json::Value =
+        serde_json::from_str(&server.get("/profile").await).unwrap();
+    profile["peaks"]["bytes_per_second"] = 0.into();
+    std::fs::write(&file, profile.to_string()).unwrap();
+    assert_fails(&simulate, "peaks.bytes_per_second of 0 is impossible");
     std::fs::write(&file, "{\"format_version\": 99}").unwrap();
     assert_fails(&simulate, "from a later brim");
 }
@@ -74,4 +83,28 @@ fn a_gpu_that_was_never_measured_is_marked_as_modelled() {
     ];
     assert!(printed(&[&simulate, &["h100"]]).contains("H100, simulated from a roofline model"));
     assert_fails(&[&simulate[..], &["H9000"]].concat(), "must be one of L4");
+}
+
+#[tokio::test]
+#[cfg(unix)]
+async fn a_config_from_a_pipe_is_read_once_and_holds() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    assert!(
+        std::process::Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let flags = [&TINY[..], &["--config", pipe.to_str().unwrap()]].concat();
+    let written = pipe.clone();
+    std::thread::spawn(|| std::fs::write(written, "[batching]\npolicy = 'serial'"));
+    assert!(
+        Server::start(&flags)
+            .await
+            .metrics()
+            .await
+            .contains("policy=\"serial\"")
+    );
 }

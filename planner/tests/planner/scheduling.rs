@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use brim_batcher::{Overload, Tenant};
-use brim_loadtest::{Group, Length, Record};
+use brim_loadtest::{Arrivals, Group, Length, Record, Workload};
 
 use crate::rig::*;
 
@@ -149,4 +149,22 @@ fn busy_tenants_share_device_time_by_weight() {
     };
     let ratio = seconds(0) / seconds(1);
     assert!((2.7..3.3).contains(&ratio), "{ratio}");
+}
+
+#[test]
+fn clients_that_are_always_refused_still_let_time_pass() {
+    let too_long = Group {
+        prompt_tokens: Length::fixed(9000),
+        ..chat(1.0, LOOSE)
+    };
+    let workload = Workload {
+        arrivals: Arrivals::Closed,
+        clients: Some(2),
+        ..traffic(&[too_long], 1)
+    };
+    let records = adaptive(LOOSE).run(&workload).unwrap().run.records;
+    assert!(
+        (999..=1001).contains(&records.len())
+            && records.iter().all(|record| record.outcome.is_err())
+    );
 }

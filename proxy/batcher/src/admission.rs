@@ -31,7 +31,10 @@ pub fn displaced(roster: &Roster, lane: LaneId) -> Option<RequestId> {
     let own = lanes()
         .find(|&(id, _)| id == lane)
         .map_or(0, |(_, lane)| lane.unanswered.len());
-    let (id, greediest) = lanes().max_by_key(|&(id, lane)| greed(id, lane.unanswered.len()))?;
+    let is_own_better = |(class, account): LaneId| account == lane.1 && class < lane.0;
+    let (id, greediest) = lanes()
+        .filter(|&(id, _)| !is_own_better(id))
+        .max_by_key(|&(id, lane)| greed(id, lane.unanswered.len()))?;
     let newest = greediest.unanswered.last().copied();
     newest.filter(|_| greed(id, greediest.unanswered.len()) > greed(lane, own + 1))
 }

@@ -14,7 +14,7 @@ use crate::draft::{Budget, Draft};
 use crate::forecast::Answers;
 use crate::governor::Governor;
 use crate::prompts::Prompts;
-use crate::request::{Class, Ending, Event, Refusal, Request, RequestId};
+use crate::request::{Class, Ending, Event, Refusal, Request, RequestId, Tenant};
 use crate::roster::Roster;
 use crate::sequence::Sequence;
 use crate::settings::{Overload, Policy, Settings};
@@ -90,6 +90,11 @@ impl Batcher {
         }
     }
 
+    /// The weight also applies to the tenant's requests that are already here.
+    pub fn reweigh(&mut self, tenant: &Tenant) {
+        self.roster.shares.account(tenant);
+    }
+
     /// An accepted request ends exactly once: with [`Event::Ended`], or by [`Batcher::cancel`].
     pub fn submit(&mut self, request: Request, now: Duration) -> Result<(), Refusal> {
         request.check(&self.engine)?;
@@ -98,7 +103,13 @@ impl Batcher {
             self.roster.shares.account(&request.tenant),
             request.max_tokens,
         );
-        let mut sequence = Sequence::new(request, account, &self.engine, &self.roster.pool);
+        let mut sequence = Sequence::new(
+            request,
+            account,
+            self.settings.targets,
+            &self.engine,
+            &self.roster.pool,
+        );
         let prompt = Tokens {
             prompt: sequence.prompt_len,
             cached: sequence.furthest,
@@ -188,7 +199,7 @@ impl Batcher {
                 },
             );
         }
-        while let Some(id) = self.roster.queue.expired(now)
+        while let Some(id) = self.roster.expired(now)
             && let Some(tab) = self.cancel(id)
         {
             emit(
@@ -323,6 +334,7 @@ impl Batcher {
         let mut sampled = result.sampled.iter();
         running.retain_mut(|sequence| {
             let rows = std::mem::take(&mut sequence.planned);
+            sequence.was_in_last_step = rows > 0;
             sequence.computed += rows;
             sequence.furthest = sequence.furthest.max(sequence.computed);
             let ending = match (sequence.computed == sequence.known.len())

@@ -227,6 +227,16 @@ impl<'a> Filling<'a> {
         let limit = if streams.len() >= self.situation.limits.sequences {
             Limit::MaxSequences
         } else if !prompt.rank.is_flex && !streams.with(sequence).can_keep_pace(&self.draft.model) {
+            if sequence.deadlines.is_tighter_than_usual()
+                && sequence.deadlines.tpot < streams.tightest
+            {
+                // Its own target is the obstacle, so it holds nobody up, and gives that up once late.
+                if let Some(late) = self.roster.get_mut(prompt.id).filter(|_| prompt.is_late) {
+                    late.deadlines.relax();
+                }
+                self.draft.stop(Limit::Tpot);
+                return None;
+            }
             Limit::Tpot
         } else if started.is_some() {
             return started;

@@ -31,7 +31,9 @@ pub struct Prompt {
     pub rank: Rank,
     /// For its first token. Minus infinity if it has one, and is recomputing.
     pub deadline: f64,
-    is_late: bool,
+    pub is_late: bool,
+    /// Whether its tenant is well within its share.
+    may_displace: bool,
     /// Whether it holds blocks.
     has_started: bool,
     /// Its tenant's use of the device.
@@ -60,7 +62,21 @@ pub struct Prompts {
 impl Prompts {
     pub fn line_up(&mut self, roster: &Roster, model: StepTime, situation: &Situation) -> Outlook {
         self.gather(roster, situation.now.as_secs_f64());
-        let outlook = self.triage(roster, model, situation).unwrap_or_default();
+        let mut outlook = self.triage(roster, model, situation).unwrap_or_default();
+
+        // Being late must not leave a tenant waiting for the seats of one that is over its share.
+        if let Some(first) = self
+            .list
+            .first_mut()
+            .filter(|p| p.is_late && p.may_displace && !p.rank.is_flex)
+            && roster.running.iter().any(|s| roster.rank(s).over_share)
+        {
+            first.is_late = false;
+            outlook = Outlook {
+                pressed: true,
+                displacer: Some(first.rank),
+            };
+        }
 
         // It goes first once it is owed rows, but never before another tenant's share.
         let late = self
@@ -133,10 +149,11 @@ impl Prompts {
                     deadlines.first_token()
                 },
                 is_late: is_late || rank.is_flex,
+                may_displace: roster.shares.may_displace(sequence.account),
                 has_started: !sequence.table.blocks().is_empty(),
                 usage: roster.shares.usage(sequence.account, sequence.class),
                 work: sequence.remaining(),
-                age: (now - deadlines.first_token()) / deadlines.ttft,
+                age: deadlines.age(now),
             }
         };
         self.list.clear();
@@ -240,7 +257,7 @@ impl Prompts {
                 && may_displace
                 && prompt.rank == head_rank
             {
-                outlook.displacer = Some(head_rank);
+                (outlook.displacer, outlook.pressed) = (Some(head_rank), true);
             }
         }
         Some(outlook)

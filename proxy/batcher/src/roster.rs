@@ -47,6 +47,17 @@ impl Roster {
             .or_else(|| Some(&self.running[self.position(id)?]))
     }
 
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        let running = self.running.iter_mut().find(|sequence| sequence.id == id);
+        running.or(self.queue.get_mut(id))
+    }
+
+    /// One that is past its time with no token, and isn't on its way to one.
+    pub fn expired(&self, now: Duration) -> Option<RequestId> {
+        let is_stuck = |s: &&Sequence| s.expires < now && !s.has_answered() && !s.was_in_last_step;
+        (self.queue.expired(now)).or_else(|| Some(self.running.iter().find(is_stuck)?.id))
+    }
+
     /// Removes a sequence from wherever it is.
     pub fn take(&mut self, id: RequestId) -> Option<Sequence> {
         self.queue.remove(id).or_else(|| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brim_meter::{Tab, Work};
+use brim_meter::{Tab, Targets, Work};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampling, Step, TokenId};
 
 use crate::blocks::{BlockPool, BlockTable};
@@ -23,6 +23,7 @@ pub struct Sequence {
     pub furthest: usize,
     /// Positions that the step in hand computes.
     pub planned: usize,
+    pub was_in_last_step: bool,
     pub table: BlockTable,
     pub tab: Tab,
     pub deadlines: Deadlines,
@@ -39,7 +40,13 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(request: Request, account: AccountId, engine: &Handshake, pool: &BlockPool) -> Self {
+    pub fn new(
+        request: Request,
+        account: AccountId,
+        usual: Targets,
+        engine: &Handshake,
+        pool: &BlockPool,
+    ) -> Self {
         let prompt_len = request.prompt.len();
         // The last token is never computed, so it needs no room in the pool.
         let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
@@ -54,10 +61,11 @@ impl Sequence {
                 .count()
                 * BLOCK_TOKENS,
             planned: 0,
+            was_in_last_step: false,
             known: request.prompt,
             table,
             tab: Tab::default(),
-            deadlines: Deadlines::new(request.arrived, request.targets),
+            deadlines: Deadlines::new(request.arrived, request.targets, usual),
             latest_start: Duration::ZERO,
             expires: Duration::MAX,
             claim: Duration::ZERO,

@@ -138,9 +138,10 @@ pub async fn serve(
 fn reload(service: &Service, settings: Result<Settings>) {
     match settings {
         Ok(settings) => {
+            let settings = Arc::new(settings);
             service.books.configure(&settings);
-            let _ = service.commands.send(Command::Configure(settings.batching));
-            service.settings.send_replace(Arc::new(settings));
+            let _ = service.commands.send(Command::Configure(settings.clone()));
+            service.settings.send_replace(settings);
             tracing::info!("reloaded the config");
         }
         Err(error) => {

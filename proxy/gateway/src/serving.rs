@@ -3,14 +3,16 @@
 //! Every stretch of the loop is timed by itself and booked as idle, stalled or busy.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use brim_batcher::{Batcher, Budget, Ending, Event, Refusal, Request, RequestId, Settings};
+use brim_batcher::{Batcher, Budget, Ending, Event, Refusal, Request, RequestId};
 use brim_meter::{Power, State, StepTime, Tab};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
+use crate::Settings;
 use crate::books::Books;
 
 /// Tokens that a request may be ahead of its reader before it is paused.
@@ -23,7 +25,7 @@ const IDLE_TICK: Duration = Duration::from_millis(10);
 pub enum Command {
     Submit(Request, Sender<Report>),
     Cancel(RequestId),
-    Configure(Settings),
+    Configure(Arc<Settings>),
     Stop,
 }
 
@@ -125,7 +127,13 @@ impl Desk<'_> {
                     }
                 }
                 Command::Cancel(id) => self.end(id, Ending::Cancelled),
-                Command::Configure(settings) => self.batcher.configure(settings),
+                Command::Configure(settings) => {
+                    self.batcher.configure(settings.batching);
+                    settings
+                        .tenants
+                        .values()
+                        .for_each(|tenant| self.batcher.reweigh(tenant));
+                }
                 Command::Stop => self.stopping = true,
             }
         }

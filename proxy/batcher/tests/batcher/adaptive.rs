@@ -72,7 +72,9 @@ fn a_prompt_that_must_miss_gives_way_and_a_nearer_deadline_goes_first() {
 
 #[test]
 fn a_late_prompt_finishes_though_others_never_stop_coming() {
-    let mut rig = rig(640, 8, |settings| settings.max_step_tokens = 20);
+    let mut rig = rig(640, 8, |settings| {
+        (settings.max_step_tokens, settings.targets) = (20, targets(100, 100))
+    });
     rig.submit(ask(0, 190, 1, targets(100, 100))).unwrap();
     for id in 1..100 {
         rig.submit(ask(id, 20, 1, targets(1000, 100))).unwrap();
@@ -219,4 +221,68 @@ fn no_tenant_hits_anothers_cache() {
         rig.finish();
     }
     assert_eq!([2, 3].map(|id| rig.tab(id).cached_tokens), [0, 32]);
+}
+
+#[test]
+fn a_very_tight_target_of_one_request_holds_nobody_up() {
+    let mut rig = rig(640, 64, |_| {});
+    (0..30).for_each(|id| rig.submit(ask(id, 1, 150, TARGETS)).unwrap());
+    rig.step();
+    rig.submit(ask(30, 4, 2, targets(400, 9))).unwrap();
+    rig.submit(ask(31, 4, 1, TARGETS)).unwrap();
+    rig.step();
+    assert_eq!(rig.ending(31), Ending::Length);
+    // Once it is late anyway, it is served at the server's own pace.
+    (0..20).for_each(|_| drop(rig.step()));
+    assert_eq!(rig.ending(30), Ending::Length);
+}
+
+#[test]
+fn a_late_prompt_takes_a_seat_from_a_tenant_that_is_over_its_share() {
+    let mut rig = rig(640, 4, |_| {});
+    let of = |name, request| Request {
+        tenant: tenant(name),
+        ..request
+    };
+    (0..500).for_each(|id| rig.submit(of("flood", ask(id, 4, 190, TARGETS))).unwrap());
+    (0..5).for_each(|_| drop(rig.step()));
+    rig.submit(of("quiet", ask(500, 4, 1, targets(1, 100))))
+        .unwrap();
+    (0..5).for_each(|_| drop(rig.step()));
+    assert_eq!(rig.ending(500), Ending::Length);
+}
+
+#[test]
+fn a_prompt_that_was_begun_and_set_aside_expires_too() {
+    let mut rig = rig(64, 1, |settings| {
+        (settings.max_step_tokens, settings.max_queue_time) = (20, Duration::from_millis(300))
+    });
+    rig.submit(Request {
+        class: Class::Flex,
+        ..ask(1, 100, 1, TARGETS)
+    })
+    .unwrap();
+    rig.step();
+    rig.submit(ask(2, 4, 100, TARGETS)).unwrap();
+    rig.finish();
+    assert_eq!(
+        [1, 2].map(|id| rig.ending(id)),
+        [Ending::Expired, Ending::Length]
+    );
+}
+
+#[test]
+fn a_full_queue_never_trades_a_tenants_better_class_for_its_worse() {
+    let mut rig = rig(64, 1, |settings| settings.max_queue = 4);
+    (0..5).for_each(|id| {
+        rig.submit(Request {
+            class: Class::Priority,
+            ..ask(id, 4, 1, TARGETS)
+        })
+        .unwrap()
+    });
+    assert_eq!(
+        rig.submit(ask(5, 4, 1, TARGETS)),
+        Err(Refusal::QueueFull { max_queue: 4 })
+    );
 }
