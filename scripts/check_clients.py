@@ -49,7 +49,7 @@ def check_grpcurl(address: str) -> str:
 
 
 def main(brim: str) -> None:
-    command = [brim, "serve", "--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0"]
+    command = [brim, "serve", "--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0", "--ledger", "off"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             found = (re.search(r"ready at (\S+) and grpc://(\S+)", line) for line in server.stderr or [])

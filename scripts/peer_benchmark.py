@@ -10,18 +10,15 @@ import json
 import os
 import random
 import re
-import socket
 import statistics
 import subprocess
 import sys
-import time
-import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from bench import get, serving
 
 TOKENS = 128
 # Clients, and requests in all.
@@ -36,34 +33,6 @@ class Contender:
     # "{port}" stands for a free port.
     command: list[str]
     cases: list[tuple[int, int]]
-
-
-def get(url: str) -> str:
-    with urllib.request.urlopen(url, timeout=60) as response:
-        return str(response.read().decode())
-
-
-@contextmanager
-def serving(contender: Contender) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [part.replace("{port}", str(port)) for part in contender.command]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        for _ in range(3000):
-            if server.poll() is not None:
-                sys.exit(f"{contender.name} stopped; run it to see why: {' '.join(command)}")
-            try:
-                get(f"{url}/health")
-                break
-            except OSError:
-                time.sleep(0.2)
-        yield url
-    finally:
-        server.terminate()
-        server.wait()
 
 
 def load(brim: str, url: str, case: tuple[int, int], seed: int) -> dict[str, Any]:
@@ -108,7 +77,7 @@ def main() -> None:
     for _ in range(arguments.repeats):
         seed = random.getrandbits(32)
         for contender in contenders(arguments):
-            with serving(contender) as url:
+            with serving(contender.command) as (url, _):
                 for case in contender.cases:
                     result = load(arguments.brim, url, case, seed)
                     results[case[0], contender.name].append(result)

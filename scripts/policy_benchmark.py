@@ -2,37 +2,22 @@
 
     scripts/policy_benchmark.py --trace azure.csv --out results grid confirm overload flex flood contention
 
-It first serves some traffic to save a profile, unless the output folder has one. A step prints its
-figures as JSON lines. The Azure LLM inference trace is at github.com/Azure/AzurePublicDataset.
+grid first serves some traffic to save a profile, unless the folder has one. The other steps
+need the results of grid. A step prints its figures as JSON lines.
 """
 
-import argparse
-import hashlib
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from peer_benchmark import Contender, get, serving
+from bench import Bench, Json, beside, get, metric, run_steps, show, tenant
 
-WORKLOADS = Path(__file__).resolve().parent.parent / "configs/workloads"
 LENGTHS = "prompt_tokens = { median = 40, p90 = 100 }\noutput_tokens = { median = 24, p90 = 60 }"
 GRID = ["--max-sequences=4,8,16,32,64,256", "--max-step-tokens=16,24,32,64,128,256,2048"]
 TIGHTNESS = {"tight": 3, "loose": 10}
 CONFIRMED = ["chat tight", "azure tight"]
-Json = dict[str, Any]
-
-
-def show(step: str, **figures: object) -> None:
-    print(json.dumps({"step": step, **figures}), flush=True)
 
 
 def brief(result: Json) -> Json:
@@ -40,78 +25,47 @@ def brief(result: Json) -> Json:
     return {key: round(result[key], 3) for key in ("attainment", "output_tokens_per_second")} | medians
 
 
-def metric(url: str, name: str, label: str = "") -> float:
-    lines = re.findall(rf"^brim_{name}\{{(.*)\}} (\S+)$", get(f"{url}/metrics"), re.MULTILINE)
-    return sum(float(value) for labels, value in lines if label in labels)
+def simulate(bench: Bench, *flags: str, profile: str = "profile.json") -> list[Json]:
+    return list(bench.run("simulate", f"--profile={bench.out / profile}", *flags)["targets"])
 
 
-@dataclass
-class Bench:
-    brim: str
-    out: Path
-    trace: str
+def found(bench: Bench, case: str) -> Json:
+    return dict(json.loads((bench.out / "cases.json").read_text())[case])
 
-    def workload(self, name: str) -> list[str]:
-        flags = {
-            "chat": [f"--workload={WORKLOADS}/short-chat.toml"],
-            "documents": [f"--workload={WORKLOADS}/documents.toml"],
-            "azure": [f"--trace={self.trace}", "--window=600:700", "--length-scale=0.1"],
-        }
-        return [*flags[name.split()[0]], "--requests=300"]
 
-    def run(self, *arguments: str) -> list[Json]:
-        printed = subprocess.check_output([self.brim, *arguments, "--json"], env=os.environ | {"BRIM_LOG": "warn"})
-        return list(json.loads(printed)["targets"])
+def targets(bench: Bench, case: str) -> str:
+    return "[targets]\nttft_ms = {ttft_ms}\ntpot_ms = {tpot_ms}\n".format(**found(bench, case))
 
-    def simulate(self, *flags: str, profile: str = "profile.json") -> list[Json]:
-        return self.run("simulate", f"--profile={self.out / profile}", *flags)
 
-    def load(self, url: str, *flags: str) -> Json:
-        return dict(self.run("load", f"--url={url}", *flags)[0]["result"])
-
-    def write(self, name: str, text: str) -> Path:
-        (self.out / name).write_text(text)
-        return self.out / name
-
-    @contextmanager
-    def server(self, config: str = "", *flags: str) -> Iterator[str]:
-        command = [self.brim, "serve", "--http=127.0.0.1:{port}", "--grpc=127.0.0.1:0", *flags]
-        with serving(Contender("brim", [*command, f"--config={self.write('brim.toml', config)}"], [])) as url:
-            yield url
-
-    def cases(self) -> dict[str, Json]:
-        return dict(json.loads((self.out / "cases.json").read_text()))
-
-    def targets(self, case: str) -> str:
-        return "[targets]\nttft_ms = {ttft_ms}\ntpot_ms = {tpot_ms}\n".format(**self.cases()[case])
-
-    def flags(self, case: str) -> list[str]:
-        return [*self.workload(case), *self.cases()[case]["flags"]]
+def load_flags(bench: Bench, case: str) -> list[str]:
+    return [*bench.workload(case), *found(bench, case)["flags"]]
 
 
 def profile(bench: Bench) -> None:
     with bench.server() as url:
-        bench.load(url, *bench.workload("documents")[:-1], "--requests=20", "--rate=3")
-        bench.load(url, *bench.workload("chat")[:-1], "--requests=100", "--rate=6")
+        bench.load(url, *bench.workload("documents", 40), "--rate=3")
+        bench.load(url, *bench.workload("chat"), "--rate=10")
         bench.write("profile.json", get(f"{url}/profile"))
 
 
 def grid(bench: Bench) -> None:
+    if not (bench.out / "profile.json").exists():
+        profile(bench)
     cases: dict[str, Json] = {}
     off = bench.write("off.toml", '[targets]\noccupancy = "off"')
     for name in ("chat", "documents", "azure"):
-        alone = bench.simulate(*bench.workload(name), "--policy=serial", "--clients=1")[0]["result"]
+        alone = simulate(bench, *bench.workload(name), "--policy=serial", "--clients=1")[0]["result"]
         for tightness, factor in TIGHTNESS.items():
             ttft, tpot = (round(factor * alone[key]["p90"], 1) for key in ("ttft_ms", "tpot_ms"))
             flags = [f"--ttft-ms={ttft}", f"--tpot-ms={tpot}"]
             sweep = [*bench.workload(name), *flags, "--sweep"]
-            fixed = {run["name"]: run["goodput"] or 0 for run in bench.simulate(*sweep, "--policy=fixed", *GRID)}
+            fixed = {run["name"]: run["goodput"] or 0 for run in simulate(bench, *sweep, "--policy=fixed", *GRID)}
             best, adaptive = (
                 max(fixed, key=lambda setting: fixed[setting]),
-                bench.simulate(*sweep, "--policy=adaptive")[0],
+                simulate(bench, *sweep, "--policy=adaptive")[0],
             )
             case = {"flags": flags, "ttft_ms": ttft, "tpot_ms": tpot, "adaptive": adaptive["goodput"]}
-            case |= {"slow_loop_off": bench.simulate(*sweep, "--policy=adaptive", f"--config={off}")[0]["goodput"]}
+            case |= {"slow_loop_off": simulate(bench, *sweep, "--policy=adaptive", f"--config={off}")[0]["goodput"]}
             case |= {"best": best, best: fixed[best], "fixed 256/2048": fixed["fixed 256/2048"]}
             cases[f"{name} {tightness}"] = case | {"gap_over_tpot": adaptive["result"]["longest_gap_ms"]["p99"] / tpot}
             show("grid", case=f"{name} {tightness}", **cases[f"{name} {tightness}"])
@@ -123,65 +77,63 @@ def grid(bench: Bench) -> None:
 def confirm(bench: Bench) -> None:
     """Each policy at the same rates, with the simulator's figures for the profile that the run left."""
     for name in CONFIRMED:
-        case = bench.cases()[name]
+        case = found(bench, name)
         for share in (0.8, 0.95):
             for setting in ("adaptive", case["best"], "fixed 256/2048"):
                 limits = zip(("max-sequences", "max-step-tokens"), re.findall(r"\d+", setting), strict=False)
                 policy = [f"--policy={setting.split()[0]}", *(f"--{key}={value}" for key, value in limits)]
                 rate = share * case["adaptive"]
-                flags = [*bench.flags(name), f"--rate={rate}"]
-                with bench.server(bench.targets(name), *policy) as url:
+                flags = [*load_flags(bench, name), f"--rate={rate}"]
+                with bench.server(targets(bench, name), *policy) as url:
                     real = bench.load(url, *flags)
                     bench.write("last.json", get(f"{url}/profile"))
                     within = metric(url, "step_time_error_ratio_bucket", 'le="0.05"') / metric(url, "steps_total")
-                simulated = bench.simulate(*flags, *policy, profile="last.json")[0]["result"]
+                simulated = simulate(bench, *flags, *policy, profile="last.json")[0]["result"]
                 gap = real["longest_gap_ms"]["p99"] / case["tpot_ms"]
                 figures = {"real": brief(real), "simulated": brief(simulated), "steps_within_5%": within}
                 show("confirm", case=name, setting=setting, rate=rate, gap_over_tpot=gap, **figures)
 
 
 def overload(bench: Bench) -> None:
-    goodput = bench.cases()["chat tight"]["adaptive"]
-    with bench.server(bench.targets("chat tight") + '[batching]\noverload = "refuse"') as url:
+    goodput = found(bench, "chat tight")["adaptive"]
+    with bench.server(targets(bench, "chat tight") + '[batching]\noverload = "refuse"') as url:
         for share in (1, 1.4, 2):
-            result = bench.load(url, *bench.flags("chat tight"), f"--rate={share * goodput}")
+            result = bench.load(url, *load_flags(bench, "chat tight"), f"--rate={share * goodput}")
             met = result["attainment"] * result["requests"]
             accepted = result["requests"] - result["failed"]
             show("overload", share=share, accepted_on_time=met / accepted, met_a_second=met / result["seconds"])
 
 
 def flex(bench: Bench) -> None:
-    rate = 0.3 * bench.cases()["chat tight"]["adaptive"]
+    rate = 0.3 * found(bench, "chat tight")["adaptive"]
 
     def tokens_a_second(url: str, backlog: str, meanwhile: list[str]) -> tuple[float, Json]:
         file = bench.write("backlog.toml", f"clients = 96\nseconds = 600\n[[traffic]]\n{LENGTHS}\n{backlog}")
         command = [bench.brim, "load", f"--url={url}", f"--workload={file}"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as clients:
+        with beside(*command):
             time.sleep(8)
             before, start = metric(url, "tokens_total", "output"), time.monotonic()
             result = bench.load(url, *meanwhile) if meanwhile else {}
             time.sleep(max(0, start + 25 - time.monotonic()))
             speed = (metric(url, "tokens_total", "output") - before) / (time.monotonic() - start)
-            clients.terminate()
         return speed, result
 
     with bench.server("", "--policy=fixed") as url:
         saturated, _ = tokens_a_second(url, "", [])
-    with bench.server(bench.targets("chat tight")) as url:
-        flags = [flag for flag in bench.flags("chat tight") if "requests" not in flag]
+    with bench.server(targets(bench, "chat tight")) as url:
+        flags = [flag for flag in load_flags(bench, "chat tight") if "requests" not in flag]
         mixed, result = tokens_a_second(url, 'service_tier = "flex"', [*flags, f"--rate={rate}", "--requests=120"])
     show("flex", saturated=saturated, with_flex=mixed, interactive_attainment=result["attainment"])
 
 
 def flood(bench: Bench) -> None:
-    goodput, config, traffic = bench.cases()["chat tight"]["adaptive"], "", ""
+    goodput, config, traffic = found(bench, "chat tight")["adaptive"], "", ""
     for name, share in (("quiet", 0.3), ("flood", 2)):
-        os.environ[name] = name
-        config += f'[[tenants]]\nname = "{name}"\napi_key_sha256 = "{hashlib.sha256(name.encode()).hexdigest()}"\n'
+        config += tenant(name, name)
         traffic += f'[[traffic]]\nname = "{name}"\nshare = {share}\napi_key_env = "{name}"\n{LENGTHS}\n'
     workload = bench.write("flood.toml", f"rate = {2.3 * goodput}\nseconds = 45\n{traffic}")
-    with bench.server(bench.targets("chat tight") + "[batching]\nmax_queue_ms = 10000\n" + config) as url:
-        result = bench.load(url, f"--workload={workload}", *bench.cases()["chat tight"]["flags"])
+    with bench.server(targets(bench, "chat tight") + "[batching]\nmax_queue_ms = 10000\n" + config) as url:
+        result = bench.load(url, f"--workload={workload}", *found(bench, "chat tight")["flags"])
     show("flood", groups=result["attainment_by_group"])
 
 
@@ -198,12 +150,6 @@ def contention(bench: Bench) -> None:
             near, fair, steps = (after - then for after, then in zip(counts(), before, strict=True))
             show("contention", phase=phase, seconds=seconds, within_5=near / steps, within_15=fair / steps)
 
-    @contextmanager
-    def beside(*command: str) -> Iterator[None]:
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            yield
-            process.terminate()
-
     with bench.server() as url:
         load = [bench.brim, "load", f"--url={url}", "--seconds=600", "--warm-up=0"]
         with beside(*load, bench.workload("chat")[0], "--clients=8"):
@@ -215,23 +161,5 @@ def contention(bench: Bench) -> None:
             watch(url, "long contexts")
 
 
-STEPS = {step.__name__: step for step in (grid, confirm, overload, flex, flood, contention)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("steps", nargs="+", choices=STEPS, help="the others need the results of grid")
-    parser.add_argument("--trace", required=True, help="the Azure conversation trace")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--brim", default="target/release/brim")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    bench = Bench(arguments.brim, arguments.out, arguments.trace)
-    if not (bench.out / "profile.json").exists():
-        profile(bench)
-    for step in arguments.steps:
-        STEPS[step](bench)
-
-
 if __name__ == "__main__":
-    main()
+    run_steps(__doc__, [grid, confirm, overload, flex, flood, contention])

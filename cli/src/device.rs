@@ -1,12 +1,11 @@
-//! The choice of device, and the defaults that depend on it.
+//! The choice of device.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use brim_engine::{InstructionSet, Target};
-use brim_meter::{PriceSource, Prices};
 
-use crate::config::{Amount, Config, Device, Threads};
+use crate::config::{Config, Device, Threads};
 
 #[derive(clap::Args)]
 pub struct DeviceFlags {
@@ -50,24 +49,5 @@ pub fn target(Config { engine, .. }: &Config) -> Target {
             instruction_set: InstructionSet::widest(),
             threads: engine.threads.map_or_else(cores, Into::into),
         },
-    }
-}
-
-/// The config's figures, with an example for each that it leaves out.
-pub fn prices(Config { cost, .. }: &Config, device: &brim_step::DeviceKind) -> Prices {
-    let [usd_per_hour, idle_watts, busy_watts] = match device {
-        brim_step::DeviceKind::Cpu { threads } => {
-            [0.05, 3.0, 10.0].map(|each| each * *threads as f64)
-        }
-        brim_step::DeviceKind::Gpu { .. } => [2.5, 100.0, 500.0],
-    };
-    let or = |given: Option<Amount>, example| given.map_or(example, Into::into);
-    Prices {
-        usd_per_hour: or(cost.usd_per_hour, usd_per_hour),
-        source: cost
-            .usd_per_hour
-            .map_or(PriceSource::Example, |_| PriceSource::Configured),
-        idle_watts: or(cost.idle_watts, idle_watts),
-        busy_watts: or(cost.busy_watts, busy_watts),
     }
 }

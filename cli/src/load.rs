@@ -4,7 +4,6 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use brim_hub::Hub;
 use brim_loadtest::{Api, Connection, Target, Valuation};
 use serde_json::json;
 
@@ -97,9 +96,7 @@ impl Load {
 
     async fn connect(&self) -> Result<Vec<Target>> {
         let shape = match &self.shape {
-            Some(model) => Some(brim_engine::read_shape(
-                &Hub::from_environment()?.config_only(model).await?,
-            )?),
+            Some(model) => Some(crate::hardware::shape(model).await?),
             None => None,
         };
         let mut targets: Vec<Target> = Vec::new();

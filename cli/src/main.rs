@@ -1,13 +1,18 @@
 //! The `brim` binary: flags, config and wiring.
 
+mod audit;
 mod check;
 mod compare;
 mod config;
 mod device;
+mod hardware;
 mod load;
 mod measure;
 mod model;
+mod plan;
+mod prices;
 mod reload;
+mod report;
 mod serve;
 mod settings;
 mod simulate;
@@ -34,7 +39,10 @@ enum Command {
     Serve(serve::Serve),
     Compare(compare::Compare),
     Load(load::Load),
+    Report(report::Report),
     Simulate(simulate::Simulate),
+    Plan(plan::Plan),
+    Audit(audit::Audit),
     Check(check::Check),
 }
 
@@ -81,6 +89,9 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Compare(compare) => compare.run().await,
             Command::Load(load) => load.run().await,
             Command::Simulate(simulate) => simulate.run().await,
+            Command::Report(report) => report.run().map(|()| ExitCode::SUCCESS),
+            Command::Plan(plan) => plan.run().await.map(|()| ExitCode::SUCCESS),
+            Command::Audit(audit) => audit.run().await.map(|()| ExitCode::SUCCESS),
             Command::Check(check) => check.run().map(|()| ExitCode::SUCCESS),
         }
     })

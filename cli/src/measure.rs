@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -52,6 +52,19 @@ pub struct Measurement<'a> {
     pub report: Report,
 }
 
+pub fn check_writable(path: &Path) -> Result<()> {
+    let existed = path.exists();
+    File::options()
+        .create(true)
+        .append(true)
+        .open(path)
+        .with_context(|| format!("can't write {}", path.display()))?;
+    if !existed {
+        std::fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
 impl RunFlags {
     /// Finds what would otherwise fail only after a long run.
     pub fn check(&self) -> Result<()> {
@@ -59,18 +72,10 @@ impl RunFlags {
             self.sweep || !self.require.iter().any(Threshold::needs_sweep),
             "--require names goodput, which needs --sweep"
         );
-        for path in self.html.iter().chain(&self.csv) {
-            let existed = path.exists();
-            File::options()
-                .create(true)
-                .append(true)
-                .open(path)
-                .with_context(|| format!("can't write {}", path.display()))?;
-            if !existed {
-                std::fs::remove_file(path)?;
-            }
-        }
-        Ok(())
+        self.html
+            .iter()
+            .chain(&self.csv)
+            .try_for_each(|path| check_writable(path))
     }
 
     pub fn begin(&self, title: &str, workload: Workload) -> Result<Measurement<'_>> {

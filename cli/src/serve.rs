@@ -1,5 +1,8 @@
 //! `brim serve`.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use brim_gateway::Listeners;
 use brim_meter::PriceSource;
@@ -8,7 +11,10 @@ use tokio::net::TcpListener;
 
 use crate::config::{Config, Policy};
 use crate::model::{self, ModelFlags};
-use crate::{reload, settings};
+use crate::{prices, reload, report, settings};
+
+/// Longer than a billing month and its disputes.
+const KEEP_DAYS: f64 = 90.0;
 
 /// Serves a model over HTTP (OpenAI's API) and gRPC.
 #[derive(clap::Args)]
@@ -30,6 +36,12 @@ pub struct Serve {
     /// adaptive, fixed or serial [default: adaptive]
     #[arg(long, env = "BRIM_POLICY")]
     policy: Option<Policy>,
+    /// Where receipts are kept, or off [default: brim.db]
+    #[arg(long, env = "BRIM_LEDGER", value_name = "FILE")]
+    ledger: Option<PathBuf>,
+    /// This server's name in the ledger [default: the host's name and the HTTP port]
+    #[arg(long, env = "BRIM_REPLICA", value_name = "NAME")]
+    replica: Option<String>,
 }
 
 impl Serve {
@@ -45,11 +57,29 @@ impl Serve {
         Ok(config)
     }
 
+    fn ledger(&self, Config { ledger, .. }: &Config, port: u16) -> Option<brim_ledger::Options> {
+        let path = self
+            .ledger
+            .as_ref()
+            .or(ledger.path.as_ref())
+            .map_or(report::DEFAULT_LEDGER.into(), PathBuf::clone);
+        let replica = self.replica.as_ref().or(ledger.replica.as_ref()).cloned();
+        (!path.as_os_str().is_empty() && !path.as_os_str().eq_ignore_ascii_case("off")).then(|| {
+            brim_ledger::Options {
+                path,
+                replica: replica
+                    .unwrap_or_else(|| format!("{}:{port}", gethostname::gethostname().display())),
+                keep: Duration::from_secs_f64(86_400.0 * prices::or(ledger.keep_days, KEEP_DAYS)),
+            }
+        })
+    }
+
     pub async fn run(self) -> Result<()> {
         let triggers = reload::triggers(self.model.device.config.clone())?;
         let config = self.config()?;
         let server = &config.server;
         settings::tenants(&config)?;
+        prices::configured(&config.cost)?;
 
         // Before the model loads, so that a taken port is reported at once.
         let listeners = listen(
@@ -63,17 +93,23 @@ impl Serve {
                 .unwrap_or("127.0.0.1:50051"),
         )
         .await?;
+        let ledger = self.ledger(&config, listeners.http.local_addr()?.port());
+        ledger.iter().try_for_each(brim_ledger::Options::check)?;
         let model = model::load(&config).await?;
         let engine = model.engine.handshake().clone();
-        let settings = settings::settings(&config, &engine)?;
+        let mut settings = settings::settings(&config, &engine)?;
+        settings.ledger = ledger;
         let reloads = triggers.map(|()| {
             let new = self.config()?;
             if new.fixed_at_start() != config.fixed_at_start() {
-                tracing::warn!("changes to [server] and [engine] take effect at the next start");
+                tracing::warn!(
+                    "changes to [server], [engine] and [ledger] take effect at the next start"
+                );
             }
             settings::settings(
                 &Config {
                     server: config.server.clone(),
+                    ledger: config.ledger.clone(),
                     ..new
                 },
                 &engine,

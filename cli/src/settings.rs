@@ -10,7 +10,7 @@ use brim_meter::Targets;
 use brim_step::{Capacity, DeviceKind, Handshake};
 
 use crate::config::Config;
-use crate::{device, model};
+use crate::{model, prices};
 
 const MAX_NAME_CHARACTERS: usize = 128;
 
@@ -123,7 +123,12 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
             .unwrap_or(model::name(config))
             .into(),
         batching,
-        prices: device::prices(config, &engine.device.kind),
+        prices: prices::prices(config, &engine.device.kind)?,
+        ledger: None,
+        needs_ledger: config
+            .ledger
+            .on_failure
+            .is_some_and(|choice| choice.refuses),
         tenants: tenants(config)?,
         reader_timeout: server
             .reader_timeout_ms

@@ -5,13 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use brim_batcher::Policy;
-use brim_hub::Hub;
 use brim_planner::{Device, Simulator};
 
 use crate::config::{self, Amount, Card, Config, Sequences, StepTokens};
 use crate::measure::RunFlags;
-use crate::settings;
 use crate::workload::WorkloadFlags;
+use crate::{hardware, prices, settings};
 
 const EXAMPLES: &str = "Example:
   brim simulate --profile cpu.json --workload configs/workloads/chat.toml --sweep
@@ -60,7 +59,8 @@ impl Simulate {
             .workload(self.run.sweep, Some(settings::targets(&config)))?;
         self.run.check()?;
         let mut device = self.device().await?;
-        if let Some(usd) = self.usd_per_hour.or(config.cost.usd_per_hour) {
+        device.prices = prices::over(&config, device.prices)?;
+        if let Some(usd) = self.usd_per_hour {
             device.set_price(usd.into());
         }
         let tenants = settings::tenants(&config)?;
@@ -111,9 +111,7 @@ impl Simulate {
     async fn device(&self) -> Result<Device> {
         match (&self.profile, self.gpu, &self.model) {
             (None, Some(Card(card)), Some(model)) => {
-                let shape =
-                    brim_engine::read_shape(&Hub::from_environment()?.config_only(model).await?)?;
-                Device::roofline(&card, model, shape)
+                Device::roofline(&card.into(), model, hardware::shape(model).await?)
             }
             (profile, ..) => Device::read(&profile.clone().unwrap_or_default()),
         }

@@ -78,6 +78,7 @@ impl<D: Device> Engine for Decoder<D> {
         })?;
         result.elapsed = executed.elapsed;
         result.stalled = executed.stalled;
+        result.starved = executed.starved;
         result.flops = executed.flops;
         result.padding_flops = executed.padding_flops;
         result.sampled.clear();

@@ -39,6 +39,7 @@ pub enum Write {
 pub struct Executed {
     pub elapsed: Duration,
     pub stalled: Duration,
+    pub starved: Duration,
     pub flops: u64,
     pub padding_flops: u64,
 }

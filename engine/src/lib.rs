@@ -20,6 +20,8 @@ mod target;
 mod validate;
 
 pub use check::{Check, check};
+pub use checkpoint::read_dimensions;
+pub use counters::Monitor;
 pub use cpu::InstructionSet;
 pub use load::{Options, load, read_shape};
 pub use self_test::KernelCheck;

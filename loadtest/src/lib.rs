@@ -12,7 +12,7 @@ mod trace;
 mod workload;
 
 pub use client::{Api, Connection, ErrorKind, Failure, Usage};
-pub use report::{Report, Threshold};
+pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};
 pub use session::{Session, Target};
 pub use summary::{Spread, Summary, Valuation};

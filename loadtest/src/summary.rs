@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use brim_meter::percentile;
 use brim_meter::{Tokens, Work};
 use brim_step::ModelShape;
 use serde::Serialize;
@@ -248,13 +249,6 @@ pub fn sorted_ms(records: &[Record], time: fn(&Record) -> Option<Duration>) -> V
         .collect();
     times.sort_by(f64::total_cmp);
     times
-}
-
-/// By nearest rank, so always a time that was seen.
-pub fn percentile(sorted: &[f64], percent: usize) -> Option<f64> {
-    sorted
-        .get((sorted.len() * percent).div_ceil(100).saturating_sub(1))
-        .copied()
 }
 
 impl Spread {

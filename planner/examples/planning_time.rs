@@ -23,7 +23,7 @@ const LLAMA_8B: ModelShape = ModelShape {
 };
 
 fn main() -> Result<()> {
-    let device = Device::roofline(&CARDS[4], "llama", LLAMA_8B)?;
+    let device = Device::roofline(&CARDS[4].into(), "llama", LLAMA_8B)?;
     let settings = Settings {
         max_sequences: RUNNING,
         max_step_tokens: 2048,

@@ -21,18 +21,87 @@ const GPU_STEP_ERROR: f64 = 0.02;
 const GPU_RESERVE_BYTES: f64 = 3e9;
 /// A simulated pool takes real memory for each block.
 const MOST_KV_BLOCKS: usize = 1 << 20;
+/// How long a spell of slowness lasts.
+const DRIFT_SECONDS: f64 = 2.0;
 /// The median size of a normal distribution's deviations.
 const NORMAL_MEDIAN_DEVIATION: f64 = 0.6745;
+
+/// A device as its maker rates it.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub name: String,
+    pub ceilings: Ceilings,
+    pub memory_bytes: f64,
+    pub watts: f64,
+    pub example_usd_per_hour: f64,
+    pub example_capital_usd: Option<f64>,
+}
+
+impl From<RatedCard> for Spec {
+    fn from(
+        RatedCard {
+            name,
+            ceilings,
+            memory_bytes,
+            watts,
+            ..
+        }: RatedCard,
+    ) -> Self {
+        // Round figures in the range of on-demand rents, and of a card with its share of a server.
+        let (example_usd_per_hour, capital) = match name {
+            "L4" => (0.7, 4e3),
+            "L40S" => (1.2, 11e3),
+            "A100" => (1.6, 18e3),
+            "H100-PCIe" => (2.2, 28e3),
+            "H200" => (3.5, 40e3),
+            "B200" => (5.5, 55e3),
+            _ => (2.5, 33e3),
+        };
+        Self {
+            name: name.into(),
+            ceilings,
+            memory_bytes,
+            watts,
+            example_usd_per_hour,
+            example_capital_usd: Some(capital),
+        }
+    }
+}
+
+impl Spec {
+    /// The speed and memory of several, if nothing were lost between them.
+    pub fn times(self, count: f64) -> Self {
+        let Ceilings {
+            flops_per_second,
+            bytes_per_second,
+        } = self.ceilings;
+        Self {
+            name: if count > 1.0 {
+                format!("{count} × {}", self.name)
+            } else {
+                self.name
+            },
+            ceilings: Ceilings {
+                flops_per_second: count * flops_per_second,
+                bytes_per_second: count * bytes_per_second,
+            },
+            memory_bytes: count * self.memory_bytes,
+            ..self
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Device {
     pub model: String,
     pub handshake: Handshake,
     pub prices: Prices,
+    pub nameplate_watts: Option<f64>,
     /// `None` stands for the roofline of the handshake's ceilings.
     measured: Option<StepTime>,
     stall_seconds: f64,
     step_error: f64,
+    drift: f64,
 }
 
 impl Device {
@@ -79,6 +148,7 @@ impl Device {
         );
         for (key, value, least, most) in [
             ("stall_seconds", profile.stall_seconds, 0.0, 60.0),
+            ("drift", profile.drift, 0.0, 10.0),
             ("step_error", profile.step_error, 0.0, 10.0),
             (
                 "peaks.flops_per_second",
@@ -119,6 +189,7 @@ impl Device {
         };
         Ok(Self {
             model: profile.model,
+            nameplate_watts: RatedCard::named(&device.name).map(|card| card.watts),
             handshake: Handshake {
                 shape,
                 end_tokens: Vec::new(),
@@ -133,12 +204,13 @@ impl Device {
             measured: Some(profile.step_seconds),
             stall_seconds: profile.stall_seconds,
             step_error: profile.step_error,
+            drift: profile.drift,
         })
     }
 
     /// Fails if the weights leave no room for a KV pool.
-    pub fn roofline(card: &RatedCard, model: &str, shape: ModelShape) -> Result<Self> {
-        let name = card.name;
+    pub fn roofline(card: &Spec, model: &str, shape: ModelShape) -> Result<Self> {
+        let name = &card.name;
         // A GPU holds every checkpoint in 16 bits.
         let shape = ModelShape {
             weight_bytes: 2,
@@ -155,7 +227,7 @@ impl Device {
             card.memory_bytes / 1e9
         );
         let device = DeviceInfo {
-            name: name.into(),
+            name: name.clone(),
             kind: DeviceKind::Gpu {
                 uuid: String::new(),
             },
@@ -179,13 +251,15 @@ impl Device {
                 device,
             },
             prices: Prices::rented(
-                example_price(name),
+                card.example_usd_per_hour,
                 PriceSource::Example,
                 [0.15 * card.watts, 0.85 * card.watts],
             ),
+            nameplate_watts: Some(card.watts),
             measured: None,
             stall_seconds: GPU_STALL_SECONDS,
             step_error: GPU_STEP_ERROR,
+            drift: 0.0,
         })
     }
 
@@ -203,6 +277,25 @@ impl Device {
             Some(_) => "measured profile",
             None => "roofline model",
         }
+    }
+
+    pub fn is_measured(&self) -> bool {
+        self.measured.is_some()
+    }
+
+    /// A profile's step times hold for one shape of model only.
+    pub fn check_model(&self, model: &str, shape: ModelShape) -> Result<()> {
+        let own = self.handshake.shape;
+        ensure!(
+            own == ModelShape {
+                weight_bytes: own.weight_bytes,
+                context: own.context,
+                ..shape
+            },
+            "the profile was measured with {}, which has another shape than {model}",
+            self.model
+        );
+        Ok(())
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -237,26 +330,16 @@ impl Device {
         Virtual {
             device: self,
             noise: StdRng::seed_from_u64(seed),
+            slowness: 0.0,
         }
-    }
-}
-
-/// Round figures in the range of on-demand rents, in dollars an hour.
-fn example_price(card: &str) -> f64 {
-    match card {
-        "L4" => 0.7,
-        "L40S" => 1.2,
-        "A100" => 1.6,
-        "H100-PCIe" => 2.2,
-        "H200" => 3.5,
-        "B200" => 5.5,
-        _ => 2.5,
     }
 }
 
 struct Virtual<'a> {
     device: &'a Device,
     noise: StdRng,
+    /// Where the drift stands, in standard deviations.
+    slowness: f64,
 }
 
 impl Engine for Virtual<'_> {
@@ -267,9 +350,15 @@ impl Engine for Virtual<'_> {
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
         let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
         let spread = self.device.step_error / NORMAL_MEDIAN_DEVIATION;
-        let deviations: f64 = StandardNormal.sample(&mut self.noise);
-        let noise = (spread * deviations - spread * spread / 2.0).exp();
-        result.elapsed = Duration::try_from_secs_f64(self.device.step_seconds(work) * noise)?;
+        let [deviations, wander]: [f64; 2] =
+            [(); 2].map(|()| StandardNormal.sample(&mut self.noise));
+        let (seconds, drift) = (self.device.step_seconds(work), self.device.drift);
+        let noise = (spread * deviations + drift * self.slowness
+            - (spread * spread + drift * drift) / 2.0)
+            .exp();
+        let kept = (-seconds / DRIFT_SECONDS).exp();
+        self.slowness = kept * self.slowness + (1.0 - kept * kept).sqrt() * wander;
+        result.elapsed = Duration::try_from_secs_f64(seconds * noise)?;
         result.stalled = Duration::from_secs_f64(self.device.stall_seconds);
         result
             .sampled

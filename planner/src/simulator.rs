@@ -43,7 +43,6 @@ struct World<'a> {
     simulator: &'a Simulator,
     workload: &'a Workload,
     batcher: Batcher,
-    biller: Biller,
     now: Duration,
     /// No closed-loop client sends before this.
     quiet_until: Duration,
@@ -81,18 +80,16 @@ impl Simulator {
             simulator: self,
             workload,
             batcher: Batcher::new(handshake.clone(), self.settings, model),
-            biller: Biller {
-                shape: handshake.shape,
-                prices,
-                limits: self.settings.limits(handshake.capacity),
-            },
             now: Duration::ZERO,
             quiet_until: Duration::ZERO,
             next_id: 0,
             in_flight: HashMap::new(),
             records: Vec::new(),
         };
-        let power = EnergyMeter::default().power(State::Busy, &prices);
+        let power = |state| EnergyMeter::default().power(state, &prices);
+        let time = |state, time: Duration| {
+            Totals::of_time(state, time.as_secs_f64(), power(state), prices.source)
+        };
         let (mut step, mut result, mut events) =
             (Step::default(), StepResult::default(), Vec::new());
         let (mut totals, mut limits) = (Totals::default(), [0; Limit::NAMES.len()]);
@@ -112,15 +109,21 @@ impl Simulator {
                     .run(&step, &mut result)
                     .map_err(|error| anyhow!(error))?;
                 world.now += result.stalled + result.elapsed;
-                totals += world
-                    .batcher
-                    .apply(&step, &result, power, world.now, |id, event| {
-                        events.push((id, event))
-                    });
+                totals += time(State::Stalled, result.stalled);
+                totals += time(State::Busy, result.elapsed);
+                totals += world.batcher.apply(
+                    &step,
+                    &result,
+                    power(State::Busy),
+                    world.now,
+                    |id, event| events.push((id, event)),
+                );
                 world.batcher.observe(&Counters::default(), world.now);
             } else if events.is_empty() {
                 match plan.peek().and_then(|planned| world.start(planned)) {
-                    Some(at) => world.now = at,
+                    Some(at) => {
+                        totals += time(State::Idle, at - std::mem::replace(&mut world.now, at))
+                    }
                     None => break,
                 }
             }
@@ -128,7 +131,7 @@ impl Simulator {
                 .drain(..)
                 .for_each(|(id, event)| world.take(id, event));
         }
-        totals.wall = world.now.as_secs_f64();
+
         Ok(Simulated {
             run: Run::of(world.records),
             totals,
@@ -170,7 +173,7 @@ impl World<'_> {
                 tokens,
             },
         );
-        let vocabulary = self.biller.shape.vocabulary as u32;
+        let vocabulary = self.simulator.device.handshake.shape.vocabulary as u32;
         let request = Request {
             id,
             prompt: prompt.into_iter().map(|token| token % vocabulary).collect(),
@@ -249,10 +252,20 @@ impl World<'_> {
                 cached: tab.cached_tokens,
                 ..tokens
             };
-            let receipt =
-                self.biller
-                    .receipt(tokens, &tab, (&pace, targets), self.batcher.step_time());
-            Usage::billed(tokens, tab.cost, &receipt)
+            let Simulator {
+                device: Device {
+                    handshake, prices, ..
+                },
+                settings,
+                ..
+            } = self.simulator;
+            let biller = Biller {
+                shape: &handshake.shape,
+                prices,
+                limits: settings.limits(handshake.capacity),
+                step_time: self.batcher.step_time(),
+            };
+            Usage::billed(&biller.bill(tokens, &tab, (&pace, targets), Class::Default.name()))
         });
         self.records.push(Record {
             group,

@@ -85,6 +85,7 @@ def errors(rig: Rig, folder: str, prompts: list[list[int]], found: list[Any]) ->
 
 def numerics(rig: Rig) -> Iterator[Finding]:
     import torch
+
     from make_references import random_model
 
     source = random.Random(1)

@@ -80,7 +80,8 @@ class Rig:
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
             print(f"[engine]\ndeterministic = {json.dumps(deterministic)}", file=config, flush=True)
             options = flags(model=model, device=self.device, config=config.name, http="127.0.0.1:0", grpc="127.0.0.1:0")
-            with subprocess.Popen([BRIM, "serve", *options, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            command = [BRIM, "serve", "--ledger=off", *options, *arguments]
+            with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
                 try:
                     line, log = "", process.stderr or io.StringIO()
                     for line in log:

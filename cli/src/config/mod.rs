@@ -1,17 +1,19 @@
 //! The TOML config. A key that is left out is `None`, since some defaults depend on the device.
 
+pub mod devices;
 mod file;
 mod values;
 pub mod workload;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use file::text;
 pub use values::{
-    Amount, Card, Device, KeyHash, Milliseconds, Occupancy, Overload, Policy, Positive, Within,
+    Amount, Card, Device, KeyHash, Milliseconds, Occupancy, OnFailure, Overload, Policy, Positive,
+    Pue, Within, YearlyRate,
 };
 
 pub type Threads = Within<1, 1024>;
@@ -27,6 +29,8 @@ pub struct Config {
     pub batching: Batching,
     pub targets: Targets,
     pub cost: Cost,
+    pub rates: Rates,
+    pub ledger: Ledger,
     pub tenants: Vec<Tenant>,
 }
 
@@ -75,8 +79,34 @@ pub struct Targets {
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Cost {
     pub usd_per_hour: Option<Amount>,
+    pub capital_usd: Option<Amount>,
+    pub lifetime_years: Option<Positive>,
+    pub cost_of_capital: Option<YearlyRate>,
+    pub ops_usd_per_year: Option<Amount>,
+    pub usd_per_kwh: Option<Amount>,
+    pub pue: Option<Pue>,
+    pub host_watts: Option<Amount>,
     pub idle_watts: Option<Amount>,
     pub busy_watts: Option<Amount>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [section]")]
+pub struct Rates {
+    pub prompt: Option<Amount>,
+    pub cached: Option<Amount>,
+    pub output: Option<Amount>,
+    pub priority_multiplier: Option<Amount>,
+    pub flex_multiplier: Option<Amount>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [section]")]
+pub struct Ledger {
+    pub path: Option<PathBuf>,
+    pub replica: Option<String>,
+    pub keep_days: Option<Positive>,
+    pub on_failure: Option<OnFailure>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -103,7 +133,7 @@ impl Config {
 
     /// The sections that are read only at start-up, in a form that can be compared.
     pub fn fixed_at_start(&self) -> String {
-        format!("{:?}", (&self.server, &self.engine))
+        format!("{:?}", (&self.server, &self.engine, &self.ledger))
     }
 }
 
@@ -146,6 +176,9 @@ mod tests {
             ("targets", "occupancy = 60", "a ratio"),
             ("engine", "threads = -1", "from 1 to 1024"),
             ("targets", "tpot_ms = 0", "above 0"),
+            ("cost", "cost_of_capital = 8", "0.08 for 8%"),
+            ("cost", "pue = 0.3", "from 1 to 10"),
+            ("ledger", "on_failure = 'stop'", "serve, refuse"),
             ("cost", "usd_per_hour = nan", "0 or more"),
             ("cost", "usd_per_hour = '0,10'", "0 or more"),
         ] {
@@ -178,7 +211,10 @@ mod tests {
                 .extension()
                 .is_some_and(|extension| extension == "toml")
             {
-                Config::read_or_default(Some(&entry.path())).unwrap();
+                match entry.file_name() == "devices.toml" {
+                    true => drop(devices::DevicesFile::read(&entry.path()).unwrap()),
+                    false => drop(Config::read_or_default(Some(&entry.path())).unwrap()),
+                }
             }
         }
         let main = std::fs::read_to_string(folder.join("brim.toml")).unwrap();

@@ -42,7 +42,7 @@ macro_rules! numbers {
 
             fn from_str(text: &str) -> Result<Self, String> {
                 let number = text.trim().parse().ok().filter(|number| $range.contains(number));
-                number.map(Self).ok_or_else(|| format!("must be a number such as 0.25, {}, not {text}", $words))
+                number.map(Self).ok_or_else(|| format!("must be a plain number, {}, not {text}", $words))
             }
         }
 
@@ -58,6 +58,8 @@ numbers! {
     /// A price, a power or the like.
     Amount in (0.0..1e18), "0 or more";
     Positive in (1e-6..=1e6), "above 0 and up to a million";
+    YearlyRate in (0.0..1.0), "below 1: 0.08 for 8%";
+    Pue in (1.0..=10.0), "from 1 to 10";
     Burstiness in (0.0..=100.0), "from 0 to 100";
 }
 
@@ -114,6 +116,19 @@ impl FromStr for Overload {
     fn from_str(text: &str) -> Result<Self, String> {
         use brim_batcher::Overload::{Queue, Refuse};
         choose(text, &[("queue", Queue), ("refuse", Refuse)]).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OnFailure {
+    pub refuses: bool,
+}
+
+impl FromStr for OnFailure {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose(text, &[("serve", false), ("refuse", true)]).map(|refuses| Self { refuses })
     }
 }
 
@@ -220,4 +235,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, Burstiness, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);

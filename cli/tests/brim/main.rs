@@ -2,9 +2,11 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod books;
 mod commands;
 mod invariance;
 mod numerics;
 mod openai;
+mod planning;
 mod rig;
 mod tuning;

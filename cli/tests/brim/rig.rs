@@ -17,7 +17,10 @@ pub fn brim(arguments: &[&str]) -> Command {
         command.env_remove(name);
     }
     // Tolerances and invariance here are the CPU's, whatever else the machine has.
-    command.args(arguments).env("BRIM_DEVICE", "cpu");
+    command
+        .args(arguments)
+        .env("BRIM_DEVICE", "cpu")
+        .env("BRIM_LEDGER", "off");
     command
 }
 

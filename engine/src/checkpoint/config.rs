@@ -13,6 +13,9 @@ use super::{Model, read_json};
 use crate::rotary::{Rotary, Scaling};
 
 const ARCHITECTURE: &str = "LlamaForCausalLM";
+const COUNTABLE: [&str; 9] = [
+    "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma", "granite", "olmo2",
+];
 /// Kernels work in whole vectors of up to this many values.
 const WIDTH_MULTIPLE: usize = 16;
 pub const MAX_HEAD_SIZE: usize = 256;
@@ -102,6 +105,23 @@ pub fn read(folder: &Path) -> Result<Model> {
     model.end_tokens.sort_unstable();
     model.end_tokens.dedup();
     Ok(model)
+}
+
+/// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
+pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
+    let path = folder.join("config.json");
+    let kind = read_json::<Identity>(&path)?
+        .model_type
+        .unwrap_or("llama".into());
+    ensure!(
+        COUNTABLE.contains(&&*kind),
+        "{} is of type {kind}; brim can count the work of {}",
+        path.display(),
+        COUNTABLE.join(", ")
+    );
+    read_json::<Llama>(&path)?
+        .shape()
+        .with_context(|| format!("can't use {}", path.display()))
 }
 
 impl Identity {

@@ -12,7 +12,7 @@ use candle_core::{DType, Tensor};
 use serde::de::DeserializeOwned;
 
 use crate::rotary::Rotary;
-pub use config::{MAX_HEAD_SIZE, read as read_config};
+pub use config::{MAX_HEAD_SIZE, read as read_config, read_dimensions};
 use random::RandomWeights;
 use tensors::TensorFiles;
 

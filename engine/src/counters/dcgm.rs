@@ -60,8 +60,8 @@ const FIELDS: [Field; 8] = [
 pub struct Dcgm {
     agent: ureq::Agent,
     url: String,
-    /// The label value that marks this card's lines.
-    quoted_uuid: String,
+    /// What marks this card's lines, after any part of the label's name whose case varies.
+    label: (&'static str, String),
     /// The page has no timestamps, so a sample counts as new only when something in it has changed.
     last: Vec<Sampled>,
 }
@@ -78,20 +78,27 @@ impl Dcgm {
                 "{scheme}{}/metrics",
                 url.trim_end_matches('/').trim_end_matches("/metrics")
             ),
-            quoted_uuid: format!("=\"{uuid}\""),
+            label: ("UUID", format!("=\"{uuid}\"")),
             last: Vec::new(),
+        }
+    }
+
+    pub fn by_index(url: &str, index: u32) -> Self {
+        Self {
+            label: ("", format!("gpu=\"{index}\"")),
+            ..Self::new(url, "")
         }
     }
 
     fn find(&self, page: &str, names: &[&str]) -> Result<f64, String> {
         let mut own = page
             .lines()
-            .filter(|line| line.contains(&self.quoted_uuid))
+            .filter(|line| line.contains(&self.label.1))
             .peekable();
         if own.peek().is_none() {
             return Err(format!(
-                "{} has no card with UUID{}; check that it runs on this host",
-                self.url, self.quoted_uuid
+                "{} has no card with {}{}; check that it runs on this host",
+                self.url, self.label.0, self.label.1
             ));
         }
         let line = own.find(|line| {

@@ -63,6 +63,28 @@ impl Monitor {
         Self::watch(sources)
     }
 
+    /// The name and UUID of one of this machine's cards, if NVML is here and has it.
+    pub fn card(index: u32) -> Option<(String, String)> {
+        nvml::identify(nvml::LIBRARY.as_ref(), index)
+    }
+
+    /// For a device that another program is using: this machine's CPU or card, or an exporter's card
+    /// by its index.
+    pub fn beside(
+        is_this_cpu: bool,
+        uuid: Option<String>,
+        exporter: Option<(&str, u32)>,
+    ) -> Result<Self> {
+        let mut sources: Vec<Box<dyn Source>> = Vec::new();
+        sources
+            .extend(is_this_cpu.then(|| Box::new(rapl::Rapl::new(Path::new(rapl::POWERCAP))) as _));
+        sources
+            .extend(uuid.map(|uuid| Box::new(nvml::Nvml::new(nvml::LIBRARY.as_ref(), &uuid)) as _));
+        sources
+            .extend(exporter.map(|(url, index)| Box::new(dcgm::Dcgm::by_index(url, index)) as _));
+        Self::watch(sources)
+    }
+
     /// Where several sources have a counter, the first is believed.
     fn watch(sources: Vec<Box<dyn Source>>) -> Result<Self> {
         let board = Arc::new(Mutex::new(Board::new(

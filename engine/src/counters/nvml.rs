@@ -54,6 +54,15 @@ impl Nvml {
     }
 }
 
+pub fn identify(library: &OsStr, index: u32) -> Option<(String, String)> {
+    let nvml = nvml_wrapper::Nvml::builder()
+        .lib_path(library)
+        .init()
+        .ok()?;
+    let device = nvml.device_by_index(index).ok()?;
+    device.name().ok().zip(device.uuid().ok())
+}
+
 fn why(error: &NvmlError) -> String {
     match error {
         NvmlError::GpuLost => "the GPU is lost; it needs a reset or a reboot".into(),

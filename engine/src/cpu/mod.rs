@@ -14,6 +14,7 @@ mod probe;
 mod rows;
 mod sample;
 mod simd;
+mod starvation;
 
 use anyhow::{Result, bail};
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Sampled, Step};
 use candle_core::{DType, Tensor};
+use cpu_time::ProcessTime;
 
 use super::attention::{Query, TILE_QUERIES, Tile};
 use super::batch::Batch;
@@ -16,6 +17,7 @@ use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::rows::{Operand, Rows};
 use super::simd::{MAX_LANES, Simd};
+use super::starvation::Starvation;
 use super::{probe, sample};
 use crate::MIB;
 use crate::device::{Device, Executed, Select, Setup, Write};
@@ -34,6 +36,7 @@ pub struct Cpu<S> {
     scratch: Vec<Buffer<f32>>,
     sampled: Vec<Mutex<Option<Sampled>>>,
     flops: u64,
+    starvation: Starvation,
 }
 
 fn padded(width: usize) -> usize {
@@ -60,6 +63,7 @@ impl<S: Simd> Cpu<S> {
                 .map(|_| Mutex::default())
                 .collect(),
             flops: 0,
+            starvation: Starvation::new(threads),
             pool,
             arena,
         })
@@ -142,12 +146,14 @@ impl<S: Simd> Device for Cpu<S> {
     }
 
     fn run(&mut self, step: &Step, pass: impl FnOnce(&mut Self) -> Result<()>) -> Result<Executed> {
-        let start = Instant::now();
+        let (start, cpu_time) = (Instant::now(), ProcessTime::try_now()?);
         self.flops = 0;
         self.batch.lay_out(step);
         pass(self)?;
+        let (cpu_time, elapsed) = (cpu_time.try_elapsed()?, start.elapsed());
         Ok(Executed {
-            elapsed: start.elapsed(),
+            elapsed,
+            starved: self.starvation.of_step(elapsed, cpu_time),
             flops: self.flops,
             ..Executed::default()
         })

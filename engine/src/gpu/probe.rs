@@ -1,7 +1,7 @@
 //! A card's ceilings: measured, and as its maker rates them.
 
 use anyhow::Result;
-use brim_step::{CARDS, Ceilings};
+use brim_step::{Ceilings, RatedCard};
 use half::bf16;
 
 use super::driver::{Card, ColumnMajor, Driver, Gemm, Launch};
@@ -9,15 +9,7 @@ use super::driver::{Card, ColumnMajor, Driver, Gemm, Launch};
 const ROUNDS: usize = 5;
 
 pub fn rated(name: &str) -> Option<Ceilings> {
-    let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
-    // These are slower variants, or slices, of the cards in the table.
-    if ["NVL", "MIG"].iter().any(has) {
-        return None;
-    }
-    CARDS
-        .iter()
-        .find(|card| card.words.iter().all(has))
-        .map(|card| card.ceilings)
+    RatedCard::named(name).map(|card| card.ceilings)
 }
 
 /// Sizes grow with the card: an H100 multiplies 8,448-square matrices and reads about 1 GiB.

@@ -6,7 +6,7 @@ mod http;
 use std::time::Duration;
 
 use anyhow::Result;
-use brim_meter::Tokens;
+use brim_meter::Bill;
 use serde::{Deserialize, Serialize};
 
 use crate::workload::{Content, Group, Planned};
@@ -80,14 +80,21 @@ pub struct PromptDetails {
 }
 
 impl Usage {
-    pub fn billed(tokens: Tokens, cost: f64, receipt: &brim_meter::Receipt) -> Self {
+    pub fn billed(
+        Bill {
+            tokens,
+            cost,
+            receipt,
+            ..
+        }: &Bill,
+    ) -> Self {
         Self {
             prompt_tokens: tokens.prompt,
             completion_tokens: tokens.output,
             prompt_tokens_details: Some(PromptDetails {
                 cached_tokens: Some(tokens.cached),
             }),
-            cost: Some(cost),
+            cost: Some(*cost),
             receipt: Some(Receipt {
                 useful_flops: receipt.useful_flops,
                 device_seconds: receipt.device_seconds,

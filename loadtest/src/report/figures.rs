@@ -32,17 +32,3 @@ pub const FIGURES: &[Figure] = figures! {
     "mfu": |s| s.mfu,
     ; ttft_ms tpot_ms longest_gap_ms latency_ms
 };
-
-/// At least three significant digits.
-pub fn number(value: f64) -> String {
-    let decimals = if value > 0.0 {
-        (2.0 - value.log10().floor()).clamp(0.0, 9.0)
-    } else {
-        0.0
-    };
-    format!("{value:.*}", decimals as usize)
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}

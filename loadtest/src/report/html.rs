@@ -3,40 +3,42 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use minijinja::{Environment, context};
-use serde_json::{Value, json};
+use brim_display::{Bar, Bars, Chart, Drawing, Page, number, percent, usd};
+use brim_meter::percentile;
 
-use super::chart::{COLOURS, Chart};
-use super::figures::{number, percent};
 use super::{Column, GOOD_ATTAINMENT, Report};
 use crate::run::Record;
-use crate::summary::{Summary, ms, percentile, sorted_ms};
+use crate::summary::{Summary, ms, sorted_ms};
+
+const TERMS: &str = "TTFT is the time to the first token, counted from when a request was due. TPOT is the mean time between \
+    tokens. Attainment is the share of all requests that met both targets; a failed request is a miss. Goodput is the \
+    highest rate with 90% attainment. Cost is the device's price for the whole run, prompts and idle time included, \
+    over the output tokens. MFU is useful arithmetic as a share of the device's peak.";
 
 impl Report {
     pub fn html(&self) -> Result<String> {
-        let mut charts = Vec::new();
+        let mut page = Page {
+            verdict: self.verdict().unwrap_or("No request finished.".into()),
+            panels: self.bars(),
+            legend: self
+                .columns
+                .iter()
+                .map(|column| column.name.clone())
+                .collect(),
+            footer: format!(
+                "{TERMS} Measured by brim {} on {}.",
+                env!("CARGO_PKG_VERSION"),
+                jiff::Zoned::now().strftime("%Y-%m-%d %H:%M %Z")
+            ),
+            ..self.page()
+        };
+        // The summary comes first on a page, and last in a terminal.
+        page.tables.reverse();
         for (title, chart) in self.charts() {
-            charts.extend(chart.svg()?.map(|svg| json!({"title": title, "svg": svg})));
+            page.charts
+                .extend(chart.svg()?.map(|svg| Drawing { title, svg }));
         }
-        let legend = self.columns.iter().zip(COLOURS.iter().cycle());
-        let legend = legend.map(|(column, c)| json!({"name": column.name, "colour": format!("rgb({},{},{})", c.0, c.1, c.2)}));
-        // The name's ending turns on escaping.
-        Ok(Environment::new().render_named_str(
-            "report.html",
-            include_str!("report.html"),
-            context! {
-                title => self.title,
-                verdict => self.verdict(),
-                setting => self.setting(),
-                warnings => self.warnings(),
-                legend => legend.collect::<Vec<_>>(),
-                bars => self.bars(),
-                tables => [Some(self.side_by_side()), self.sweep_rows()],
-                date => jiff::Zoned::now().strftime("%Y-%m-%d %H:%M %Z").to_string(),
-                version => env!("CARGO_PKG_VERSION"),
-                charts,
-            },
-        )?)
+        page.html()
     }
 
     /// The result in a sentence, for whoever pays.
@@ -77,35 +79,37 @@ impl Report {
         ))
     }
 
-    fn bars(&self) -> Vec<Value> {
+    fn bars(&self) -> Vec<Bars> {
         let panel = |title: &str,
                      value: &dyn Fn(&Column) -> Option<f64>,
                      show: fn(f64) -> String,
                      full: f64| {
-            let values: Vec<_> = self.columns.iter().map(value).collect();
-            let longest = values.iter().flatten().copied().reduce(f64::max)?.max(full);
-            let bar = |value: &Option<f64>| json!({"text": value.map_or("not known".into(), show), "percent": 100.0 * value.unwrap_or(0.0) / longest});
-            Some(json!({"title": title, "bars": values.iter().map(bar).collect::<Value>()}))
+            let bars = self
+                .columns
+                .iter()
+                .enumerate()
+                .map(|(line, column)| Bar::new(&column.name, value(column), show, line));
+            self.columns
+                .iter()
+                .find_map(value)
+                .map(|_| Bars::new(title, full, bars))
         };
-        let (tiny, cost) = (
-            f64::MIN_POSITIVE,
-            format!("Cost per million output tokens ({})", self.price_note()),
-        );
+        let cost = format!("Cost per million output tokens ({})", self.price_note());
         let panels = [
             panel(
                 "Output tokens a second",
                 &|c| Some(c.result().output_tokens_per_second),
                 number,
-                tiny,
+                0.0,
             ),
             panel(
                 &cost,
                 &|c| c.result().usd_per_million_output_tokens,
-                |usd| format!("${}", number(usd)),
-                tiny,
+                usd,
+                0.0,
             ),
             match self.swept {
-                true => panel("Goodput, requests a second", &Column::goodput, number, tiny),
+                true => panel("Goodput, requests a second", &Column::goodput, number, 0.0),
                 false => panel(
                     "Requests that met the targets",
                     &|c| c.result().attainment,

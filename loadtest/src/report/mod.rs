@@ -1,13 +1,12 @@
 //! Every run of a session, by target, and the ways to show them.
 
-mod chart;
 mod figures;
 mod html;
 mod requests;
 mod rows;
 mod threshold;
 
-use comfy_table::{CellAlignment, Table, presets};
+use brim_display::{Page, Table};
 use serde_json::{Value, json};
 
 use crate::run::Record;
@@ -278,32 +277,23 @@ impl Report {
     }
 
     pub fn text(&self) -> String {
-        // A server's words must not reach the terminal as control codes.
-        let plain = |text: &String| text.replace(char::is_control, " ");
-        let draw = |rows: &Vec<Vec<String>>| {
-            let mut table = Table::new();
-            table
-                .load_style(presets::UTF8_FULL_CONDENSED)
-                .set_header(rows[0].iter().map(plain));
-            table.add_rows(rows[1..].iter().map(|row| row.iter().map(plain)));
-            table
-                .column_iter_mut()
-                .skip(1)
-                .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-            table.to_string()
-        };
-        let mut parts: Vec<_> = self.setting().iter().map(plain).collect();
-        parts.extend(
-            self.sweep_rows()
-                .iter()
-                .chain([&self.side_by_side()])
-                .map(draw),
-        );
-        parts.extend(
-            self.warnings()
-                .iter()
-                .map(|warning| format!("Warning: {}", plain(warning))),
-        );
-        parts.join("\n")
+        self.page().text()
+    }
+
+    fn page(&self) -> Page {
+        let tables = self.sweep_rows().into_iter().chain([self.side_by_side()]);
+        Page {
+            title: self.title.clone(),
+            setting: self.setting(),
+            warnings: self.warnings(),
+            tables: tables
+                .map(|rows| Table {
+                    rows,
+                    words: 1,
+                    ..Table::default()
+                })
+                .collect(),
+            ..Page::default()
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use brim_display::inert;
 use serde::Serialize;
 
 use super::Report;
@@ -26,19 +27,6 @@ struct Row {
     targets_met: bool,
     cost: Option<f64>,
     error: Option<String>,
-}
-
-/// A spreadsheet would run a cell that starts like a formula.
-fn inert(text: &str) -> String {
-    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) {
-        "'"
-    } else {
-        ""
-    };
-    format!(
-        "{guard}{}",
-        text.replace(char::is_control, " ").replace(';', ",")
-    )
 }
 
 impl Report {

@@ -1,7 +1,8 @@
 //! The report's tables as rows of text, for the terminal and the page alike. The first row is the
 //! header.
 
-use super::figures::{number, percent};
+use brim_display::{number, percent};
+
 use super::{Column, Report};
 use crate::summary::{Attainment, Bill, Spread, Summary};
 

@@ -1,7 +1,9 @@
 //! A condition such as `ttft_ms.p99<=500`, for a user's CI.
 
 use super::Report;
-use super::figures::{FIGURES, number};
+use brim_display::number;
+
+use super::figures::FIGURES;
 
 const GOODPUT: &str = "goodput";
 

@@ -8,6 +8,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use brim_meter::Tokens;
 
 use crate::workload::{Content, Prompt};
 
@@ -38,6 +39,8 @@ pub struct Entry {
 enum Asked {
     /// A count of tokens, and the names of its first blocks.
     Tokens(usize, Vec<u64>),
+    /// A count of tokens, and how many at its start are those of every other such prompt.
+    Cached(usize, usize),
     Real(Content),
 }
 
@@ -102,7 +105,7 @@ impl Trace {
             fn key(entry: &Entry) -> impl Ord {
                 let tokens = match &entry.asked {
                     Asked::Tokens(count, blocks) => Some((count, blocks)),
-                    Asked::Real(_) => None,
+                    Asked::Cached(..) | Asked::Real(_) => None,
                 };
                 (tokens, entry.output_tokens)
             }
@@ -115,6 +118,63 @@ impl Trace {
             length_scale: 1.0,
         }
         .starting_at_zero())
+    }
+
+    /// From at least one request's time in seconds and counts.
+    pub fn of_counts(name: &str, requests: Vec<(f64, Tokens)>) -> Self {
+        let entry = |(at, tokens): (f64, Tokens)| Entry {
+            at,
+            output_tokens: Some(tokens.output),
+            asked: Asked::Cached(tokens.prompt, tokens.cached),
+        };
+        let mut entries: Vec<_> = requests.into_iter().map(entry).collect();
+        entries.sort_by(|a, b| a.at.total_cmp(&b.at));
+        Self {
+            name: name.into(),
+            entries,
+            timed: true,
+            length_scale: 1.0,
+        }
+        .starting_at_zero()
+    }
+
+    /// The stretch of that many seconds with the most requests.
+    pub fn busiest(&self, seconds: f64) -> Self {
+        let stretches =
+            (0..self.len()).map(|first| first..self.count_before(self.entries[first].at + seconds));
+        self.with(
+            self.entries[stretches
+                .max_by_key(|stretch| stretch.len())
+                .unwrap_or_default()]
+            .into(),
+        )
+    }
+
+    /// Evenly spaced stretches of `length` requests, joined end to end with their own gaps.
+    pub fn sample(self, stretches: usize, length: usize) -> Self {
+        if self.len() <= stretches * length {
+            return self;
+        }
+        let mut at = 0.0;
+        let indices =
+            (0..stretches).flat_map(|stretch| (stretch * self.len() / stretches..).take(length));
+        let entries = indices.map(|index| {
+            at += self.entries[index].at - self.entries[index.saturating_sub(1)].at;
+            Entry {
+                at,
+                ..self.entries[index].clone()
+            }
+        });
+        self.with(entries.collect())
+    }
+
+    fn with(&self, entries: Vec<Entry>) -> Self {
+        Self {
+            name: self.name.clone(),
+            entries,
+            ..*self
+        }
+        .starting_at_zero()
     }
 
     pub fn window(mut self, window: Window) -> Result<Self> {
@@ -165,7 +225,8 @@ impl Trace {
         self.entries.partition_point(|entry| entry.at < seconds)
     }
 
-    fn span(&self) -> f64 {
+    /// Seconds from its first request to its last.
+    pub fn span(&self) -> f64 {
         self.entry(self.len() - 1).at
     }
 
@@ -187,6 +248,17 @@ impl Entry {
         let lap = (index / trace.len()) as u64;
         let (tokens, blocks) = match &self.asked {
             Asked::Real(content) => return Prompt::real(content, salt.wrapping_add(lap)),
+            Asked::Cached(tokens, cached) => {
+                let tokens = scaled(*tokens, trace.length_scale);
+                let cached = ((*cached as f64 * trace.length_scale) as usize).min(tokens);
+                return Prompt::random(
+                    salt,
+                    [
+                        ([2, 0, lap], cached),
+                        ([1, index as u64, 0], tokens - cached),
+                    ],
+                );
+            }
             Asked::Tokens(tokens, blocks) => (scaled(*tokens, trace.length_scale), blocks),
         };
         // Blocks shrink with the prompt, so the share that is common stays the same.

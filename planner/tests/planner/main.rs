@@ -2,5 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod audits;
+mod diagnoses;
+mod plans;
 mod rig;
 mod scheduling;

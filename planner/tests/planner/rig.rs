@@ -4,6 +4,19 @@ use brim_batcher::{Policy, Settings};
 use brim_loadtest::{Arrivals, Extent, Group, Length, Record, Source, Workload};
 use brim_meter::Targets;
 use brim_planner::{Device, Simulator};
+use brim_step::ModelShape;
+
+pub const LLAMA_8B: ModelShape = ModelShape {
+    layers: 32,
+    hidden: 4096,
+    intermediate: 14_336,
+    heads: 32,
+    kv_heads: 8,
+    head_size: 128,
+    vocabulary: 128_256,
+    context: 8192,
+    weight_bytes: 2,
+};
 
 /// Three and ten times what a short chat gets alone.
 pub const TIGHT: Targets = Targets {

@@ -168,3 +168,20 @@ fn clients_that_are_always_refused_still_let_time_pass() {
             && records.iter().all(|record| record.outcome.is_err())
     );
 }
+
+#[test]
+fn a_flood_is_held_back_from_its_first_seconds() {
+    let attainments = (0..6).map(|seed| {
+        let groups = [
+            keyed("quiet", chat(2.5, TIGHT)),
+            keyed("flood", chat(18.0, TIGHT)),
+        ];
+        let workload = Workload {
+            seed,
+            ..traffic(&groups, 5)
+        };
+        let records = adaptive(TIGHT).run(&workload).unwrap().run.records;
+        attainment(&records, &workload, |record| record.group == 0)
+    });
+    assert!(attainments.sum::<f64>() / 6.0 >= 0.9);
+}

@@ -14,6 +14,18 @@ pub struct RatedCard {
     pub watts: f64,
 }
 
+impl RatedCard {
+    /// From the driver's name for a card.
+    pub fn named(name: &str) -> Option<Self> {
+        let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
+        // These are slower variants, or slices, of the cards in the table.
+        let is_variant = ["NVL", "MIG"].iter().any(has);
+        CARDS
+            .into_iter()
+            .find(|card| !is_variant && card.words.iter().all(has))
+    }
+}
+
 const fn card(
     name: &'static str,
     words: &'static [&'static str],

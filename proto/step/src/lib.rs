@@ -171,6 +171,8 @@ pub struct StepResult {
     pub elapsed: Duration,
     /// What the engine spent on the host before that clock started.
     pub stalled: Duration,
+    /// The part of `elapsed` that was lost because the host gave a CPU's kernels no core.
+    pub starved: Duration,
     /// FLOPs on the step's own rows, counted from the shapes that the kernels ran.
     pub flops: u64,
     /// FLOPs on rows that only filled a fixed shape.

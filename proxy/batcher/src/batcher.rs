@@ -3,14 +3,16 @@
 
 use std::time::Duration;
 
-use brim_meter::{BatchLimits, Power, StepTime, StepTimeModel, Tab, Tokens, Totals, Work};
+use brim_meter::{
+    BatchLimits, Losses, Power, StepTime, StepTimeModel, Tab, Tokens, Totals, Typical, Work,
+};
 use brim_step::{Counter, Counters, DeviceKind, Handshake, Step, StepResult};
 
 use crate::accuracy::Accuracy;
 use crate::adaptive::{self, Situation};
 use crate::admission;
 use crate::charge::charge;
-use crate::draft::{Budget, Draft};
+use crate::draft::{Budget, Draft, Limit};
 use crate::forecast::Answers;
 use crate::governor::Governor;
 use crate::prompts::Prompts;
@@ -30,6 +32,7 @@ pub struct Batcher {
     accuracy: Accuracy,
     answers: Answers,
     planned_at: Duration,
+    planned_limit: Limit,
     /// Pushed out of a full queue, and yet to be told.
     displaced: Vec<(RequestId, Tab)>,
     /// For TTFT and TPOT: whether a target was found impossible, and what is yet to be told of it.
@@ -70,6 +73,7 @@ impl Batcher {
             accuracy: Accuracy::default(),
             answers: Answers::default(),
             planned_at: Duration::ZERO,
+            planned_limit: Limit::Demand,
             displaced: Vec::new(),
             impossible: Default::default(),
             engine,
@@ -249,6 +253,10 @@ impl Batcher {
         self.model.current()
     }
 
+    pub fn typical(&self) -> Typical {
+        *self.model.typical()
+    }
+
     pub fn accuracy(&self) -> Accuracy {
         self.accuracy
     }
@@ -297,6 +305,7 @@ impl Batcher {
             .iter()
             .filter(|s| s.planned > 0)
             .for_each(|sequence| sequence.write(step));
+        self.planned_limit = draft.budget().limit;
         draft.budget()
     }
 
@@ -311,12 +320,19 @@ impl Batcher {
     ) -> Totals {
         let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
         let model = *self.model.current();
+        let losses = Losses {
+            model: &model,
+            limits: &self.limits,
+            most_rows: self.engine.capacity.step_tokens,
+            shape: &self.engine.shape,
+            peaks: self.engine.device.peaks().0,
+        };
         let totals = charge(
             &mut self.roster,
-            work,
+            (work, self.planned_limit),
             result,
             power,
-            (&model, &self.limits, &self.engine.shape),
+            &losses,
         );
         let in_all = now.saturating_sub(self.planned_at).as_secs_f64();
         self.accuracy

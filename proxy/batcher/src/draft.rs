@@ -33,6 +33,15 @@ impl Limit {
         "max_sequences",
         "max_step_tokens",
     ];
+    pub const IN_WORDS: [&str; 7] = [
+        "No more traffic",
+        "The TPOT target",
+        "The TTFT target",
+        "Occupancy: no gain in more",
+        "The KV pool",
+        "max_sequences",
+        "max_step_tokens",
+    ];
 }
 
 /// What a step was allowed, and what stopped it.

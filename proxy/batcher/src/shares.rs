@@ -9,6 +9,8 @@ use crate::sequence::Sequence;
 
 /// Seconds over which use fades.
 const MEMORY: f64 = 10.0;
+/// Work that is waiting counts this many times over, so that a flood shows in its first second.
+const BACKLOG_WEIGHT: f64 = 4.0;
 /// A tenant that uses less of its share than this may push others' tokens out of a step.
 const WELL_WITHIN: f64 = 0.9;
 
@@ -42,7 +44,7 @@ impl Account {
 
     /// Seconds used and claimed, for each unit of weight.
     fn demand(&self) -> f64 {
-        (self.seconds[0] + self.claimed.as_secs_f64()) / self.weight
+        (self.seconds[0] + BACKLOG_WEIGHT * self.claimed.as_secs_f64()) / self.weight
     }
 }
 

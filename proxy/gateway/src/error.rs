@@ -8,11 +8,13 @@ pub enum Kind {
     TooLarge,
     PromptTooLong,
     UnknownModel,
+    NotFound,
     Unauthorized,
     QueueFull,
     /// With the seconds after which to try again.
     Overloaded(u64),
     Expired,
+    LedgerFailing,
     Failed,
     Stopping,
 }

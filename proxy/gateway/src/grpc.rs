@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use brim_grpc as api;
 use brim_grpc::inference_server::{Inference, InferenceServer};
+use brim_meter::{Bill, Waste};
 use brim_step::Scored;
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::net::TcpListener;
@@ -14,7 +15,7 @@ use tonic::transport::{Server, server::TcpIncoming};
 use tonic::{Request, Response, Status};
 
 use crate::error::{Error, Kind};
-use crate::service::{Finish, Generate, Input, MAX_REQUEST_BYTES, Output, Service, Token, Usage};
+use crate::service::{Finish, Generate, Input, MAX_REQUEST_BYTES, Output, Service, Token};
 use crate::text::{Message, Text};
 
 pub async fn serve(
@@ -157,6 +158,8 @@ fn read(request: api::GenerateRequest, streamed: bool) -> Result<Generate, Error
         stop: request.stop,
         ignore_eos: request.ignore_eos,
         service_tier: Some(request.service_tier),
+        user: request.user,
+        tags: request.metadata.into_iter().collect(),
         streamed,
     })
 }
@@ -190,18 +193,24 @@ fn write(
     if let Some(finish) = finish {
         response.text += &finish.text;
         response.finish_reason = finish.reason.into();
-        response.usage = Some(usage(finish.usage));
+        response.usage = Some(usage(finish.bill));
     }
     response
 }
 
 fn usage(
-    Usage {
+    Bill {
         tokens,
         cost,
         receipt,
-    }: Usage,
+        ..
+    }: Bill,
 ) -> api::Usage {
+    let Waste {
+        padding,
+        recomputed,
+        undelivered,
+    } = receipt.wasted_flops_by_cause;
     api::Usage {
         prompt_tokens: tokens.prompt as u32,
         completion_tokens: tokens.output as u32,
@@ -225,6 +234,14 @@ fn usage(
             tpot_ms: receipt.tpot_ms,
             longest_gap_ms: receipt.longest_gap_ms,
             targets_met: receipt.targets_met,
+            wasted_flops_by_cause: Some(api::Waste {
+                padding,
+                recomputed,
+                undelivered,
+            }),
+            saved_cost: receipt.saved_cost,
+            charge: receipt.charge,
+            recorded: receipt.recorded,
         }),
     }
 }
@@ -234,11 +251,13 @@ impl From<Error> for Status {
         match error.kind {
             Kind::Invalid | Kind::PromptTooLong => Self::invalid_argument(error.message),
             Kind::TooLarge => Self::out_of_range(error.message),
-            Kind::UnknownModel => Self::not_found(error.message),
+            Kind::UnknownModel | Kind::NotFound => Self::not_found(error.message),
             Kind::Unauthorized => Self::unauthenticated(error.message),
             Kind::QueueFull | Kind::Overloaded(_) => Self::resource_exhausted(error.message),
             Kind::Failed => Self::internal(error.message),
-            Kind::Stopping | Kind::Expired => Self::unavailable(error.message),
+            Kind::Stopping | Kind::Expired | Kind::LedgerFailing => {
+                Self::unavailable(error.message)
+            }
         }
     }
 }

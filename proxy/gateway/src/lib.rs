@@ -5,13 +5,16 @@
 
 mod books;
 mod caller;
+mod dashboard;
 mod error;
 mod grpc;
 mod http;
+mod labels;
 mod relay;
 mod service;
 mod serving;
 mod text;
+mod ticket;
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -48,6 +51,9 @@ pub struct Settings {
     pub tenants: HashMap<KeyHash, Tenant>,
     /// A stream whose client takes nothing for this long is dropped.
     pub reader_timeout: Duration,
+    pub ledger: Option<brim_ledger::Options>,
+    /// Whether to refuse new requests while the ledger can't be written.
+    pub needs_ledger: bool,
 }
 
 /// A model that is ready to serve.
@@ -63,7 +69,7 @@ pub struct Listeners {
 }
 
 /// Serves until `stop` resolves and then hands the model back, or until the engine fails.
-/// Each of `reloads` replaces the settings, all but the model's name.
+/// Each of `reloads` replaces the settings, all but the model's name and the ledger.
 pub async fn serve(
     model: Model,
     settings: Settings,
@@ -87,6 +93,7 @@ pub async fn serve(
         books: books.clone(),
         commands: commands.clone(),
         next_id: Default::default(),
+        closing: watch::Sender::new(false),
         turns: Arc::new(tokio::sync::Semaphore::new(LARGE_JOBS)),
         started: jiff::Timestamp::now(),
         settings: watch::Sender::new(Arc::new(settings)),
@@ -123,6 +130,9 @@ pub async fn serve(
     let served = tokio::select! { served = apis => served.map(drop), () = farewell => Ok(()) };
     let _ = commands.send(Command::Stop);
     ended().await;
+    service.closing.send_replace(true);
+    service.closing.closed().await;
+    tokio::task::spawn_blocking(move || service.books.close()).await?;
     let engine = (step_thread
         .join()
         .map_err(|_| anyhow!("the engine panicked"))?)

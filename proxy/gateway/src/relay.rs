@@ -1,27 +1,24 @@
 //! One task for each request. It carries tokens from the step thread to the caller as text, and
-//! outlives the caller, so that the request is booked exactly once however it ends.
+//! outlives the caller, so that the request's work is booked however it ends.
 
 use std::sync::Arc;
 
 use brim_batcher::{Ending, Refusal, Request};
-use brim_meter::{Biller, Pace, Targets, Tokens};
+use brim_meter::Tab;
 use tokio::sync::mpsc::{self, error::SendTimeoutError};
 
 use crate::books::Outcome;
 use crate::error::{Error, Kind};
-use crate::service::{Finish, Output, Service, Token, Usage, stopping};
+use crate::service::{Finish, Output, Service, Token, stopping};
 use crate::serving::{Command, READ_AHEAD, Report};
 use crate::text::TextStream;
+use crate::ticket::Ticket;
 
 pub struct Relay {
     pub service: Arc<Service>,
-    /// The response's id.
-    pub name: String,
-    pub tenant: Arc<str>,
-    pub targets: Targets,
+    pub ticket: Ticket,
     pub outputs: mpsc::Sender<Result<Output, Error>>,
     pub text: TextStream,
-    pub pace: Pace,
     pub streamed: bool,
 }
 
@@ -35,12 +32,12 @@ enum Cut {
 
 impl Relay {
     pub async fn run(mut self, request: Request) {
-        let (id, prompt, min_tokens) = (request.id, request.prompt.len(), request.min_tokens);
+        let (id, min_tokens) = (request.id, request.min_tokens);
         let (sender, mut reports) = mpsc::channel(READ_AHEAD);
         // If the step thread is gone, the command is dropped and `reports` closes.
         let _ = self.service.commands.send(Command::Submit(request, sender));
 
-        let (mut delivered, mut cut) = (0, None);
+        let mut cut = None;
         let last = loop {
             cut = tokio::select! {
                 report = reports.recv() => match report {
@@ -48,10 +45,10 @@ impl Relay {
                     Some(Report::Token { .. }) if cut.is_some() => continue,
                     Some(Report::Token { sampled, at, is_end }) => {
                         let bytes = if is_end { &[] } else { self.service.text.shown_bytes(sampled.chosen.token) };
-                        let (text, stopped) = self.text.push(bytes, delivered + 1 >= min_tokens);
+                        let (text, stopped) = self.text.push(bytes, self.ticket.tokens.output + 1 >= min_tokens);
                         self.send(Token { sampled, text }).await.or_else(|| {
-                            delivered += 1;
-                            self.pace.token(at);
+                            self.ticket.tokens.output += 1;
+                            self.ticket.pace.token(at);
                             stopped.then_some(Cut::StopString)
                         })
                     }
@@ -64,64 +61,54 @@ impl Relay {
             }
         };
 
-        let last = self.settle(
-            last,
-            cut,
-            Tokens {
-                prompt,
-                cached: 0,
-                output: delivered,
-            },
-        );
+        let (tab, (outcome, reason)) = match last {
+            Some(Report::Ended { ending, tab }) => (tab, self.judge(cut, ending)),
+            Some(Report::Refused(refusal)) => (
+                Tab::default(),
+                (Outcome::Refused, Err(Error::refused("prompt", refusal))),
+            ),
+            _ => (Tab::default(), (Outcome::Failed, Err(stopping()))),
+        };
+        if reason.is_err() && !self.streamed {
+            self.ticket.tokens.output = 0;
+        }
+        let bill = self.ticket.settle(outcome, &tab).await;
+        let last = reason.map(|reason| {
+            Output::Finish(Finish {
+                reason,
+                text: self.text.flush(),
+                bill,
+            })
+        });
         // A stalled reader learns why it was dropped if it ever reads again.
-        let _ = self
-            .outputs
-            .send_timeout(last.map(Output::Finish), crate::LAST_CHANCE)
-            .await;
+        let _ = self.outputs.send_timeout(last, crate::LAST_CHANCE).await;
     }
 
-    async fn send(&self, token: Token) -> Option<Cut> {
-        let timeout = self.service.settings().reader_timeout;
-        match self
-            .outputs
-            .send_timeout(Ok(Output::Token(token)), timeout)
-            .await
-        {
-            Ok(()) => None,
-            Err(SendTimeoutError::Closed(_)) => Some(Cut::CallerLeft),
-            Err(SendTimeoutError::Timeout(_)) => Some(Cut::CallerStalled),
+    async fn send(&mut self, token: Token) -> Option<Cut> {
+        let sent = self.outputs.send_timeout(
+            Ok(Output::Token(token)),
+            self.ticket.settings.reader_timeout,
+        );
+        tokio::select! {
+            biased;
+            sent = sent => sent.err().map(|error| match error {
+                SendTimeoutError::Closed(_) => Cut::CallerLeft,
+                SendTimeoutError::Timeout(_) => Cut::CallerStalled,
+            }),
+            _ = self.ticket.closing.wait_for(|&is_closing| is_closing) => Some(Cut::CallerStalled),
         }
     }
 
-    fn settle(
-        &mut self,
-        last: Option<Report>,
-        cut: Option<Cut>,
-        mut tokens: Tokens,
-    ) -> Result<Finish, Error> {
-        let (Service { books, engine, .. }, settings) = (&*self.service, self.service.settings());
-        let (ending, tab, step_time) = match last {
-            Some(Report::Ended {
-                ending,
-                tab,
-                step_time,
-            }) => (ending, tab, step_time),
-            Some(Report::Refused(refusal)) => {
-                books.requests.outcome(&self.tenant, Outcome::Refused);
-                return Err(Error::refused("prompt", refusal));
-            }
-            _ => {
-                books.requests.outcome(&self.tenant, Outcome::Failed);
-                return Err(stopping());
-            }
-        };
+    /// How it is booked, and its finish reason or error.
+    fn judge(&self, cut: Option<Cut>, ending: Ending) -> (Outcome, Result<&'static str, Error>) {
+        let settings = self.service.settings();
         let cut = if self.outputs.is_closed() {
             Some(Cut::CallerLeft)
         } else {
             cut
         };
         let failed = |message: String| Err(Error::new(Kind::Failed, message));
-        let (outcome, reason) = match (cut, ending) {
+        match (cut, ending) {
             (Some(Cut::CallerLeft), _) => (Outcome::Cancelled, failed("the client left".into())),
             (Some(Cut::CallerStalled), _) => {
                 let waited = settings.reader_timeout;
@@ -151,41 +138,6 @@ impl Relay {
                     "the engine failed, or the model's output was not finite; see the server's log";
                 (Outcome::Failed, failed(message.into()))
             }
-        };
-
-        tokens.cached = tab.cached_tokens;
-        if reason.is_err() && !self.streamed {
-            tokens.output = 0;
         }
-        let biller = Biller {
-            shape: engine.shape,
-            prices: settings.prices,
-            limits: settings.batching.limits(engine.capacity),
-        };
-        let mut receipt = biller.receipt(tokens, &tab, (&self.pace, self.targets), &step_time);
-        receipt.targets_met &= reason.is_ok();
-        let usage = Usage {
-            tokens,
-            cost: tab.cost,
-            receipt,
-        };
-        books.request(&self.tenant, outcome, &usage, &self.pace);
-        tracing::info!(
-            id = %self.name,
-            tenant = ?self.tenant,
-            outcome = %outcome.name(),
-            prompt_tokens = tokens.prompt,
-            cached_tokens = tokens.cached,
-            completion_tokens = tokens.output,
-            ttft_ms = usage.receipt.ttft_ms,
-            tpot_ms = usage.receipt.tpot_ms,
-            cost = format_args!("{:.3e}", usage.cost),
-            "request ended"
-        );
-        Ok(Finish {
-            reason: reason?,
-            text: self.text.flush(),
-            usage,
-        })
     }
 }

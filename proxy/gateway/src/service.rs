@@ -1,12 +1,13 @@
 //! The one call behind both APIs: a request in, a stream of outputs back.
 
+use std::collections::BTreeMap;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::http::HeaderMap;
 use brim_batcher::{Class, Request, Tenant};
-use brim_meter::{Pace, Receipt, Tokens};
+use brim_meter::Bill;
 use brim_step::{Handshake, MAX_TOP_LOGPROBS, Sampled, Sampling, TokenId};
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::{mpsc, watch};
@@ -14,11 +15,12 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Settings;
 use crate::books::{Books, Outcome};
-use crate::caller;
 use crate::error::{Error, Kind};
 use crate::relay::Relay;
 use crate::serving::Command;
 use crate::text::{Message, Text, TextStream};
+use crate::ticket::Ticket;
+use crate::{caller, labels};
 
 /// The largest HTTP body or gRPC message.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -35,6 +37,8 @@ pub struct Service {
     pub books: Arc<Books>,
     pub commands: std::sync::mpsc::Sender<Command>,
     pub next_id: AtomicU64,
+    /// Each [`Ticket`] holds a receiver.
+    pub closing: watch::Sender<bool>,
     pub turns: Arc<tokio::sync::Semaphore>,
     pub started: jiff::Timestamp,
 }
@@ -68,6 +72,8 @@ pub struct Generate {
     pub stop: Vec<String>,
     pub ignore_eos: bool,
     pub service_tier: Option<String>,
+    pub user: String,
+    pub tags: BTreeMap<String, String>,
     /// Whether tokens reach the caller as they come. If not, a caller who leaves got none.
     pub streamed: bool,
 }
@@ -82,14 +88,7 @@ pub struct Finish {
     /// Text that was still held back.
     pub text: String,
     pub reason: &'static str,
-    pub usage: Usage,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Usage {
-    pub tokens: Tokens,
-    pub cost: f64,
-    pub receipt: Receipt,
+    pub bill: Bill,
 }
 
 pub enum Output {
@@ -123,16 +122,6 @@ impl Generation {
     }
 }
 
-/// Books a request that ends before it has a relay, even by being dropped.
-struct Unbooked<'a>(&'a Books, Option<Outcome>, &'a str);
-
-impl Drop for Unbooked<'_> {
-    fn drop(&mut self) {
-        self.1
-            .inspect(|&outcome| self.0.requests.outcome(self.2, outcome));
-    }
-}
-
 pub fn stopping() -> Error {
     Error::new(Kind::Stopping, "the server is stopping")
 }
@@ -148,25 +137,27 @@ impl Service {
         headers: &HeaderMap,
         generate: Result<Generate, Error>,
     ) -> Result<Generation, Error> {
-        let pace = Pace::new(self.books.now());
-        let tenant = caller::tenant(headers, &self.settings())
-            .inspect_err(|_| self.books.requests.outcome("", Outcome::Invalid))?;
-        let mut unbooked = Unbooked(&self.books, Some(Outcome::Cancelled), &tenant.name);
-        let prepared = async { self.prepare(generate?, headers, &tenant, pace).await }.await;
-        unbooked.1 = prepared.is_err().then_some(Outcome::Invalid);
-        let (request, text, streamed) = prepared?;
+        let settings = self.settings();
+        let tenant = caller::tenant(headers, &settings)
+            .inspect_err(|_| self.books.requests.unauthorized())?;
+        let mut ticket = Ticket::new(self, &tenant, settings);
+        let prepared = async { self.prepare(generate?, headers, tenant, &mut ticket).await }.await;
+        let (request, text, streamed) =
+            prepared.inspect_err(|_| ticket.outcome = Some(Outcome::Invalid))?;
+        if ticket.settings.needs_ledger && self.books.ledger_is_failing() {
+            ticket.outcome = Some(Outcome::Refused);
+            let message = "the server can't write its ledger, and takes no request until it can";
+            return Err(Error::new(Kind::LedgerFailing, message));
+        }
 
-        let id = uuid::Uuid::new_v4().simple().to_string();
+        let id = ticket.id.simple().to_string();
         let (prompt_tokens, class) = (request.prompt.len(), request.class);
         let (outputs, mut rest) = mpsc::channel(1);
         let relay = Relay {
             service: self.clone(),
-            name: id.clone(),
-            tenant: tenant.name.clone(),
-            targets: request.targets,
+            ticket,
             outputs,
             text,
-            pace,
             streamed,
         };
         tokio::spawn(relay.run(request));
@@ -237,10 +228,12 @@ impl Service {
         &self,
         generate: Generate,
         headers: &HeaderMap,
-        tenant: &Tenant,
-        pace: Pace,
+        tenant: Tenant,
+        ticket: &mut Ticket,
     ) -> Result<(Request, TextStream, bool), Error> {
-        let targets = caller::targets(headers, self.settings().batching.targets)?;
+        ticket.labels.user = labels::user(&generate.user)?.into();
+        ticket.labels.tags = labels::tags(&generate.tags)?.into();
+        ticket.targets = caller::targets(headers, ticket.targets)?;
         let tier = generate.service_tier.as_deref().unwrap_or_default();
         let class = Class::named(tier).ok_or_else(|| {
             Error::invalid(
@@ -248,6 +241,7 @@ impl Service {
                 format!("must be priority, default or flex, not {tier:.40}"),
             )
         })?;
+        ticket.labels.class = class.name().into();
         self.check_model(generate.model.as_deref())?;
         let max_tokens =
             within("max_tokens", generate.max_tokens, 1.., "at least 1")?.unwrap_or(i64::MAX);
@@ -272,14 +266,15 @@ impl Service {
             min_tokens: min_tokens.unwrap_or(0) as usize,
             ignore_end: generate.ignore_eos,
             sampling,
-            arrived: pace.arrived(),
-            targets,
+            arrived: ticket.pace.arrived(),
+            targets: ticket.targets,
             class,
-            tenant: tenant.clone(),
+            tenant,
         };
         request
             .check(&self.engine)
             .map_err(|refusal| Error::refused(field, refusal))?;
+        ticket.tokens.prompt = request.prompt.len();
         let before = if continues_text {
             &request.prompt[..]
         } else {

@@ -1,6 +1,7 @@
 //! The serving loop, on its own thread: plan a step, run it, hand out its tokens.
 //!
-//! Every stretch of the loop is timed by itself and booked as idle, stalled or busy.
+//! Every stretch of the loop is timed by itself and booked as idle, stalled or busy. Each begins at
+//! the instant that ended the one before.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use brim_batcher::{Batcher, Budget, Ending, Event, Refusal, Request, RequestId};
-use brim_meter::{Power, State, StepTime, Tab};
+use brim_meter::{Power, State, Tab};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
@@ -40,7 +41,6 @@ pub enum Report {
     Ended {
         ending: Ending,
         tab: Tab,
-        step_time: StepTime,
     },
 }
 
@@ -74,33 +74,37 @@ fn turn(
 ) -> Result<(), EngineError> {
     let books = desk.books;
     let (mut step, mut result) = (Step::default(), StepResult::default());
+    let mut began = Instant::now() - books.now();
+    let mut lap = || {
+        let now = Instant::now();
+        now - std::mem::replace(&mut began, now)
+    };
     while !desk.stopping {
         if !desk.batcher.has_work() {
-            let waiting = Instant::now();
             desk.take_in(inbox.recv_timeout(IDLE_TICK).into_iter());
-            books.time(State::Idle, waiting.elapsed());
+            books.time(State::Idle, lap());
             books.counters(engine.counters());
             continue;
         }
 
-        let planning = Instant::now();
         desk.take_in(inbox.try_iter());
         let budget = desk.batcher.plan(books.now(), &mut step);
-        books.steps.load(desk.batcher.load());
-        books.time(State::Stalled, planning.elapsed());
+        books.load(desk.batcher.load());
+        books.time(State::Stalled, lap());
         if step.chunks.is_empty() {
             continue;
         }
 
         engine.run(&step, &mut result)?;
+        // The engine times the step by the device's clock. The rest of the call is the host's.
+        let around_step = lap().saturating_sub(result.elapsed);
 
-        let applying = Instant::now();
         let power = books.time(State::Busy, result.elapsed);
         desk.apply(&step, budget, &result, power);
         let counters = engine.counters();
         desk.batcher.observe(&counters, books.now());
         books.counters(counters);
-        books.time(State::Stalled, result.stalled + applying.elapsed());
+        books.time(State::Stalled, around_step + lap());
     }
     Ok(())
 }
@@ -163,7 +167,7 @@ impl Desk<'_> {
     }
 
     fn hand_out(&mut self) {
-        self.books.steps.load(self.batcher.load());
+        self.books.load(self.batcher.load());
         let mut events = std::mem::take(&mut self.events);
         for (id, event) in events.drain(..) {
             match event {
@@ -184,7 +188,7 @@ impl Desk<'_> {
                     if relay.capacity() < REPORTS_PER_STEP {
                         self.batcher.pause(id);
                         self.paused.push(id);
-                        self.books.steps.load(self.batcher.load());
+                        self.books.load(self.batcher.load());
                     }
                 }
             }
@@ -194,7 +198,7 @@ impl Desk<'_> {
 
     fn end(&mut self, id: RequestId, ending: Ending) {
         if let Some(tab) = self.batcher.cancel(id) {
-            self.books.steps.load(self.batcher.load());
+            self.books.load(self.batcher.load());
             self.report_end(id, ending, tab);
         }
     }
@@ -206,12 +210,7 @@ impl Desk<'_> {
 
     fn report_end(&mut self, id: RequestId, ending: Ending, tab: Tab) {
         if let Some(relay) = self.relays.remove(&id) {
-            let step_time = *self.batcher.step_time();
-            let _ = relay.try_send(Report::Ended {
-                ending,
-                tab,
-                step_time,
-            });
+            let _ = relay.try_send(Report::Ended { ending, tab });
         }
     }
 }

@@ -5,71 +5,11 @@ use std::time::Duration;
 use brim_step::ModelShape;
 use serde::{Deserialize, Serialize};
 
+use crate::energy::EnergySource;
 use crate::latency::{Pace, Targets};
-
+use crate::prices::{PriceSource, Prices};
 use crate::step_time::{BatchLimits, StepTime};
 use crate::work::{Tokens, Work};
-
-/// What one device costs and draws.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Prices {
-    /// Energy included.
-    pub usd_per_hour: f64,
-    pub source: PriceSource,
-    pub idle_watts: f64,
-    pub busy_watts: f64,
-}
-
-impl Prices {
-    pub const fn rented(
-        usd_per_hour: f64,
-        source: PriceSource,
-        [idle_watts, busy_watts]: [f64; 2],
-    ) -> Self {
-        Self {
-            usd_per_hour,
-            source,
-            idle_watts,
-            busy_watts,
-        }
-    }
-
-    pub fn usd(&self, seconds: f64) -> f64 {
-        seconds * self.usd_per_hour / 3600.0
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PriceSource {
-    Configured,
-    Example,
-}
-
-impl PriceSource {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Configured => "configured",
-            Self::Example => "example",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum EnergySource {
-    Measured,
-    Modelled,
-}
-
-impl EnergySource {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Measured => "measured",
-            Self::Modelled => "modelled",
-        }
-    }
-}
 
 /// What a request has used so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -77,8 +17,10 @@ pub struct Tab {
     /// When it first joined a batch.
     pub admitted: Option<Duration>,
     pub cached_tokens: usize,
-    /// Everything executed for it, useful or not.
+    /// Everything executed for it, the next two included.
     pub flops: u64,
+    pub padding_flops: u64,
+    pub recomputed_flops: u64,
     pub device_seconds: f64,
     pub joules: f64,
     /// At the prices in force at each step.
@@ -92,12 +34,17 @@ pub struct Tab {
 pub struct Receipt {
     pub useful_flops: u64,
     pub wasted_flops: u64,
+    pub wasted_flops_by_cause: Waste,
     pub saved_flops: u64,
     pub device_seconds: f64,
     pub joules: f64,
     pub energy_source: EnergySource,
     pub serial_cost: f64,
     pub full_batch_cost: f64,
+    /// What its cached tokens would have cost in a full batch.
+    pub saved_cost: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub charge: Option<f64>,
     pub price_source: PriceSource,
     pub queue_ms: f64,
     pub ttft_ms: f64,
@@ -105,36 +52,102 @@ pub struct Receipt {
     pub tpot_ms: f64,
     pub longest_gap_ms: f64,
     pub targets_met: bool,
+    /// Whether the ledger holds it.
+    pub recorded: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waste {
+    pub padding: u64,
+    /// After a preemption.
+    pub recomputed: u64,
+    /// Past a stop string, or for a caller who left.
+    pub undelivered: u64,
+}
+
+/// All that is booked for one request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bill {
+    pub tokens: Tokens,
+    pub cost: f64,
+    pub receipt: Receipt,
+    /// The times behind the receipt's three estimates, from which they can be priced again.
+    pub serial_seconds: f64,
+    pub full_batch_seconds: f64,
+    pub saved_seconds: f64,
+}
+
+impl Bill {
+    /// Prompt, cached and output. A request that got nothing is charged for nothing.
+    pub fn charged_tokens(&self) -> [f64; 3] {
+        let Tokens {
+            prompt,
+            cached,
+            output,
+        } = self.tokens;
+        [prompt, cached, output].map(|count| if output > 0 { count as f64 } else { 0.0 })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Biller {
-    pub shape: ModelShape,
-    pub prices: Prices,
-
+pub struct Biller<'a> {
+    pub shape: &'a ModelShape,
+    /// As they were when the request arrived.
+    pub prices: &'a Prices,
     pub limits: BatchLimits,
+    pub step_time: &'a StepTime,
 }
 
-impl Biller {
+impl Biller<'_> {
     /// `tokens.output` counts what was delivered; whatever else the tab holds was wasted.
-    pub fn receipt(
+    pub fn bill(
         &self,
         tokens: Tokens,
         tab: &Tab,
         (pace, targets): (&Pace, Targets),
-        step_time: &StepTime,
-    ) -> Receipt {
+        class: &str,
+    ) -> Bill {
+        let Self {
+            shape,
+            prices,
+            limits,
+            step_time,
+        } = self;
         let needed = Work::of_request(tokens);
-        let useful_flops = needed.flops(&self.shape);
-        let serial = step_time.serial_seconds(tokens, &self.limits);
-        let prompt_steps = (tokens.prompt - tokens.cached).div_ceil(self.limits.step_tokens);
-        let steps = prompt_steps + tokens.output.saturating_sub(1);
-        let full_batch = step_time.full_batch_seconds(needed, steps, &self.limits);
+        let saved = Work::positions(0, if tokens.output > 0 { tokens.cached } else { 0 });
+        let in_full_batches = |work, prompt: usize, decodes: usize| {
+            step_time.full_batch_seconds(
+                work,
+                prompt.div_ceil(limits.step_tokens) + decodes,
+                limits,
+            )
+        };
+        let serial_seconds = step_time.serial_seconds(tokens, limits);
+        let full_batch_seconds = in_full_batches(
+            needed,
+            tokens.prompt - tokens.cached,
+            tokens.output.saturating_sub(1),
+        )
+        .min(serial_seconds);
+        let saved_seconds = in_full_batches(saved, tokens.cached, 0);
+        // Estimates are priced as its own time was, so that they compare with its cost.
+        let usd_per_second = if tab.device_seconds > 0.0 {
+            tab.cost / tab.device_seconds
+        } else {
+            0.0
+        };
+
+        let wasted_flops = tab.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
-        Receipt {
-            useful_flops,
-            wasted_flops: tab.flops - useful_flops,
-            saved_flops: Work::positions(0, tokens.cached).flops(&self.shape),
+        let receipt = Receipt {
+            useful_flops: needed.flops(shape),
+            wasted_flops,
+            wasted_flops_by_cause: Waste {
+                padding: tab.padding_flops,
+                recomputed: tab.recomputed_flops,
+                undelivered: wasted_flops - tab.padding_flops - tab.recomputed_flops,
+            },
+            saved_flops: saved.flops(shape),
             device_seconds: tab.device_seconds,
             joules: tab.joules,
             energy_source: if tab.modelled_energy {
@@ -142,14 +155,29 @@ impl Biller {
             } else {
                 EnergySource::Measured
             },
-            serial_cost: self.prices.usd(serial),
-            full_batch_cost: self.prices.usd(full_batch.min(serial)),
-            price_source: self.prices.source,
+            serial_cost: serial_seconds * usd_per_second,
+            full_batch_cost: full_batch_seconds * usd_per_second,
+            saved_cost: saved_seconds * usd_per_second,
+            charge: None,
+            price_source: prices.source,
             queue_ms: ms(tab.admitted.map(|at| at.saturating_sub(pace.arrived()))),
             ttft_ms: ms(pace.ttft()),
             tpot_ms: ms(pace.tpot(tokens.output)),
             longest_gap_ms: ms(Some(pace.longest_gap())),
             targets_met: pace.meets(targets, tokens.output),
-        }
+            recorded: false,
+        };
+        let mut bill = Bill {
+            tokens,
+            cost: tab.cost,
+            receipt,
+            serial_seconds,
+            full_batch_seconds,
+            saved_seconds,
+        };
+        bill.receipt.charge = prices
+            .rates
+            .map(|rates| rates.charge(bill.charged_tokens(), class));
+        bill
     }
 }

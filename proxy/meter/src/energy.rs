@@ -3,8 +3,10 @@
 //! A receipt is final before the energy counter's next sample, so time is booked at the latest
 //! measured watts for its state. What that misses is kept as a correction of its own.
 
-use crate::bill::{EnergySource, Prices};
-use crate::recent::State;
+use serde::{Deserialize, Serialize};
+
+use crate::prices::Prices;
+use crate::totals::State;
 
 /// Seconds in a state over which its measured power is averaged. The counter moves in jumps.
 const MEMORY_SECONDS: f64 = 2.0;
@@ -12,6 +14,22 @@ const MEMORY_SECONDS: f64 = 2.0;
 const QUIET: f64 = 0.01;
 /// Over less time than this, one jump of the counter would read as an absurd power.
 const SHORTEST_SECONDS: f64 = 0.2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EnergySource {
+    Measured,
+    Modelled,
+}
+
+impl EnergySource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Measured => "measured",
+            Self::Modelled => "modelled",
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Power {
@@ -44,13 +62,12 @@ struct Interval {
     joules: f64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct EnergyMeter {
     busy: Average,
     idle: Average,
     /// `None` while there is no counter.
     interval: Option<Interval>,
-    correction: f64,
 }
 
 impl EnergyMeter {
@@ -70,7 +87,7 @@ impl EnergyMeter {
         Power {
             watts,
             source,
-            usd_per_second: prices.usd(1.0),
+            usd_per_second: prices.usd(1.0, watts),
         }
     }
 
@@ -88,17 +105,18 @@ impl EnergyMeter {
         power
     }
 
-    /// Takes the counter's latest value, which never goes back.
-    pub fn observe(&mut self, counter: Option<f64>, prices: &Prices) {
+    /// Takes the counter's latest value, which never goes back. Gives its joules less those booked.
+    pub fn observe(&mut self, counter: Option<f64>, prices: &Prices) -> f64 {
+        let mut correction = 0.0;
         if let (Some(counter), Some(interval)) = (counter, self.interval) {
             let (joules, seconds) = (
                 counter - interval.counter,
                 interval.busy_seconds + interval.other_seconds,
             );
             if joules <= 0.0 || seconds < SHORTEST_SECONDS {
-                return;
+                return 0.0;
             }
-            self.correction += joules - interval.joules;
+            correction = joules - interval.joules;
             if interval.busy_seconds < QUIET * seconds {
                 self.idle.add(joules, seconds);
             } else {
@@ -110,10 +128,6 @@ impl EnergyMeter {
             counter,
             ..Interval::default()
         });
-    }
-
-    /// The counter's joules less those booked, over the time that there was a counter.
-    pub fn correction(&self) -> f64 {
-        self.correction
+        correction
     }
 }

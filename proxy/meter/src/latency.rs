@@ -54,3 +54,10 @@ impl Pace {
             && self.tpot(tokens).is_none_or(|tpot| tpot <= targets.tpot)
     }
 }
+
+/// By nearest rank, so always a time that was seen.
+pub fn percentile(sorted: &[f64], percent: usize) -> Option<f64> {
+    sorted
+        .get((sorted.len() * percent).div_ceil(100).saturating_sub(1))
+        .copied()
+}

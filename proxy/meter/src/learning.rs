@@ -8,6 +8,7 @@ use std::array::from_fn;
 use std::time::Duration;
 
 use crate::step_time::{FIRST_SEGMENT, StepTime, TERMS, Terms, dot};
+use crate::typical::Typical;
 use crate::work::Work;
 
 /// Standard deviations, as shares: of one step's time, and of a second's drift in each part.
@@ -33,6 +34,7 @@ pub struct StepTimeModel {
     doubt: Terms,
     /// How many times as long large steps have lately taken as at start-up.
     slowness: f64,
+    typical: Typical,
 }
 
 impl StepTimeModel {
@@ -77,6 +79,7 @@ impl StepTimeModel {
             covariance: from_fn(|i| from_fn(|j| if i == j { doubt[i] } else { 0.0 })),
             doubt,
             slowness: 1.0,
+            typical: Typical::new(fitted),
         }
     }
 
@@ -84,9 +87,15 @@ impl StepTimeModel {
         &self.current
     }
 
+    pub fn typical(&self) -> &Typical {
+        &self.typical
+    }
+
     pub fn observe(&mut self, work: Work, elapsed: Duration) {
         let (terms, predicted) = (self.current.terms(work, 1.0), self.current.predict(work));
         let seconds = predicted.min(1.0);
+        self.typical
+            .observe(&self.current, work, elapsed.as_secs_f64());
         let rows_only = Work {
             rows: work.rows,
             ..Work::NONE

@@ -1,19 +1,30 @@
 //! Counts FLOPs, time, energy and money. It has no clock and does no I/O: time is an argument.
 
+mod amounts;
 mod bill;
+mod diagnosis;
 mod energy;
 mod latency;
 mod learning;
+mod losses;
+mod prices;
 mod profile;
 mod recent;
 mod step_time;
+mod totals;
+mod typical;
 mod work;
 
-pub use bill::{Biller, EnergySource, PriceSource, Prices, Receipt, Tab};
-pub use energy::{EnergyMeter, Power};
-pub use latency::{Pace, Targets};
+pub use bill::{Bill, Biller, Receipt, Tab, Waste};
+pub use diagnosis::Diagnosis;
+pub use energy::{EnergyMeter, EnergySource, Power};
+pub use latency::{Pace, Targets, percentile};
 pub use learning::StepTimeModel;
+pub use losses::{Held, Losses, Observed};
+pub use prices::{JOULES_A_KWH, Ownership, PriceSource, Prices, Rates};
 pub use profile::Profile;
-pub use recent::{Basis, Recent, Spent, State, TokenKind, Totals};
+pub use recent::{MINUTE, Recent};
 pub use step_time::{BatchLimits, StepTime};
+pub use totals::{Basis, State, TokenKind, Totals, ratio};
+pub use typical::Typical;
 pub use work::{Tokens, Work};

@@ -21,6 +21,9 @@ pub struct Profile {
     pub stall_seconds: f64,
     /// The median share by which a step's time differed from its prediction.
     pub step_error: f64,
+    /// The standard deviation of its speed from second to second, as a share.
+    #[serde(default)]
+    pub drift: f64,
     pub usd_per_hour: f64,
     pub price_source: crate::PriceSource,
     pub idle_watts: f64,

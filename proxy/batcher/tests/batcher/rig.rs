@@ -257,7 +257,8 @@ impl Rig {
                 record(&mut self.answers, id, event)
             });
         self.batcher.observe(&Counters::default(), self.busy);
-        self.full_batch_seconds += totals.prompt.full_batch + totals.output.full_batch;
+        self.full_batch_seconds +=
+            totals.prompt_full_batch_seconds + totals.output_full_batch_seconds;
         self.step
             .chunks
             .iter()

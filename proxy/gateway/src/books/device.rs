@@ -11,7 +11,6 @@ pub struct DeviceGauges {
     values: Vec<GaugeVec>,
     ages: GaugeVec,
     measured: Gauge,
-    correction: Gauge,
 }
 
 fn help(counter: Counter) -> &'static str {
@@ -43,10 +42,6 @@ impl DeviceGauges {
                 "energy_measured",
                 "1 while busy energy comes from a counter, 0 while it is modelled.",
             )?,
-            correction: make.gauge(
-                "energy_correction_joules",
-                "The energy counter's joules less those booked.",
-            )?,
         })
     }
 
@@ -63,6 +58,5 @@ impl DeviceGauges {
         }
         self.measured
             .set((energy.power(State::Busy, prices).source == EnergySource::Measured).into());
-        self.correction.set(energy.correction());
     }
 }

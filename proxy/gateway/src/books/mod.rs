@@ -1,69 +1,74 @@
-//! The server's running totals, as Prometheus metrics.
-//!
-//! Counters are floats: a GPU's FLOPs would pass 2^64 within a day.
+//! The server's running totals. Each amount enters here once, and goes on to the metrics, the
+//! dashboard and the ledger.
 
 mod device;
 mod maker;
+mod money;
 mod requests;
 mod steps;
 
-use std::sync::{Mutex, MutexGuard};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use brim_batcher::{Accuracy, Batcher, Budget, Tenant};
+use anyhow::Result;
+use brim_batcher::{Accuracy, Batcher, Budget, Limit, Load, Tenant};
+use brim_ledger::{Entry, Recorder, Sums};
 use brim_meter::{
-    Basis, EnergyMeter, Pace, Power, Prices, Profile, Recent, State, StepTime, TokenKind, Totals,
+    EnergyMeter, MINUTE, Pace, Power, Prices, Profile, Recent, State, StepTime, Totals, Typical,
 };
-use brim_step::{Counters, DeviceKind, Handshake, Step};
-use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Opts, Registry, Result, TextEncoder};
+use brim_step::{Counter, Counters, DeviceKind, Handshake, Step};
+use prometheus::{Gauge, GaugeVec, Registry, TextEncoder};
 
 use crate::Settings;
-use crate::service::Usage;
 use device::DeviceGauges;
 use maker::Maker;
+use money::MoneyMetrics;
 pub use requests::Outcome;
 use requests::RequestMetrics;
 use steps::StepMetrics;
 
-/// In the order of [`State`].
-const STATES: [&str; 3] = ["busy", "stalled", "idle"];
+/// Requests that the dashboard draws on.
+const LATEST: usize = 500;
+/// How often the ledger is given the step-time model.
+const PROFILE_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Books {
+    pub ledger: Option<Arc<Recorder>>,
+    pub steps: StepMetrics,
+    pub requests: RequestMetrics,
     registry: Registry,
     started: Instant,
     model: String,
     engine: Handshake,
-    /// Also held while time is booked and while a scrape reads, so that a scrape's books balance.
+    /// Held while a scrape reads, so that its books balance.
     live: Mutex<Live>,
     device: DeviceGauges,
-    pub steps: StepMetrics,
-    pub requests: RequestMetrics,
-
+    money: MoneyMetrics,
     info: GaugeVec,
     targets: GaugeVec,
     reload_failed: Gauge,
-
-    uptime: Gauge,
-    seconds: [Counter; 3],
-    joules: [Counter; 3],
-    usd: CounterVec,
-    stalled_usd: Counter,
-    idle_usd: Counter,
-
-    usd_per_million: GaugeVec,
-    capacity_used: Gauge,
-    mfu: Gauge,
-    mbu: Gauge,
+    ledger_failing: Gauge,
+    unwritten: Gauge,
 }
 
-struct Live {
-    prices: Prices,
-    recent: Recent,
+#[derive(Clone)]
+pub struct Live {
+    pub prices: Prices,
+    pub ever: Totals,
+    pub recent: Recent<Totals>,
+    pub limits: [Recent<f64>; Limit::NAMES.len()],
+    pub tenants: BTreeMap<Arc<str>, Sums>,
+    /// Newest first.
+    pub latest: VecDeque<Entry>,
+    pub counters: Counters,
+    pub load: Load,
     energy: EnergyMeter,
-    counters: Counters,
-    steps: u64,
     step_time: StepTime,
+    typical: Typical,
     accuracy: Accuracy,
+    booked_at: Duration,
+    profiled_at: Duration,
 }
 
 impl Books {
@@ -73,48 +78,41 @@ impl Books {
             Some("brim".into()),
             Some(model.into()),
         )?);
-        let (ceilings, source) = engine.device.peaks();
-        for (name, help, peak) in [
-            (
-                "peak_flops_per_second",
-                "The arithmetic ceiling behind MFU.",
-                ceilings.flops_per_second,
-            ),
-            (
-                "peak_bytes_per_second",
-                "The memory bandwidth behind MBU.",
-                ceilings.bytes_per_second,
-            ),
-        ] {
-            make.constant(Opts::new(name, help).const_label("source", source), peak)?;
-        }
-        let usd = Opts::new(
-            "cost_usd_total",
-            "Dollars, at the price that brim_info names.",
-        );
-        let usd = make.add(CounterVec::new(usd, &["state", "tenant"]))?;
         let live = Live {
             prices: settings.prices,
+            ever: Totals::default(),
             recent: Recent::default(),
-            energy: EnergyMeter::default(),
+            limits: Default::default(),
+            tenants: BTreeMap::new(),
+            latest: VecDeque::new(),
             counters: Counters::default(),
-            steps: 0,
+            load: batcher.load(),
+            energy: EnergyMeter::default(),
             step_time: *batcher.step_time(),
+            typical: batcher.typical(),
             accuracy: batcher.accuracy(),
+            booked_at: Duration::ZERO,
+            profiled_at: Duration::ZERO,
+        };
+        let start = |options| {
+            Recorder::start(
+                options,
+                settings.prices,
+                live.profile(&settings.model_name, engine),
+            )
+            .map(Arc::new)
         };
         let info = ["version", "device", "policy", "price_source"];
-        let per_million = "Over the last minute. The full_batch and serial bases are estimates.";
-        let capacity_used = "An estimate of the time that the last minute's work would take in full batches, over wall time.";
-        let states = |name, help| make.counters(Opts::new(name, help), "state", STATES);
         let books = Self {
+            ledger: settings.ledger.clone().map(start).transpose()?,
             started: Instant::now(),
             model: settings.model_name.clone(),
             engine: engine.clone(),
             live: Mutex::new(live),
             device: DeviceGauges::new(&make)?,
+            money: MoneyMetrics::new(&make, &engine.device)?,
             steps: StepMetrics::new(&make, engine.capacity.kv_blocks)?,
             requests: RequestMetrics::new(&make)?,
-
             info: make.gauges(
                 "info",
                 "What is serving, and where its figures come from.",
@@ -129,36 +127,10 @@ impl Books {
                 "config_reload_failed",
                 "1 while the config file is not the one in use.",
             )?,
-
-            uptime: make.gauge(
-                "uptime_seconds",
-                "Wall time when device time was last booked.",
-            )?,
-            seconds: states(
-                "device_seconds_total",
-                "Time in each state, each timed on its own.",
-            )?,
-            joules: states(
-                "energy_joules_total",
-                "Energy; modelled unless brim_energy_measured is 1.",
-            )?,
-            stalled_usd: usd.with_label_values(&["stalled", ""]),
-            idle_usd: usd.with_label_values(&["idle", ""]),
-            usd,
-
-            usd_per_million: make.gauges(
-                "cost_usd_per_million_tokens",
-                per_million,
-                &["kind", "basis"],
-            )?,
-            capacity_used: make.gauge("capacity_used_ratio", capacity_used)?,
-            mfu: make.gauge(
-                "mfu_ratio",
-                "Useful FLOP/s over the peak, in the last minute.",
-            )?,
-            mbu: make.gauge(
-                "mbu_ratio",
-                "Bytes that had to move over peak bandwidth, in the last minute.",
+            ledger_failing: make.gauge("ledger_failing", "1 while the ledger can't be written.")?,
+            unwritten: make.gauge(
+                "ledger_unwritten_requests",
+                "Requests that are booked only in memory.",
             )?,
             registry: make.0,
         };
@@ -170,6 +142,7 @@ impl Books {
     pub fn configure(&self, settings: &Settings) {
         let mut live = self.live();
         live.prices = settings.prices;
+        self.describe(&mut live);
         self.reload_failed.set(0.0);
         self.info.reset();
         let (policy, price_source) = (
@@ -193,7 +166,7 @@ impl Books {
         let everyone = settings.tenants.is_empty().then(Tenant::default);
         for Tenant { name, .. } in settings.tenants.values().chain(&everyone) {
             self.requests.introduce(name);
-            self.usd.with_label_values(&["busy", name]);
+            self.money.busy_usd(name);
         }
     }
 
@@ -201,45 +174,52 @@ impl Books {
         self.reload_failed.set(1.0);
     }
 
+    pub fn ledger_is_failing(&self) -> bool {
+        self.ledger
+            .as_ref()
+            .is_some_and(|ledger| ledger.is_failing())
+    }
+
     /// The server's clock.
     pub fn now(&self) -> Duration {
         self.started.elapsed()
     }
 
-    /// Gives the power that the time was booked at. A busy step's dollars follow in [`Books::step`].
+    /// Gives the power that the time was booked at.
     pub fn time(&self, state: State, elapsed: Duration) -> Power {
-        let (now, seconds) = (self.now(), elapsed.as_secs_f64());
-        let Live {
-            prices,
-            recent,
-            energy,
-            ..
-        } = &mut *self.live();
-        recent.add(
-            now,
-            Totals {
-                wall: seconds,
-                ..Totals::default()
-            },
+        let (live, seconds) = (&mut *self.live(), elapsed.as_secs_f64());
+        let power = live.energy.spend(state, seconds, &live.prices);
+        self.add(
+            live,
+            Totals::of_time(state, seconds, power, live.prices.source),
         );
-        let power = energy.spend(state, seconds, prices);
-        self.uptime.set(now.as_secs_f64());
-        self.seconds[state as usize].inc_by(seconds);
-        self.joules[state as usize].inc_by(seconds * power.watts);
-        match state {
-            State::Busy => {}
-            State::Stalled => self.stalled_usd.inc_by(seconds * power.usd_per_second),
-            State::Idle => self.idle_usd.inc_by(seconds * power.usd_per_second),
+        live.booked_at = self.now();
+        if live.booked_at > live.profiled_at + PROFILE_PERIOD {
+            self.describe(live);
         }
         power
     }
 
     pub fn counters(&self, counters: Counters) {
         let live = &mut *self.live();
-        let joules =
-            counters[brim_step::Counter::EnergyJoules as usize].map(|reading| reading.value);
-        live.energy.observe(joules, &live.prices);
+        let joules = counters[Counter::EnergyJoules as usize].map(|reading| reading.value);
+        let correction_joules = live.energy.observe(joules, &live.prices);
+        if correction_joules != 0.0 {
+            self.add(
+                live,
+                Totals {
+                    correction_joules,
+                    correction_usd: live.prices.usd(0.0, correction_joules),
+                    ..Totals::default()
+                },
+            );
+        }
         live.counters = counters;
+    }
+
+    pub fn load(&self, load: Load) {
+        self.steps.load(load);
+        self.live().load = load;
     }
 
     pub fn step(
@@ -251,88 +231,127 @@ impl Books {
         batcher: &Batcher,
     ) {
         self.steps.step(step, budget, batcher.accuracy());
-        self.steps.load(batcher.load());
-        let mut live = self.live();
+        let live = &mut *self.live();
         for (tenant, seconds) in batcher.last_step_by_tenant() {
-            self.usd
-                .with_label_values(&["busy", tenant])
+            self.money
+                .busy_usd(tenant)
                 .inc_by(seconds * power.usd_per_second);
         }
-        live.recent.add(self.now(), totals);
-        (live.steps, live.step_time, live.accuracy) =
-            (live.steps + 1, *batcher.step_time(), batcher.accuracy());
+        self.add(live, totals);
+        live.limits[budget.limit as usize].add(self.now(), 1.0);
+        (live.step_time, live.typical, live.accuracy) =
+            (*batcher.step_time(), batcher.typical(), batcher.accuracy());
     }
 
-    pub fn request(&self, tenant: &str, outcome: Outcome, usage: &Usage, pace: &Pace) {
-        let (mut live, now) = (self.live(), self.now());
-        self.requests.outcome(tenant, outcome);
-        self.requests.usage(tenant, usage, pace);
-        live.recent
-            .take_back(now, usage.receipt.wasted_flops, now - pace.arrived());
+    /// `committed` is called if and when the ledger holds it.
+    pub fn request(&self, entry: Entry, pace: &Pace, committed: impl FnOnce() + Send + 'static) {
+        let (mut live, now, sums) = (self.live(), self.now(), Sums::of(&entry.bill));
+        self.requests.ended(&entry, &sums, pace);
+        *live.tenants.entry(entry.labels.tenant.clone()).or_default() += sums;
+        live.latest.truncate(LATEST - 1);
+        live.latest.push_front(entry.clone());
+        let waste = Totals {
+            wasted_flops: sums.wasted_flops(),
+            ..Totals::default()
+        };
+        live.ever += waste;
+        // Only as much as is likely to lie in the last minute.
+        live.recent.add(
+            now,
+            waste * MINUTE.div_duration_f64(now - pace.arrived()).min(1.0),
+        );
+        if let Some(ledger) = &self.ledger {
+            ledger.time(waste);
+            ledger.request(entry, committed);
+        }
+    }
+
+    pub fn step_time(&self) -> StepTime {
+        self.live().step_time
     }
 
     pub fn profile(&self) -> Profile {
-        let (
-            live,
-            Handshake {
-                shape,
-                capacity,
-                device,
-                ..
-            },
-        ) = (self.live(), &self.engine);
-        let [busy, idle] =
-            [State::Busy, State::Idle].map(|state| live.energy.power(state, &live.prices));
-        Profile {
-            format_version: Profile::FORMAT_VERSION,
-            model: self.model.clone(),
-            device: device.name.clone(),
-            is_gpu: matches!(device.kind, DeviceKind::Gpu { .. }),
-            shape: *shape,
-            capacity: *capacity,
-            peaks: device.peaks().0,
-            steps: live.steps,
-            step_seconds: live.step_time,
-            stall_seconds: self.seconds[State::Stalled as usize].get() / live.steps.max(1) as f64,
-            step_error: live.accuracy.median_error,
-            usd_per_hour: busy.usd_per_second * 3600.0,
-            price_source: live.prices.source,
-            idle_watts: idle.watts,
-            busy_watts: busy.watts,
-            energy_source: busy.source,
-        }
+        self.live().profile(&self.model, &self.engine)
     }
 
-    pub fn render(&self) -> Result<String> {
+    pub fn snapshot(&self) -> Live {
+        self.live().clone()
+    }
+
+    pub fn render(&self) -> prometheus::Result<String> {
+        self.ledger_failing.set(self.ledger_is_failing().into());
+        self.unwritten.set(
+            self.ledger
+                .as_ref()
+                .map_or(0.0, |ledger| ledger.unwritten_requests()),
+        );
         let live = self.live();
         self.device.show(&live.counters, &live.energy, &live.prices);
-        let (minute, (ceilings, _)) = (live.recent.totals(), self.engine.device.peaks());
-        self.capacity_used.set(minute.capacity_used());
-        self.mfu.set(minute.mfu(&ceilings));
-        self.mbu.set(minute.mbu(&ceilings));
-        self.usd_per_million.reset();
-        for (kind, kind_name) in [(TokenKind::Prompt, "prompt"), (TokenKind::Output, "output")] {
-            for (basis, basis_name) in [
-                (Basis::AllIn, "all_in"),
-                (Basis::Busy, "busy"),
-                (Basis::FullBatch, "full_batch"),
-                (Basis::Serial, "serial"),
-            ] {
-                if let Some(usd) = minute.usd_per_million(kind, basis, &live.prices) {
-                    self.usd_per_million
-                        .with_label_values(&[kind_name, basis_name])
-                        .set(usd);
-                }
-            }
-        }
+        self.money.show(
+            live.booked_at.as_secs_f64(),
+            live.ever,
+            &live.recent.last_minute(self.now()),
+        );
         let families = self.registry.gather();
         drop(live);
         TextEncoder::new().encode_to_string(&families)
     }
 
+    /// Writes what the ledger still lacks. It waits for the disk.
+    pub fn close(&self) {
+        self.describe(&mut self.live());
+        self.ledger.as_ref().inspect(|ledger| ledger.close());
+    }
+
+    fn add(&self, live: &mut Live, totals: Totals) {
+        live.ever += totals;
+        live.recent.add(self.now(), totals);
+        self.ledger.as_ref().inspect(|ledger| ledger.time(totals));
+    }
+
+    fn describe(&self, live: &mut Live) {
+        live.profiled_at = live.booked_at;
+        self.ledger.as_ref().inspect(|ledger| {
+            ledger.describe(live.prices, live.profile(&self.model, &self.engine))
+        });
+    }
+
     fn live(&self) -> MutexGuard<'_, Live> {
-        self.live
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Live {
+    fn profile(
+        &self,
+        model: &str,
+        Handshake {
+            shape,
+            capacity,
+            device,
+            ..
+        }: &Handshake,
+    ) -> Profile {
+        let [busy, idle] =
+            [State::Busy, State::Idle].map(|state| self.energy.power(state, &self.prices));
+        Profile {
+            format_version: Profile::FORMAT_VERSION,
+            model: model.into(),
+            device: device.name.clone(),
+            is_gpu: matches!(device.kind, DeviceKind::Gpu { .. }),
+            shape: *shape,
+            capacity: *capacity,
+            peaks: device.peaks().0,
+            steps: self.ever.steps as u64,
+            step_seconds: self.typical.step_time(),
+            drift: self.typical.drift(),
+            stall_seconds: self.ever.stalled_seconds / self.ever.steps.max(1.0),
+            step_error: self.accuracy.median_error,
+            usd_per_hour: busy.usd_per_second * 3600.0,
+            price_source: self.prices.source,
+            idle_watts: idle.watts,
+            busy_watts: busy.watts,
+            energy_source: busy.source,
+        }
     }
 }

@@ -1,10 +1,10 @@
 //! Totals over the requests that have ended, by tenant.
 
+use brim_ledger::{Entry, Sums};
 use brim_meter::Pace;
 use prometheus::{CounterVec, Histogram, Opts, Result};
 
 use super::maker::Maker;
-use crate::service::Usage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -30,6 +30,10 @@ impl Outcome {
         "failed",
     ];
 
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::Stop | Self::Length)
+    }
+
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }
@@ -37,12 +41,16 @@ impl Outcome {
 
 const TOKENS: [&str; 3] = ["prompt", "cached", "output"];
 const FLOPS: [&str; 3] = ["useful", "wasted", "saved"];
+const CAUSES: [&str; 3] = ["padding", "recomputed", "undelivered"];
 
 pub struct RequestMetrics {
     requests: CounterVec,
     on_target: CounterVec,
     tokens: CounterVec,
     flops: CounterVec,
+    waste: CounterVec,
+    charge: CounterVec,
+    saved: CounterVec,
     ttft: Histogram,
     tpot: Histogram,
 }
@@ -72,6 +80,21 @@ impl RequestMetrics {
                 "FLOPs of requests that ended.",
                 &["tenant", "kind"],
             )?,
+            waste: family(
+                "wasted_flops_total",
+                "Wasted FLOPs of requests that ended.",
+                &["tenant", "cause"],
+            )?,
+            charge: family(
+                "charge_usd_total",
+                "Charges by the price list.",
+                &["tenant"],
+            )?,
+            saved: family(
+                "saved_cost_usd_total",
+                "An estimate of what cached tokens would have cost.",
+                &["tenant"],
+            )?,
             ttft: make.histogram(
                 "ttft_seconds",
                 "From arrival to the first token.",
@@ -89,11 +112,14 @@ impl RequestMetrics {
 
     /// Starts a tenant's counters at zero, so that its first request shows as a rise.
     pub fn introduce(&self, tenant: &str) {
-        self.on_target.with_label_values(&[tenant]);
+        for family in [&self.on_target, &self.charge, &self.saved] {
+            family.with_label_values(&[tenant]);
+        }
         for (family, values) in [
             (&self.requests, &Outcome::NAMES[..]),
             (&self.tokens, &TOKENS),
             (&self.flops, &FLOPS),
+            (&self.waste, &CAUSES),
         ] {
             values
                 .iter()
@@ -101,51 +127,58 @@ impl RequestMetrics {
         }
     }
 
-    pub fn outcome(&self, tenant: &str, outcome: Outcome) {
+    /// One with no valid key belongs to no tenant, and to no ledger.
+    pub fn unauthorized(&self) {
         self.requests
-            .with_label_values(&[tenant, outcome.name()])
+            .with_label_values(&["", Outcome::Invalid.name()])
             .inc();
     }
 
-    pub fn usage(
-        &self,
-        tenant: &str,
-        Usage {
-            tokens, receipt, ..
-        }: &Usage,
-        pace: &Pace,
-    ) {
-        let add = |family: &CounterVec, kinds: [&str; 3], amounts: [f64; 3]| {
+    pub fn ended(&self, entry: &Entry, sums: &Sums, pace: &Pace) {
+        let tenant = &*entry.labels.tenant;
+        self.requests
+            .with_label_values(&[tenant, &entry.outcome])
+            .inc();
+        for (family, kinds, amounts) in [
+            (
+                &self.flops,
+                FLOPS,
+                [sums.useful_flops, sums.wasted_flops(), sums.saved_flops],
+            ),
+            (
+                &self.waste,
+                CAUSES,
+                [
+                    sums.padding_flops,
+                    sums.recomputed_flops,
+                    sums.undelivered_flops,
+                ],
+            ),
+            (
+                &self.tokens,
+                TOKENS,
+                [
+                    sums.prompt_tokens - sums.cached_tokens,
+                    sums.cached_tokens,
+                    sums.completion_tokens,
+                ],
+            ),
+        ] {
             for (kind, amount) in kinds.into_iter().zip(amounts) {
                 family.with_label_values(&[tenant, kind]).inc_by(amount);
             }
-        };
-        add(
-            &self.flops,
-            FLOPS,
-            [
-                receipt.useful_flops,
-                receipt.wasted_flops,
-                receipt.saved_flops,
-            ]
-            .map(|flops| flops as f64),
-        );
-        if tokens.output > 0 {
-            add(
-                &self.tokens,
-                TOKENS,
-                [tokens.prompt - tokens.cached, tokens.cached, tokens.output]
-                    .map(|count| count as f64),
-            );
-            self.on_target
-                .with_label_values(&[tenant])
-                .inc_by(receipt.targets_met.into());
-            for (histogram, time) in [
-                (&self.ttft, pace.ttft()),
-                (&self.tpot, pace.tpot(tokens.output)),
-            ] {
-                time.inspect(|time| histogram.observe(time.as_secs_f64()));
-            }
+        }
+        for (family, amount) in [
+            (&self.on_target, sums.targets_met),
+            (&self.charge, sums.charge),
+            (&self.saved, sums.saved_cost),
+        ] {
+            family.with_label_values(&[tenant]).inc_by(amount);
+        }
+        let output = entry.bill.tokens.output;
+        for (histogram, time) in [(&self.ttft, pace.ttft()), (&self.tpot, pace.tpot(output))] {
+            time.filter(|_| output > 0)
+                .inspect(|time| histogram.observe(time.as_secs_f64()));
         }
     }
 }

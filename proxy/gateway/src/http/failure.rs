@@ -18,6 +18,8 @@ fn status_and_code(kind: Kind) -> (StatusCode, Option<&'static str>) {
         Kind::Unauthorized => (StatusCode::UNAUTHORIZED, Some("invalid_api_key")),
         Kind::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, Some("overloaded")),
         Kind::Expired => (StatusCode::SERVICE_UNAVAILABLE, Some("queue_timeout")),
+        Kind::NotFound => (StatusCode::NOT_FOUND, Some("not_found")),
+        Kind::LedgerFailing => (StatusCode::SERVICE_UNAVAILABLE, Some("ledger_failing")),
         Kind::Failed => (StatusCode::INTERNAL_SERVER_ERROR, None),
         Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, None),
     }
@@ -36,7 +38,9 @@ pub fn body(error: &Error) -> Value {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let advice = match self.kind {
-            Kind::QueueFull | Kind::Expired => Some([(RETRY_AFTER, "1".into())]),
+            Kind::QueueFull | Kind::Expired | Kind::LedgerFailing => {
+                Some([(RETRY_AFTER, "1".into())])
+            }
             Kind::Overloaded(seconds) => Some([(RETRY_AFTER, seconds.to_string())]),
             Kind::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer".into())]),
             _ => None,

@@ -1,6 +1,7 @@
 //! The OpenAI-compatible HTTP API.
 
 mod failure;
+mod receipts;
 mod request;
 mod response;
 mod unsupported;
@@ -13,7 +14,7 @@ use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, Sse};
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
@@ -45,6 +46,8 @@ pub async fn serve(
         )
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/v1/receipts/{id}", get(receipts::find))
+        .route("/", get(dashboard))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         // The listener takes no connection before the model is ready, or after the engine has failed.
@@ -170,4 +173,12 @@ async fn metrics(State(service): Shared) -> Result<impl IntoResponse, Error> {
         .render()
         .map_err(|error| Error::new(Kind::Failed, error.to_string()))?;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+async fn dashboard(State(service): Shared) -> Result<Html<String>, Error> {
+    let drawn = service.clone();
+    let draw = move || {
+        crate::dashboard::page(&drawn).map_err(|error| Error::new(Kind::Failed, error.to_string()))
+    };
+    service.off_thread(0, draw).await.map(Html)
 }

@@ -1,5 +1,6 @@
 //! Request bodies, as clients really send them.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -101,6 +102,8 @@ pub struct Body {
     stop: Option<Stop>,
     ignore_eos: Option<bool>,
     service_tier: Option<String>,
+    user: Option<Label>,
+    metadata: Option<BTreeMap<String, Option<Label>>>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
 }
@@ -125,6 +128,16 @@ enum Stop {
 enum Logprobs {
     Wanted(bool),
     Alternatives(i64),
+}
+
+/// A string, or any other JSON as it was written: a label is no reason to refuse an answer.
+#[derive(Deserialize)]
+struct Label(Box<serde_json::value::RawValue>);
+
+impl Label {
+    fn text(self) -> String {
+        serde_json::from_str(self.0.get()).unwrap_or_else(|_| self.0.get().into())
+    }
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -216,6 +229,10 @@ impl Body {
             },
             ignore_eos: self.ignore_eos.unwrap_or(false),
             service_tier: self.service_tier,
+            user: self.user.map(Label::text).unwrap_or_default(),
+            tags: (self.metadata.into_iter().flatten())
+                .filter_map(|(key, value)| Some((key, value?.text())))
+                .collect(),
         })
     }
 

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use brim_batcher::Class;
+use brim_meter::Bill;
 use brim_step::{Scored, TokenId};
 use serde_json::{Map, Value, json};
 
 use super::failure;
 use super::request::{Endpoint, Shape};
 use crate::error::Error;
-use crate::service::{Finish, Generation, Output, Service, Token, Usage};
+use crate::service::{Finish, Generation, Output, Service, Token};
 
 pub struct Writer {
     service: Arc<Service>,
@@ -63,7 +64,7 @@ impl Writer {
             Endpoint::Text => ("text", text.into()),
         };
         let choice = choice(content, self.logprobs(tokens), Some(finish.reason));
-        self.envelope(Some(choice), Some(usage(&finish.usage)))
+        self.envelope(Some(choice), Some(usage(&finish.bill)))
     }
 
     /// The data of the server-sent events for one output.
@@ -86,7 +87,7 @@ impl Writer {
                     Some(finish.reason),
                 )));
                 if self.shape.usage_at_end {
-                    chunks.push(self.envelope(None, Some(usage(&finish.usage))).to_string());
+                    chunks.push(self.envelope(None, Some(usage(&finish.bill))).to_string());
                 }
                 chunks.push("[DONE]".into());
             }
@@ -190,12 +191,13 @@ fn token_counts(prompt: usize, output: usize) -> Value {
     json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output})
 }
 
-fn usage(
-    Usage {
+pub fn usage(
+    Bill {
         tokens,
         cost,
         receipt,
-    }: &Usage,
+        ..
+    }: &Bill,
 ) -> Value {
     let mut usage = token_counts(tokens.prompt, tokens.output);
     usage["prompt_tokens_details"] = json!({"cached_tokens": tokens.cached});

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod grpc;
+mod ledger;
 mod load;
 mod receipts;
 mod requests;

@@ -8,7 +8,7 @@ use crate::scripted::SHAPE;
 use crate::tokenizers::bytes;
 
 #[track_caller]
-fn assert_near(found: f64, expected: f64, tolerance: f64) {
+pub fn assert_near(found: f64, expected: f64, tolerance: f64) {
     assert!(
         (found / expected - 1.0).abs() <= tolerance,
         "{found} is not {expected}"

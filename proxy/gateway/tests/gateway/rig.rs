@@ -46,12 +46,9 @@ impl Default for Plan {
                     occupancy: brim_batcher::Occupancy::Ignored,
                     ..Default::default()
                 },
-                prices: Prices {
-                    usd_per_hour: 36.0,
-                    source: PriceSource::Configured,
-                    idle_watts: 5.0,
-                    busy_watts: 20.0,
-                },
+                prices: Prices::rented(36.0, PriceSource::Configured, [5.0, 20.0]),
+                ledger: None,
+                needs_ledger: false,
                 tenants: Default::default(),
                 reader_timeout: Duration::from_secs(600),
             },

@@ -1,0 +1,223 @@
+//! `brim audit`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use brim_engine::Monitor;
+use brim_planner::{Device, Spec, Watch};
+use brim_step::{Ceilings, Counter, DeviceKind, RatedCard};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::config::{Amount, Card, Config, Milliseconds, Positive, Within};
+use crate::serve::stop_signal;
+use crate::{device, hardware, prices, settings};
+
+const EXAMPLES: &str = "Example:
+  brim audit --url localhost:8000 --model meta-llama/Llama-3.1-8B --gpu H100 --usd-per-hour 2.5 --seconds 300";
+
+/// Watches a vLLM, SGLang or llama.cpp server's metrics, and estimates its cost per token and headroom.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Audit {
+    /// The server; only its /metrics is read
+    #[arg(long)]
+    url: String,
+    /// Its model: a Hugging Face name or a folder, of which only config.json is read
+    #[arg(long, value_name = "NAME_OR_FOLDER")]
+    model: String,
+    /// How long to watch; Ctrl-C ends it sooner
+    #[arg(long, default_value = "60")]
+    seconds: Positive,
+    /// Between two readings
+    #[arg(long, default_value = "250", value_name = "MS")]
+    interval_ms: Milliseconds,
+    #[arg(long, env = "BRIM_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Its device: L4, L40S, A100, H100-PCIe, H100, H200 or B200 [default for a local server: this machine's]
+    #[arg(long, value_name = "NAME", group = "device")]
+    gpu: Option<Card>,
+    /// Or its device as GET /profile gave it, when brim ran the same model there
+    #[arg(long, value_name = "FILE", group = "device")]
+    profile: Option<PathBuf>,
+    /// Or its device's dense arithmetic peak
+    #[arg(long, value_name = "TFLOPS", group = "device", requires = "peak_gbps")]
+    peak_tflops: Option<Positive>,
+    /// With that, its memory bandwidth in GB/s
+    #[arg(long, value_name = "GBPS", requires = "peak_tflops")]
+    peak_gbps: Option<Positive>,
+    /// How many such devices the server has
+    #[arg(
+        long,
+        default_value = "1",
+        value_name = "COUNT",
+        conflicts_with = "profile"
+    )]
+    devices: Within<1, 1024>,
+    /// For one device [default: the config's, or an example]
+    #[arg(long, value_name = "USD")]
+    usd_per_hour: Option<Amount>,
+    /// The TPOT that a full batch must keep to [default: the config's, or 100]
+    #[arg(long, value_name = "MS")]
+    tpot_ms: Option<Milliseconds>,
+    /// A TOML file, for its [cost] and [targets]
+    #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A dcgm-exporter on the server's machine, for power and occupancy
+    #[arg(long, value_name = "URL")]
+    dcgm_url: Option<String>,
+    /// Which of that machine's GPUs to read
+    #[arg(long, default_value = "0", value_name = "INDEX")]
+    gpu_index: u32,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+impl Audit {
+    pub async fn run(self) -> Result<()> {
+        let config = Config::read_or_default(self.config.as_deref())?;
+        let mut watch = Watch::new(&self.url, self.api_key.clone())?;
+        let is_local = watch.is_on_this_machine();
+        let card = is_local.then(|| Monitor::card(self.gpu_index)).flatten();
+        watch.fetch().await?;
+        let device = self
+            .device(&config, is_local, card.as_ref().map(|(name, _)| &**name))
+            .await?;
+        let monitor = Monitor::beside(
+            is_local && !device.is_gpu(),
+            card.map(|(_, uuid)| uuid),
+            self.dcgm_url.as_deref().map(|url| (url, self.gpu_index)),
+        )?;
+
+        let seconds = Duration::from_secs_f64(self.seconds.into());
+        let bar = ProgressBar::new(seconds.as_secs()).with_style(ProgressStyle::with_template(
+            "watching {wide_bar} {pos}/{len} s",
+        )?);
+        let (mut stop, mut is_over) = (std::pin::pin!(stop_signal()?), false);
+        let (mut energy, mut occupancies) = (Vec::new(), Vec::new());
+        watch.take(Duration::ZERO, watch.fetch().await?)?;
+        tracing::info!("watching for {seconds:?}");
+        let (started, mut was_failing) = (Instant::now(), false);
+        while !is_over {
+            let pause =
+                Duration::from(self.interval_ms).min(seconds.saturating_sub(started.elapsed()));
+            is_over = tokio::time::timeout(pause, &mut stop).await.is_ok()
+                || started.elapsed() >= seconds;
+            let taken = watch
+                .fetch()
+                .await
+                .and_then(|page| watch.take(started.elapsed(), page));
+            if let Some(error) = taken.as_ref().err().filter(|_| !was_failing) {
+                bar.suspend(|| tracing::warn!("{error:#}; trying again"));
+            }
+            was_failing = taken.is_err();
+            let counters = monitor.read();
+            energy.truncate(1);
+            energy.extend(
+                counters[Counter::EnergyJoules as usize]
+                    .map(|joules| (started.elapsed().saturating_sub(joules.age), joules.value)),
+            );
+            occupancies
+                .extend(counters[Counter::SmOccupancy as usize].map(|occupancy| occupancy.value));
+            bar.set_position(started.elapsed().as_secs());
+        }
+        bar.finish_and_clear();
+
+        let counted = watch.finish()?;
+        let watts = match energy[..] {
+            [(from, before), (to, after)] if after > before => {
+                brim_meter::ratio(after - before, to.saturating_sub(from).as_secs_f64())
+            }
+            _ => None,
+        };
+        let joules = watts.map(|watts| watts * counted.seconds * usize::from(self.devices) as f64);
+        let occupancy = brim_meter::ratio(occupancies.iter().sum(), occupancies.len() as f64);
+        let mut settings = settings::batching(&config, device.is_gpu());
+        settings.targets.tpot = self.tpot_ms.map_or(settings.targets.tpot, Into::into);
+        let audit = brim_planner::Audit::new(counted, device, &settings, joules, occupancy)?;
+        Ok(writeln!(
+            std::io::stdout(),
+            "{}",
+            if self.json {
+                format!("{:#}", audit.json())
+            } else {
+                audit.text()
+            }
+        )?)
+    }
+
+    async fn device(
+        &self,
+        config: &Config,
+        is_local: bool,
+        local_card: Option<&str>,
+    ) -> Result<Device> {
+        let (shape, count) = (
+            hardware::shape(&self.model).await?,
+            usize::from(self.devices) as f64,
+        );
+        let of_ceilings = |name: String, ceilings, kind: DeviceKind| {
+            let spec = Spec {
+                name,
+                ceilings,
+                memory_bytes: 1e12,
+                watts: 0.0,
+                example_usd_per_hour: 0.0,
+                example_capital_usd: None,
+            };
+            let mut device = Device::roofline(&spec.times(count), &self.model, shape)?;
+            (device.prices, device.handshake.device.kind) =
+                (prices::prices(&Config::default(), &kind)?, kind);
+            anyhow::Ok(device)
+        };
+        let card = self
+            .gpu
+            .map(|Card(card)| card)
+            .or(local_card.and_then(RatedCard::named));
+        let mut device = match (&self.profile, self.peak_tflops.zip(self.peak_gbps), card) {
+            (Some(path), ..) => Device::read(path)
+                .and_then(|device| device.check_model(&self.model, shape).map(|()| device))?,
+            (_, Some((tflops, gbps)), _) => {
+                let ceilings = Ceilings {
+                    flops_per_second: 1e12 * f64::from(tflops),
+                    bytes_per_second: 1e9 * f64::from(gbps),
+                };
+                of_ceilings(
+                    "the given peaks".into(),
+                    ceilings,
+                    DeviceKind::Gpu {
+                        uuid: String::new(),
+                    },
+                )?
+            }
+            (.., Some(card)) => {
+                Device::roofline(&Spec::from(card).times(count), &self.model, shape)?
+            }
+            _ if is_local && local_card.is_none() => {
+                tracing::info!(
+                    "measuring this machine's CPU; a server that is busy on it makes the peaks read low"
+                );
+                let found = brim_engine::check(device::target(config), None)?.device;
+                of_ceilings(found.name, found.measured, found.kind)?
+            }
+            _ => bail!(
+                "name the server's device with --gpu, --profile, or --peak-tflops and --peak-gbps"
+            ),
+        };
+        device.prices = prices::over(config, device.prices)?;
+        self.usd_per_hour
+            .inspect(|&usd| device.set_price(usd.into()));
+        let prices = &mut device.prices;
+        [
+            &mut prices.usd_per_hour,
+            &mut prices.host_watts,
+            &mut prices.idle_watts,
+            &mut prices.busy_watts,
+        ]
+        .into_iter()
+        .for_each(|each| *each *= count);
+        Ok(device)
+    }
+}

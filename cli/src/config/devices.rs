@@ -1,0 +1,163 @@
+//! A file of candidate devices and their prices.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use brim_meter::{Ownership, PriceSource, Prices};
+use brim_planner::{Device, Spec};
+use brim_step::{Ceilings, ModelShape};
+use serde::{Deserialize, Serialize};
+
+use super::{Amount, Card, Positive, Pue, YearlyRate, file};
+use crate::prices::or;
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DevicesFile {
+    pub owning: Owning,
+    pub devices: Vec<Listed>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [section]")]
+pub struct Owning {
+    lifetime_years: Option<Positive>,
+    cost_of_capital: Option<YearlyRate>,
+    ops_usd_per_year: Option<Amount>,
+    usd_per_kwh: Option<Amount>,
+    pue: Option<Pue>,
+    host_watts: Option<Amount>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [[devices]] section")]
+pub struct Listed {
+    pub name: Option<String>,
+    pub gpu: Option<Card>,
+    pub profile: Option<PathBuf>,
+    tflops: Option<Positive>,
+    gigabytes_per_second: Option<Positive>,
+    memory_gb: Option<Positive>,
+    watts: Option<Positive>,
+    usd_per_hour: Option<Amount>,
+    capital_usd: Option<Amount>,
+}
+
+impl file::Keys for DevicesFile {
+    fn outline() -> Self {
+        Self {
+            devices: vec![Listed::default()],
+            ..Self::default()
+        }
+    }
+}
+
+impl DevicesFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut read: Self = file::read(path)?;
+        for profile in read
+            .devices
+            .iter_mut()
+            .filter_map(|listed| listed.profile.as_mut())
+        {
+            *profile = path.with_file_name(&profile);
+        }
+        Ok(read)
+    }
+}
+
+impl Listed {
+    /// `None` for a profile.
+    fn spec(&self) -> Result<Option<Spec>> {
+        let figures = [
+            self.tflops,
+            self.gigabytes_per_second,
+            self.memory_gb,
+            self.watts,
+        ];
+        Ok(
+            match (
+                self.gpu,
+                &self.profile,
+                figures.map(|figure| figure.map(f64::from)),
+            ) {
+                (Some(Card(card)), None, [None, None, None, None]) => Some(card.into()),
+                (None, Some(_), [None, None, None, _]) => None,
+                (None, None, [Some(tflops), Some(bandwidth), Some(memory), Some(watts)]) => {
+                    Some(Spec {
+                        name: self.name.clone().context("it needs a name")?,
+                        ceilings: Ceilings {
+                            flops_per_second: tflops * 1e12,
+                            bytes_per_second: bandwidth * 1e9,
+                        },
+                        memory_bytes: memory * 1e9,
+                        watts,
+                        example_usd_per_hour: self
+                            .usd_per_hour
+                            .context("it needs usd_per_hour")?
+                            .into(),
+                        example_capital_usd: None,
+                    })
+                }
+                _ => bail!(
+                    "give it one of: gpu; profile; or all of tflops, gigabytes_per_second, memory_gb and watts"
+                ),
+            },
+        )
+    }
+
+    /// Its name, the device or why the model doesn't fit it, and its prices if it were owned.
+    pub fn resolve(
+        &self,
+        owning: &Owning,
+        (model, shape): (&str, ModelShape),
+    ) -> Result<(String, Result<Device, String>, Option<Prices>)> {
+        let spec = self.spec()?;
+        let (name, mut device) = match &spec {
+            Some(spec) => (
+                spec.name.clone(),
+                Device::roofline(spec, model, shape).map_err(|error| error.to_string()),
+            ),
+            None => {
+                let device = Device::read(&self.profile.clone().unwrap_or_default())?;
+                device.check_model(model, shape)?;
+                (device.handshake.device.name.clone(), Ok(device))
+            }
+        };
+        if let Ok(device) = &mut device {
+            self.usd_per_hour
+                .inspect(|&usd| device.set_price(usd.into()));
+            device.nameplate_watts = self.watts.map(Into::into).or(device.nameplate_watts);
+        }
+        let capital = self
+            .capital_usd
+            .map(f64::from)
+            .or(spec.and_then(|spec| spec.example_capital_usd));
+        let owned = capital.map(|capital_usd| {
+            let owned = Ownership {
+                capital_usd,
+                lifetime_years: or(owning.lifetime_years, 4.0),
+                cost_of_capital: or(owning.cost_of_capital, 0.08),
+                ops_usd_per_year: or(owning.ops_usd_per_year, 0.05 * capital_usd),
+                usd_per_kwh: or(owning.usd_per_kwh, 0.12),
+                pue: or(owning.pue, 1.3),
+                host_watts: or(owning.host_watts, 150.0),
+            };
+            let source = self
+                .capital_usd
+                .map_or(PriceSource::Example, |_| PriceSource::Configured);
+            Prices {
+                source,
+                ..Prices::owned(owned, [0.0; 2])
+            }
+        });
+        Ok((self.name.clone().unwrap_or(name), device, owned))
+    }
+
+    pub fn of_card(card: Card) -> Self {
+        Self {
+            gpu: Some(card),
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! `brim plan`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use brim_ledger::Ledgers;
+use brim_loadtest::{Arrivals, Extent, Group, Length, Source, Trace, Window, Workload};
+use brim_meter::Targets;
+use brim_planner::{Candidate, Device, Traffic};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::config::devices::{DevicesFile, Listed};
+use crate::config::{Card, Config, Milliseconds, Positive, Within};
+use crate::report::PeriodFlags;
+use crate::{hardware, measure, prices, settings};
+
+const EXAMPLES: &str = "Example:
+  brim plan --ledger brim.db
+  brim plan --trace azure.csv --model configs/shapes/llama-3.1-8b --today A100 --replicas 4 --html plan.html";
+
+/// Says how much growth today's hardware can absorb, and how many of which device the traffic needs.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Plan {
+    /// Take the traffic, the model and today's hardware from these; repeatable
+    #[arg(long, value_name = "FILE", num_args = 1.., required_unless_present = "trace", conflicts_with = "trace")]
+    ledger: Vec<PathBuf>,
+    #[command(flatten)]
+    period: PeriodFlags,
+    /// Take the traffic from an Azure CSV or a Mooncake JSON Lines file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["from", "to"])]
+    trace: Option<PathBuf>,
+    /// The part of the traffic to use, in seconds from its start
+    #[arg(long, value_name = "FROM:TO")]
+    window: Option<Window>,
+    /// Multiply every length by this
+    #[arg(long, default_value = "1", value_name = "FACTOR")]
+    length_scale: Positive,
+    /// Plan for this many times the traffic
+    #[arg(long, default_value = "1", value_name = "FACTOR")]
+    growth: Positive,
+    /// A Hugging Face name or a folder; only its config.json is read [default: the ledger's or the profile's]
+    #[arg(long, value_name = "NAME_OR_FOLDER")]
+    model: Option<String>,
+    /// A TOML file, for its targets and batching, and the cost of today's hardware
+    #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The target for the first token [default: the config's, or 2000]
+    #[arg(long, value_name = "MS")]
+    ttft_ms: Option<Milliseconds>,
+    /// The target for the mean time between tokens [default: the config's, or 100]
+    #[arg(long, value_name = "MS")]
+    tpot_ms: Option<Milliseconds>,
+    /// Candidates among L4, L40S, A100, H100-PCIe, H100, H200 and B200 [default: all, at example prices]
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    gpu: Vec<Card>,
+    /// Candidates with your prices, as in configs/devices.toml
+    #[arg(long, value_name = "FILE")]
+    devices: Option<PathBuf>,
+    /// Today's device, as GET /profile gave it
+    #[arg(long, value_name = "FILE", conflicts_with = "today")]
+    profile: Option<PathBuf>,
+    /// Today's device, as the name of a candidate
+    #[arg(long, value_name = "NAME")]
+    today: Option<String>,
+    /// How many of it there are [default: the ledgers' count, or 1]
+    #[arg(long, value_name = "COUNT")]
+    replicas: Option<Within<1, 1_000_000>>,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    /// Write a self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+impl Plan {
+    pub async fn run(self) -> Result<()> {
+        let config = Config::read_or_default(self.config.as_deref())?;
+        self.html
+            .iter()
+            .try_for_each(|path| measure::check_writable(path))?;
+        let usual = settings::targets(&config);
+        let targets = Targets {
+            ttft: self.ttft_ms.map_or(usual.ttft, Into::into),
+            tpot: self.tpot_ms.map_or(usual.tpot, Into::into),
+        };
+        let (trace, recorded) = self.read()?;
+        let traffic = self.traffic(trace, targets)?;
+        let replicas = self
+            .replicas
+            .map(usize::from)
+            .or(recorded.as_ref().map(|(_, replicas)| *replicas))
+            .unwrap_or(1);
+        let mut measured = self
+            .profile
+            .as_deref()
+            .map(Device::read)
+            .transpose()?
+            .or(recorded.map(|(device, _)| device));
+        let (model, shape) = match (self.model.as_ref(), &measured) {
+            (Some(model), _) => (model.clone(), hardware::shape(model).await?),
+            (None, Some(device)) => (device.model.clone(), device.handshake.shape),
+            (None, None) => bail!("name the model with --model"),
+        };
+        if let Some(error) = measured
+            .as_ref()
+            .and_then(|device| device.check_model(&model, shape).err())
+        {
+            if self.profile.is_some() {
+                return Err(error);
+            }
+            tracing::warn!("leaving out the ledger's device: {error}");
+            measured = None;
+        }
+
+        let candidate = |name, device: Result<Device, String>, owned| {
+            let is_gpu = device.as_ref().is_ok_and(Device::is_gpu);
+            Candidate {
+                name,
+                device,
+                owned,
+                in_use: None,
+                settings: brim_batcher::Settings {
+                    targets,
+                    ..settings::batching(&config, is_gpu)
+                },
+            }
+        };
+        let mut candidates = Vec::new();
+        if let Some(mut device) = measured {
+            device.prices = prices::over(&config, device.prices)?;
+            candidates.push(candidate(
+                device.handshake.device.name.clone(),
+                Ok(device),
+                None,
+            ));
+            candidates[0].in_use = self.today.is_none().then_some(replicas);
+        }
+        let file = self.candidates()?;
+        for (number, listed) in (1..).zip(&file.devices) {
+            let (name, device, owned) = listed
+                .resolve(&file.owning, (&model, shape))
+                .with_context(|| format!("[[devices]] number {number}"))?;
+            candidates.push(candidate(name, device, owned));
+        }
+        if let Some(today) = &self.today {
+            let names = candidates
+                .iter()
+                .map(|candidate| &*candidate.name)
+                .collect::<Vec<_>>()
+                .join(", ");
+            let named = candidates
+                .iter_mut()
+                .find(|candidate| candidate.name.eq_ignore_ascii_case(today.trim()));
+            named
+                .with_context(|| {
+                    format!("--today must be one of the candidates, {names}; not {today}")
+                })?
+                .in_use = Some(replicas);
+        }
+
+        let bar = ProgressBar::new(100).with_style(ProgressStyle::with_template(
+            "simulating {wide_bar} {pos}%, {elapsed}",
+        )?);
+        let plan = brim_planner::Plan::new(&model, traffic, candidates, |share| {
+            let percent = (100.0 * share) as u64;
+            if bar.is_hidden() && percent / 10 > bar.position() / 10 {
+                tracing::info!("simulated {percent}%");
+            }
+            bar.set_position(percent);
+        });
+        bar.finish_and_clear();
+        let printed = writeln!(
+            std::io::stdout(),
+            "{}",
+            if self.json {
+                format!("{:#}", plan.json())
+            } else {
+                plan.page().text()
+            }
+        );
+        if let Some(path) = &self.html {
+            std::fs::write(path, plan.page().html()?)
+                .with_context(|| format!("can't write {}", path.display()))?;
+        }
+        Ok(printed?)
+    }
+
+    /// The traffic, and from a ledger its device and how many there were.
+    fn read(&self) -> Result<(Trace, Option<(Device, usize)>)> {
+        if let Some(path) = &self.trace {
+            return Ok((Trace::read(path)?, None));
+        }
+        let (ledgers, period) = (Ledgers::open(&self.ledger)?, self.period.period()?);
+        let hardware = ledgers
+            .hardware(&period)?
+            .map(|(profile, replicas)| Device::measured(profile).map(|device| (device, replicas)));
+        Ok((
+            Traffic::trace_of(&ledgers.arrivals(&period)?)?,
+            hardware.transpose()?,
+        ))
+    }
+
+    fn traffic(&self, trace: Trace, targets: Targets) -> Result<Traffic> {
+        let trace = self
+            .window
+            .into_iter()
+            .try_fold(trace, Trace::window)?
+            .scale_lengths(self.length_scale.into());
+        let group = Group {
+            name: "all".into(),
+            share: 1.0,
+            prompt_tokens: Length::fixed(1),
+            output_tokens: Length::fixed(1),
+            prefix_tokens: 0,
+            prefixes: 1,
+            targets,
+            sends_targets: false,
+            service_tier: None,
+            api_key: None,
+        };
+        Traffic::of(Workload {
+            extent: Extent::Requests(trace.len()),
+            source: Source::Trace(trace.into(), group),
+            arrivals: Arrivals::Replay {
+                speed: self.growth.into(),
+            },
+            clients: None,
+            seed: 0,
+        })
+    }
+
+    fn candidates(&self) -> Result<DevicesFile> {
+        let mut file = self
+            .devices
+            .as_deref()
+            .map(DevicesFile::read)
+            .transpose()?
+            .unwrap_or_default();
+        file.devices
+            .extend(self.gpu.iter().copied().map(Listed::of_card));
+        if file.devices.is_empty() {
+            file.devices
+                .extend(brim_step::CARDS.map(|card| Listed::of_card(Card(card))));
+        }
+        Ok(file)
+    }
+}

@@ -1,0 +1,65 @@
+groups:
+  - name: brim
+    rules:
+      - alert: BrimDown
+        expr: up{job="brim"} == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: brim does not answer.
+
+      - alert: BrimLedgerFailing
+        expr: brim_ledger_failing == 1
+        labels: {severity: page}
+        annotations:
+          summary: The ledger can't be written. Free its disk before brim stops, or the receipts in memory are lost.
+
+      - alert: BrimMissingTargets
+        expr: |
+          sum by (instance, model) (rate(brim_requests_on_target_total[5m]))
+            / sum by (instance, model) (rate(brim_requests_total{outcome!~"invalid|cancelled|stalled"}[5m])) < 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Under 90% of requests meet their latency targets. See what limits the batch.
+
+      - alert: BrimFailingRequests
+        expr: sum by (instance, model) (increase(brim_requests_total{outcome="failed"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are failing. See the server's log.
+
+      - alert: BrimNearCapacity
+        expr: avg_over_time(brim_capacity_used_ratio[10m]) > 0.85
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Little headroom is left. Unless flex work is what fills it, add a replica.
+
+      - alert: BrimMostlyUnused
+        expr: avg_over_time(brim_capacity_used_ratio[6h]) < 0.1
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: Under a tenth of the device is used. Back-fill it with flex work, or run brim plan.
+
+      - alert: BrimKvPoolFull
+        expr: rate(brim_preemptions_total[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are preempted and computed again. Raise engine.kv_cache_mib.
+
+      - alert: BrimHostBound
+        expr: avg_over_time(brim_waterfall_ratio{part="host_bound"}[5m]) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The device waits for its host. Give brim cores that nothing else uses.
+
+      - alert: BrimConfigNotLoaded
+        expr: brim_config_reload_failed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The config file has a fault, so the old one is still in use. See the server's log.

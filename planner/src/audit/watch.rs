@@ -1,0 +1,293 @@
+//! Adds up another server's metrics from one reading to the next.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::dialect::{DIALECTS, Dialect, Parser, Quantity, Readings};
+
+/// Far above a page with many engines and histograms.
+const MAX_PAGE_BYTES: usize = 32 << 20;
+/// A server that is busy with a long prompt may answer slowly.
+const TIME_OUT: Duration = Duration::from_secs(10);
+/// With more of the pool in use, a request that waits is taken to wait for blocks.
+const FULL_POOL: f64 = 0.9;
+/// llama.cpp prints six significant digits.
+const EXACT_IN_LLAMA_CPP: f64 = 1e6;
+
+/// What was seen.
+#[derive(Clone, Debug, Default)]
+pub struct Counted {
+    pub server: &'static str,
+    pub seconds: f64,
+    /// In which a request was running.
+    pub busy_seconds: f64,
+    /// Summed over time.
+    pub running_seconds: f64,
+    pub waiting_seconds: f64,
+    /// The part of that while the KV pool was full.
+    pub waiting_for_kv_seconds: f64,
+    /// Those that were computed.
+    pub prompt_tokens: f64,
+    pub cached_tokens: f64,
+    pub output_tokens: f64,
+    pub requests: f64,
+    pub restarts: usize,
+    pub warnings: Vec<String>,
+}
+
+pub struct Watch {
+    url: reqwest::Url,
+    api_key: Option<String>,
+    client: reqwest::Client,
+    parser: Parser,
+    dialect: Option<&'static Dialect>,
+    last: Option<Reading>,
+    sums: HashMap<Quantity, f64>,
+    /// Readings between which an answer ended.
+    moves: f64,
+    counted: Counted,
+}
+
+struct Reading {
+    at: Duration,
+    values: Readings,
+    /// When the server started, in its own words.
+    started: Option<String>,
+}
+
+impl Reading {
+    fn series(&self, quantity: Quantity) -> impl Iterator<Item = f64> {
+        self.values
+            .get(&quantity)
+            .into_iter()
+            .flat_map(|series| series.values().copied())
+    }
+}
+
+impl Watch {
+    /// `url` is the server's, its API's or its metrics page's.
+    pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        let mut url = reqwest::Url::parse(&format!("{scheme}{}", url.trim()))
+            .with_context(|| format!("{url} is not a URL"))?;
+        let root = url
+            .path()
+            .trim_end_matches('/')
+            .trim_end_matches("/metrics")
+            .trim_end_matches("/v1");
+        url.set_path(&format!("{root}/metrics"));
+        Ok(Self {
+            url,
+            api_key,
+            client: reqwest::Client::builder().timeout(TIME_OUT).build()?,
+            parser: Parser::new()?,
+            dialect: None,
+            last: None,
+            sums: HashMap::new(),
+            moves: 0.0,
+            counted: Counted::default(),
+        })
+    }
+
+    pub fn is_on_this_machine(&self) -> bool {
+        let host = self
+            .url
+            .host_str()
+            .unwrap_or_default()
+            .trim_matches(['[', ']']);
+        host == "localhost"
+            || host
+                .parse::<std::net::IpAddr>()
+                .is_ok_and(|address| address.is_loopback())
+    }
+
+    /// Gives the page, and the server's start time if a header has it.
+    pub async fn fetch(&self) -> Result<(String, Option<String>)> {
+        let fetch = async {
+            let request = self
+                .api_key
+                .iter()
+                .fold(self.client.get(self.url.clone()), |request, key| {
+                    request.bearer_auth(key)
+                });
+            let mut response = request.send().await.map_err(reqwest::Error::without_url)?;
+            let advice = "llama.cpp needs --metrics, SGLang --enable-metrics, and a server with keys --api-key";
+            ensure!(
+                response.status().is_success(),
+                "it answered {}; {advice}",
+                response.status()
+            );
+            let started = response
+                .headers()
+                .get("process-start-time-unix")
+                .and_then(|time| Some(time.to_str().ok()?.into()));
+            let mut page = Vec::new();
+            while let Some(chunk) = response.chunk().await? {
+                page.extend(chunk);
+                ensure!(
+                    page.len() <= MAX_PAGE_BYTES,
+                    "the page is over the limit of {} MiB",
+                    MAX_PAGE_BYTES >> 20
+                );
+            }
+            Ok((String::from_utf8_lossy(&page).into(), started))
+        };
+        fetch.await.with_context(|| {
+            format!(
+                "can't read {}{}",
+                self.url.origin().ascii_serialization(),
+                self.url.path()
+            )
+        })
+    }
+
+    /// Takes a page that was read `at` some time from the start.
+    pub fn take(&mut self, at: Duration, (page, started): (String, Option<String>)) -> Result<()> {
+        let samples = self.parser.samples(&page);
+        let speaks = |dialect: &&Dialect| {
+            samples
+                .iter()
+                .any(|(name, ..)| dialect.own_name(name).is_some())
+        };
+        let dialect = self.dialect.or_else(|| DIALECTS.iter().find(speaks));
+        let dialect = *self.dialect.insert(dialect.context(
+            "the page has no metric of vLLM, SGLang or llama.cpp; for brim itself, run brim report",
+        )?);
+        let process_start = samples
+            .iter()
+            .find(|(name, ..)| *name == "process_start_time_seconds");
+        let started = started.or(process_start.map(|(.., time)| format!("{time:.0}")));
+        let mut now = Reading {
+            at,
+            values: self.parser.read(dialect, &samples),
+            started,
+        };
+        now.values
+            .keys()
+            .for_each(|&quantity| *self.sums.entry(quantity).or_default() += 0.0);
+        if let Some(before) = self.last.take() {
+            self.add(before, &mut now);
+        }
+        self.last = Some(now);
+        Ok(())
+    }
+
+    fn add(&mut self, mut before: Reading, now: &mut Reading) {
+        let seconds = (now.at - before.at).as_secs_f64();
+        let mean = |value: &dyn Fn(&Reading) -> f64| seconds * value(&before).midpoint(value(now));
+        let total = |quantity| move |reading: &Reading| reading.series(quantity).sum::<f64>();
+        let (busy, running) = (
+            mean(&|r| total(Quantity::Running)(r).min(1.0).ceil()),
+            mean(&total(Quantity::Running)),
+        );
+        let waiting = mean(&total(Quantity::Waiting));
+
+        let was = |quantity: &Quantity, labels: &String| {
+            before.values.get(quantity)?.get(labels).copied()
+        };
+        let counters = || {
+            now.values
+                .iter()
+                .filter(|(quantity, _)| quantity.is_counter())
+        };
+        let fell = counters().any(|(quantity, series)| {
+            series
+                .iter()
+                .any(|(labels, &value)| was(quantity, labels) > Some(value))
+        });
+        let is_new = before
+            .started
+            .as_ref()
+            .zip(now.started.as_ref())
+            .is_some_and(|(before, now)| before != now);
+        let mut was_preempted = false;
+        for (&quantity, series) in counters() {
+            let rise = |(labels, &value): (&String, &f64)| {
+                value
+                    - was(&quantity, labels)
+                        .filter(|&was| was <= value && !is_new)
+                        .unwrap_or(0.0)
+            };
+            let rise: f64 = series.iter().map(rise).sum();
+            *self.sums.entry(quantity).or_default() += rise;
+            self.moves += f64::from(quantity == Quantity::OutputTokens && rise > 0.0);
+            was_preempted |= quantity == Quantity::Preemptions && rise > 0.0;
+        }
+        let is_full = was_preempted || now.series(Quantity::KvUsage).any(|usage| usage > FULL_POOL);
+        let counted = &mut self.counted;
+        counted.restarts += usize::from(fell || is_new);
+        counted.seconds += seconds;
+        counted.busy_seconds += busy;
+        counted.running_seconds += running;
+        counted.waiting_seconds += waiting;
+        counted.waiting_for_kv_seconds += if is_full { waiting } else { 0.0 };
+
+        // A counter that one page lacks must not count from zero when it is back.
+        for (quantity, series) in before
+            .values
+            .drain()
+            .filter(|(quantity, _)| quantity.is_counter() && !fell && !is_new)
+        {
+            let kept = now.values.entry(quantity).or_default();
+            series
+                .into_iter()
+                .for_each(|(labels, value)| _ = kept.entry(labels).or_insert(value));
+        }
+    }
+
+    pub fn finish(self) -> Result<Counted> {
+        let (dialect, last) = self
+            .dialect
+            .zip(self.last)
+            .filter(|_| self.counted.seconds > 0.0)
+            .context("the server answered only once")?;
+        let mut counted = Counted {
+            server: dialect.server,
+            ..self.counted
+        };
+        for (quantity, names) in dialect
+            .names
+            .iter()
+            .filter(|(quantity, _)| !self.sums.contains_key(quantity))
+        {
+            let missing = format!("{} gave no {}:{}", dialect.server, dialect.prefix, names[0]);
+            let so = quantity.without_it().with_context(|| {
+                format!("{missing}, which an audit needs; it may appear after the first request")
+            })?;
+            counted.warnings.push(format!("{missing}, so {so}"));
+        }
+        let sum = |quantity| self.sums.get(&quantity).copied();
+        counted.cached_tokens = sum(Quantity::CachedTokens).unwrap_or(0.0);
+        counted.output_tokens = sum(Quantity::OutputTokens).unwrap_or(0.0);
+        counted.prompt_tokens = sum(Quantity::PromptTokens).unwrap_or(0.0);
+        if dialect.prompts_include_cached {
+            counted.prompt_tokens = (counted.prompt_tokens - counted.cached_tokens).max(0.0);
+        }
+        // Both are lower bounds.
+        let tokens = counted.prompt_tokens + counted.cached_tokens + counted.output_tokens;
+        let by_length = last
+            .series(Quantity::Longest)
+            .find_map(|longest| brim_meter::ratio(tokens, longest + 1.0).filter(|_| longest > 0.0));
+        counted.requests = sum(Quantity::Requests)
+            .unwrap_or(self.moves.max(by_length.unwrap_or(0.0)))
+            .max(f64::from(tokens > 0.0));
+
+        if counted.restarts > 0 {
+            counted.warnings.push("the server restarted; what it did between its last reading and that is not counted".into());
+        }
+        if dialect.prefix == "llamacpp"
+            && last
+                .values
+                .values()
+                .flat_map(HashMap::values)
+                .any(|&value| value >= EXACT_IN_LLAMA_CPP)
+        {
+            counted.warnings.push(
+                "llama.cpp rounds its counters to six digits, so the counts are not exact".into(),
+            );
+        }
+        Ok(counted)
+    }
+}

@@ -1,0 +1,188 @@
+//! A plan for people to read.
+
+use brim_display::{Bar, Bars, Page, Table, number, percent, usd};
+
+use super::sizing::Sizing;
+use super::{Candidate, Plan, mark};
+use crate::device::Device;
+
+const FOOTER: &str = "* An example price; give yours with --devices. All figures are simulated: from a measured profile, or \
+    from a roofline model of a device that was never run. Replicas carry the peak hour with one to spare. Power is \
+    modelled, for the devices alone. Owning is cheaper than renting if a device is needed for more than that share of all hours.";
+
+impl Plan {
+    pub fn page(&self) -> Page {
+        let (traffic, targets) = (&self.traffic, self.targets());
+        let bars = |title: &str, value: fn(&Sizing) -> f64, show: fn(f64) -> String| {
+            let bar = |(candidate, device, sizing): (&Candidate, &Device, &Sizing)| {
+                let label = format!(
+                    "{} × {} ({})",
+                    sizing.replicas,
+                    candidate.name,
+                    device.basis()
+                );
+                Bar::new(
+                    label,
+                    Some(value(sizing)),
+                    |value| {
+                        format!(
+                            "{}{}",
+                            show(value),
+                            if title.contains('$') {
+                                mark(device.prices.source)
+                            } else {
+                                ""
+                            }
+                        )
+                    },
+                    device.is_measured().into(),
+                )
+            };
+            Bars::new(title, 0.0, self.sized().map(bar))
+        };
+        let problems = self.options.iter().filter_map(|(candidate, sizing)| {
+            Some(format!("{}: {}", candidate.name, sizing.as_ref().err()?))
+        });
+        Page {
+            title: format!("A capacity plan for {}", self.model),
+            verdict: self.verdict(),
+            setting: vec![
+                format!(
+                    "{} requests over {} minutes from {}: {} a second, and {} in the peak hour; {:.0} tokens in and {:.0} out.",
+                    traffic.requests,
+                    number(traffic.seconds / 60.0),
+                    traffic.name,
+                    number(traffic.mean_rate),
+                    number(traffic.peak_rate),
+                    traffic.tokens[0],
+                    traffic.tokens[1]
+                ),
+                format!(
+                    "{}, with 90% of requests within a TTFT of {:?} and a TPOT of {:?}.",
+                    self.model, targets.ttft, targets.tpot
+                ),
+            ],
+            warnings: problems.collect(),
+            panels: vec![
+                bars("The fleet, $ an hour", |s| s.usd_per_hour, usd),
+                bars("Mean kW (modelled)", |s| s.mean_kw, number),
+            ],
+            tables: self.tables(),
+            footer: FOOTER.into(),
+            ..Page::default()
+        }
+    }
+
+    fn verdict(&self) -> String {
+        let today = match self.today() {
+            Some((candidate, replicas, growth)) => {
+                let fleet = format!("Today's {replicas} × {}", candidate.name);
+                match growth {
+                    1.0.. => format!(
+                        "{fleet} can absorb {:.0}% more traffic at the peak hour, with none to spare.",
+                        100.0 * (growth - 1.0)
+                    ),
+                    _ => format!(
+                        "{fleet} can carry only {} of the peak hour within the targets.",
+                        percent(growth)
+                    ),
+                }
+            }
+            None => {
+                "Today's hardware is not known; name it with --today, --profile or --ledger.".into()
+            }
+        };
+        match self.cheapest() {
+            Some((candidate, device, sizing)) => format!(
+                "{today} The cheapest fleet with a spare is {} × {}, at {} an hour ({}, {} price).",
+                sizing.replicas,
+                candidate.name,
+                usd(sizing.usd_per_hour),
+                device.basis(),
+                device.prices.source.name()
+            ),
+            None => format!("{today} No device here meets the targets."),
+        }
+    }
+
+    fn tables(&self) -> Vec<Table> {
+        let fleet = self.options.iter().map(|(candidate, sizing)| {
+            let device = candidate.device.as_ref().ok();
+            let mut row = vec![
+                candidate.name.clone(),
+                device.map_or("", Device::basis).into(),
+                if device.is_some() { "yes" } else { "no" }.into(),
+            ];
+            row.extend(sizing.iter().flat_map(|s| {
+                let kw = [Some(s.mean_kw), Some(s.peak_kw), s.nameplate_kw]
+                    .map(|kw| kw.map_or("not known".into(), number));
+                [number(s.goodput), s.replicas.to_string()]
+                    .into_iter()
+                    .chain(kw)
+            }));
+            row.resize(8, String::new());
+            row
+        });
+        let money = self.sized().map(|(candidate, device, s)| {
+            let priced = |value| format!("{}{}", usd(value), mark(device.prices.source));
+            let own = s.own_above_utilisation.zip(candidate.owned).map_or(
+                "not known".into(),
+                |(share, owned)| {
+                    let example = mark(owned.source).max(mark(device.prices.source));
+                    format!(
+                        "{}{example}",
+                        if share > 1.0 {
+                            "never".into()
+                        } else {
+                            percent(share)
+                        }
+                    )
+                },
+            );
+            let (now, best) = (
+                s.usd_per_million_tokens,
+                s.usd_per_million_tokens_at_goodput,
+            );
+            [
+                candidate.name.clone(),
+                priced(s.usd_per_hour),
+                priced(now.prompt),
+                priced(now.output),
+                priced(best.prompt),
+                priced(best.output),
+                own,
+            ]
+        });
+        vec![
+            Table::new(
+                "The fleet",
+                3,
+                &[
+                    "Device",
+                    "From a",
+                    "Fits",
+                    "Goodput each",
+                    "Replicas",
+                    "Mean kW",
+                    "Peak kW",
+                    "Nameplate kW",
+                ],
+            )
+            .with(fleet),
+            Table::new(
+                "Its cost, and that of a million tokens",
+                1,
+                &[
+                    "Device",
+                    "An hour",
+                    "Prompt",
+                    "Output",
+                    "Prompt if full",
+                    "Output if full",
+                    "Own above",
+                ],
+            )
+            .with(money),
+        ]
+    }
+}

@@ -1,0 +1,111 @@
+//! Recorded traffic, reduced to what sizes a fleet: its mean, its peak hour, and a sample of that hour.
+
+use anyhow::{Context, Result, ensure};
+use brim_ledger::Arrival;
+use brim_loadtest::{Source, Trace, Workload};
+
+const HOUR: f64 = 3600.0;
+/// A peak hour is replayed as this many evenly spaced stretches, which keep its bursts and its drift.
+const STRETCHES: usize = 10;
+const STRETCH_REQUESTS: usize = 500;
+/// Fewer say nothing about a rate.
+const FEWEST_REQUESTS: usize = 20;
+
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    pub(super) name: String,
+    pub(super) requests: usize,
+    pub(super) seconds: f64,
+    pub(super) mean_rate: f64,
+    pub(super) peak_rate: f64,
+    /// A request's mean prompt and output.
+    pub(super) tokens: [f64; 2],
+    pub(super) sample: Workload,
+}
+
+impl Traffic {
+    /// `workload` replays a whole trace, at the speed to plan for.
+    pub fn of(workload: Workload) -> Result<Self> {
+        let Source::Trace(trace, group) = &workload.source else {
+            anyhow::bail!("a plan needs a trace or a ledger");
+        };
+        ensure!(
+            trace.len() >= FEWEST_REQUESTS,
+            "{} has {} requests; a plan needs {FEWEST_REQUESTS}",
+            trace.name,
+            trace.len()
+        );
+        let mean_rate = workload.rate().with_context(|| {
+            format!(
+                "{} has no timestamps that differ, so it has no rate",
+                trace.name
+            )
+        })?;
+        let (totals, span) = (workload.totals()?, trace.span());
+        ensure!(
+            totals.prompt_tokens > 0,
+            "a plan needs counts of tokens, and {} has real prompts",
+            trace.name
+        );
+        let peak = trace.busiest(HOUR);
+        let peak_over_mean = if span > HOUR {
+            (peak.len() as f64 / HOUR) / (trace.len() as f64 / span)
+        } else {
+            1.0
+        };
+        // An hour with only a few requests in it is no sample.
+        let sample = if peak.len() < FEWEST_REQUESTS || peak.span() == 0.0 {
+            (**trace).clone()
+        } else {
+            peak
+        }
+        .sample(STRETCHES, STRETCH_REQUESTS);
+        Ok(Self {
+            name: trace.name.clone(),
+            requests: trace.len(),
+            seconds: span,
+            mean_rate,
+            peak_rate: mean_rate * peak_over_mean.max(1.0),
+            tokens: [totals.prompt_tokens, totals.output_tokens]
+                .map(|tokens| tokens as f64 / totals.requests as f64),
+            sample: Workload {
+                source: Source::Trace(sample.into(), group.clone()),
+                ..workload.clone()
+            },
+        })
+    }
+
+    /// A request that got no answer is taken to have wanted one of the mean length.
+    pub fn trace_of(arrivals: &[Arrival]) -> Result<Trace> {
+        let answers = || {
+            arrivals
+                .iter()
+                .map(|arrival| arrival.output_tokens as usize)
+                .filter(|&tokens| tokens > 0)
+        };
+        let usual = answers()
+            .sum::<usize>()
+            .checked_div(answers().count())
+            .context("the ledger has no answered request in that period")?;
+        let first = arrivals[0].at_ms;
+        let request = |a: &Arrival| {
+            let output = if a.output_tokens > 0 {
+                a.output_tokens as usize
+            } else {
+                usual
+            };
+            (
+                (a.at_ms - first) as f64 / 1e3,
+                brim_meter::Tokens {
+                    prompt: a.prompt_tokens as usize,
+                    cached: a.cached_tokens as usize,
+                    output,
+                },
+            )
+        };
+        Ok(Trace::of_counts(
+            "the ledger",
+            arrivals.iter().map(request).collect(),
+        ))
+    }
+}

@@ -1,0 +1,139 @@
+use std::time::Duration;
+
+use brim_batcher::Settings;
+use brim_meter::{Tokens, Work};
+use brim_planner::*;
+
+use crate::rig::*;
+
+/// One page for each second.
+fn watch(pages: impl IntoIterator<Item = String>) -> anyhow::Result<Counted> {
+    let mut watch = Watch::new("localhost:8000/v1", None)?;
+    for (second, page) in (0..).zip(pages) {
+        watch.take(Duration::from_secs(second), (page, None))?;
+    }
+    watch.finish()
+}
+
+/// After that many requests of 1,000 tokens in, 200 of them cached, and 100 out, on each of two engines.
+fn vllm(requests: u64, [running, waiting]: [u64; 2], kv_usage: f64) -> String {
+    let engine = |engine| {
+        let labels = format!(r#"engine="{engine}",model_name="a \"b\"}} 7""#);
+        format!(
+            "# HELP vllm:prompt_tokens_total Tokens.\r\nvllm:prompt_tokens_total{{{labels}}} {:e}\r\n\
+             vllm:prompt_tokens_created{{{labels}}} 1.7e+09\nvllm:prefix_cache_hits_total{{{labels}}} {}\n\
+             vllm:generation_tokens_total{{{labels}}} {}.0 1700000000000\n\
+             vllm:request_success_total{{finished_reason=\"stop\",{labels}}} {requests}\n\
+             vllm:num_requests_running{{{labels}}} {running}\nvllm:num_requests_waiting{{{labels}}} {waiting}\n\
+             vllm:kv_cache_usage_perc{{{labels}}} {kv_usage}\nvllm:num_preemptions_total{{{labels}}} 0\n",
+            1000.0 * requests as f64,
+            200 * requests,
+            100 * requests,
+        )
+    };
+    engine(0) + &engine(1)
+}
+
+#[test]
+fn a_vllm_servers_flops_follow_the_formula_and_its_fault_is_named() {
+    for (load, kv_usage, cause) in [
+        ([2, 0], 0.1, "traffic"),
+        ([2, 30], 0.1, "batch_limit"),
+        ([2, 30], 0.98, "kv_pool"),
+    ] {
+        let counted = watch((0..=10).map(|second| vllm(500 + 2 * second, load, kv_usage))).unwrap();
+        assert!(counted.warnings.is_empty(), "{:?}", counted.warnings);
+        let device = Device::roofline(&brim_step::CARDS[4].into(), "llama", LLAMA_8B).unwrap();
+        let json = Audit::new(counted, device, &Settings::default(), Some(3000.0), None)
+            .unwrap()
+            .json();
+        let (measured, estimates) = (&json["measured"], &json["estimates"]);
+        assert_eq!(
+            ["prompt_tokens", "cached_tokens", "completion_tokens"].map(|key| &measured[key]),
+            [40_000, 8000, 4000]
+        );
+        let formula = 40.0
+            * Work::of_request(Tokens {
+                prompt: 1000,
+                cached: 200,
+                output: 100,
+            })
+            .flops(&LLAMA_8B) as f64;
+        assert!((estimates["useful_flops"].as_f64().unwrap() / formula - 1.0).abs() < 1e-3);
+        assert!(estimates["mean_batch"] == 4.0 && json["energy_source"] == "measured");
+        assert_eq!(estimates["diagnosis"]["remedies"][0]["cause"], cause);
+    }
+}
+
+#[test]
+fn a_restart_or_a_page_that_lacks_a_counter_corrupts_no_total() {
+    let page = |requests| vllm(requests, [1, 0], 0.1);
+    let started = |time, requests| format!("process_start_time_seconds {time}\n{}", page(requests));
+    for (pages, restarts) in [
+        (vec![page(500), page(503), page(1), page(4)], 1),
+        (vec![started(10, 0), started(10, 3), started(20, 4)], 1),
+        (vec![page(500), page(503), String::new(), page(507)], 0),
+    ] {
+        let counted = watch(pages).unwrap();
+        assert_eq!(
+            (counted.output_tokens, counted.restarts),
+            (1400.0, restarts)
+        );
+    }
+}
+
+#[test]
+fn the_ranks_of_one_sglang_engine_count_once() {
+    let page = |requests: u64| {
+        let ranks = [(0, 0), (0, 1), (1, 2), (1, 3)].map(|(dp, tp)| {
+            format!("sglang_num_running_reqs{{dp_rank=\"{dp}\",tp_rank=\"{tp}\"}} 3\n")
+        });
+        let cached = if requests > 1 {
+            "sglang_cached_tokens_total 16\n"
+        } else {
+            ""
+        };
+        format!(
+            "{}sglang_prompt_tokens_total {}\nsglang_generation_tokens_total {requests}\n{cached}",
+            ranks.concat(),
+            50 * requests
+        )
+    };
+    let counted = watch([1, 3].map(page)).unwrap();
+    assert_eq!(
+        [
+            counted.running_seconds,
+            counted.prompt_tokens,
+            counted.cached_tokens
+        ],
+        [6.0, 84.0, 16.0]
+    );
+    assert!(counted.warnings[0].starts_with("SGLang gave no sglang:num_queue_reqs, so"));
+}
+
+#[test]
+fn llama_cpp_has_no_count_of_requests_so_its_longest_stands_in() {
+    let page = |requests: u64| {
+        let tokens = format!(
+            "llamacpp:prompt_tokens_total {}\nllamacpp:tokens_predicted_total {}\n",
+            90 * requests,
+            10 * requests
+        );
+        format!("{tokens}llamacpp:requests_processing 1\nllamacpp:n_tokens_max 99\n")
+    };
+    assert_eq!(watch([0, 30].map(page)).unwrap().requests, 30.0);
+    for (page, words) in [
+        (
+            "llamacpp:requests_processing 0",
+            "gave no llamacpp:prompt_tokens_total",
+        ),
+        ("<html>", "no metric of vLLM"),
+    ] {
+        assert!(
+            watch([page, page].map(String::from))
+                .unwrap_err()
+                .to_string()
+                .contains(words)
+        );
+    }
+}

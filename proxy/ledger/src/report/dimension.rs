@@ -1,0 +1,127 @@
+//! What a report can be grouped by.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anyhow::Result;
+
+use crate::period::Period;
+use crate::reader::Run;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dimension {
+    Tenant,
+    Class,
+    User,
+    /// One tag's value, or all of a request's tags together.
+    Tag(Option<String>),
+    Model,
+    Replica,
+    Day,
+    Hour,
+}
+
+const NAMED: [(&str, Dimension); 8] = [
+    ("tenant", Dimension::Tenant),
+    ("model", Dimension::Model),
+    ("class", Dimension::Class),
+    ("user", Dimension::User),
+    ("tag", Dimension::Tag(None)),
+    ("replica", Dimension::Replica),
+    ("day", Dimension::Day),
+    ("hour", Dimension::Hour),
+];
+
+impl FromStr for Dimension {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, key) = text
+            .trim()
+            .split_once(':')
+            .map_or((text.trim(), None), |(name, key)| (name, Some(key)));
+        let singular = name.to_lowercase().replace("classes", "class");
+        let named = NAMED
+            .into_iter()
+            .find(|(known, _)| singular == *known || singular == format!("{known}s"));
+        match (named, key) {
+            (Some((_, Self::Tag(_))), key) => Ok(Self::Tag(key.map(Into::into))),
+            (Some((_, dimension)), None) => Ok(dimension),
+            _ => Err(format!(
+                "must be among {} and tag:KEY, not {text}",
+                NAMED.map(|(name, _)| name).join(", ")
+            )),
+        }
+    }
+}
+
+impl Dimension {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Tag(Some(key)) => format!("tag:{key}"),
+            _ => NAMED
+                .iter()
+                .filter(|(_, dimension)| dimension == self)
+                .map(|(name, _)| *name)
+                .collect(),
+        }
+    }
+
+    pub(crate) fn is_detail(&self) -> bool {
+        matches!(self, Self::User | Self::Tag(_))
+    }
+
+    /// `labels` are the tenant, class, user and tags, and empty for time that no request used.
+    pub(crate) fn value<'a>(
+        &self,
+        run: &'a Run,
+        labels: [&'a str; 4],
+        slot: &'a Slot,
+    ) -> Result<Cow<'a, str>> {
+        let [tenant, class, user, tags] = labels;
+        Ok(Cow::Borrowed(match self {
+            Self::Tenant => tenant,
+            Self::Class => class,
+            Self::User => user,
+            Self::Tag(Some(key)) if !tags.is_empty() => {
+                let mut tags: BTreeMap<Cow<str>, Cow<str>> = serde_json::from_str(tags)?;
+                return Ok(tags.remove(key.as_str()).unwrap_or_default());
+            }
+            Self::Tag(_) => tags,
+            Self::Model => &run.model,
+            Self::Replica => &run.replica,
+            Self::Day => &slot.day,
+            Self::Hour => &slot.hour,
+        }))
+    }
+}
+
+/// The day or hour that a line covers; all time, if the report is by neither.
+#[derive(Clone, Debug, Default)]
+pub struct Slot {
+    pub minutes: std::ops::Range<i64>,
+    day: String,
+    /// With its offset, since one hour comes twice when clocks go back.
+    hour: String,
+}
+
+impl Slot {
+    pub fn around(minute: i64, by: &[Dimension], period: &Period) -> Result<Self> {
+        let time = period.zoned(minute)?;
+        let minute_of = |time: jiff::Zoned| time.timestamp().as_second() / 60;
+        let hour = minute - i64::from(time.minute());
+        let minutes = if by.contains(&Dimension::Hour) {
+            hour..hour + 60
+        } else if by.contains(&Dimension::Day) {
+            minute_of(time.start_of_day()?)..minute_of(time.tomorrow()?.start_of_day()?)
+        } else {
+            period.minutes()
+        };
+        Ok(Self {
+            minutes,
+            day: time.date().to_string(),
+            hour: time.strftime("%Y-%m-%dT%H:00%:z").to_string(),
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! Sums the ledgers into a report's groups, in memory that grows only with the groups.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use brim_meter::{PriceSource, Totals};
+
+use super::dimension::{Dimension, Slot};
+use super::{Kind, Line, Question};
+use crate::entry::Sums;
+use crate::reader::{Ledgers, Run};
+use crate::schema::{Level, MS_A_MINUTE};
+
+/// What a spreadsheet holds.
+const MOST_LINES: usize = 1 << 20;
+
+pub struct Gathered<'a> {
+    question: &'a Question,
+    /// The question's, then the model, by which overheads are spread.
+    by: Vec<Dimension>,
+    slot: Slot,
+    /// From a line's kind and values, each followed by a NUL, to its place.
+    places: HashMap<Box<str>, usize>,
+    key: String,
+    words: HashSet<Arc<str>>,
+    pub lines: Vec<Line>,
+    pub totals: Totals,
+    pub has_example_price: bool,
+    /// From the first record in the period to the last.
+    pub covered_ms: Option<Range<i64>>,
+}
+
+pub fn gather<'a>(ledgers: &Ledgers, question: &'a Question) -> Result<Gathered<'a>> {
+    let (by, period) = (&question.by, &question.period);
+    let mut gathered = Gathered {
+        question,
+        by: by
+            .iter()
+            .cloned()
+            .chain(question.spread.then_some(Dimension::Model))
+            .collect(),
+        slot: Slot::default(),
+        places: HashMap::new(),
+        key: String::new(),
+        words: HashSet::new(),
+        lines: Vec::new(),
+        totals: Totals::default(),
+        has_example_price: false,
+        covered_ms: None,
+    };
+    let days_fit = !by.contains(&Dimension::Hour)
+        && (!by.contains(&Dimension::Day) || period.zone == jiff::tz::TimeZone::UTC);
+    let levels: &[Level] = match (by.iter().any(Dimension::is_detail), days_fit) {
+        (false, _) => &[Level::Quarter],
+        (true, false) => &[Level::DetailedQuarter],
+        (true, true) => &[Level::DetailedDay, Level::DetailedQuarter],
+    };
+    ledgers.requests(period.minutes(), levels, &mut |summed| {
+        let sums = summed
+            .sums
+            .at(question.prices, question.rates, summed.labels[1]);
+        gathered.add(
+            Kind::Requests,
+            summed.run,
+            summed.minute,
+            summed.labels,
+            sums,
+        )?;
+        gathered.add_time(
+            Kind::InFlight,
+            summed.run,
+            summed.minute,
+            [-sums.device_seconds, -sums.joules, -sums.cost],
+        )
+    })?;
+    ledgers.intervals(period.minutes(), |run, minute, totals| {
+        let t = question.prices.map_or(totals, |prices| totals.at(&prices));
+        gathered.totals += t;
+        gathered.has_example_price |= t.price_source() == PriceSource::Example;
+        gathered.add_time(
+            Kind::InFlight,
+            run,
+            minute,
+            [t.busy_seconds, t.busy_joules, t.busy_usd],
+        )?;
+        gathered.add_time(
+            Kind::Stalled,
+            run,
+            minute,
+            [t.stalled_seconds, t.stalled_joules, t.stalled_usd],
+        )?;
+        gathered.add_time(
+            Kind::Idle,
+            run,
+            minute,
+            [t.idle_seconds, t.idle_joules, t.idle_usd],
+        )?;
+        gathered.add_time(
+            Kind::EnergyCorrection,
+            run,
+            minute,
+            [0.0, t.correction_joules, t.correction_usd],
+        )
+    })?;
+    gathered.add_gaps(ledgers)?;
+    (gathered.places, gathered.words) = Default::default();
+    Ok(gathered)
+}
+
+impl Gathered<'_> {
+    /// A replica is paid for from its first record. Past its last, it is paid for only up to the end
+    /// of a period that it has records in.
+    fn add_gaps(&mut self, ledgers: &Ledgers) -> Result<()> {
+        let period = &self.question.period;
+        let mut replicas: BTreeMap<&str, Vec<&Run>> = BTreeMap::new();
+        ledgers
+            .runs()
+            .for_each(|run| replicas.entry(&run.replica).or_default().push(run));
+        for runs in replicas.values_mut() {
+            runs.sort_by_key(|run| run.ms.start);
+            let mut last = runs[0];
+            for &run in runs.iter() {
+                self.add_gap(last, last.ms.end..run.ms.start)?;
+                self.cover(&run.ms);
+                last = std::cmp::max_by_key(last, run, |run| run.ms.end);
+            }
+            if period.to.is_some() && last.ms.end >= period.ms().start {
+                self.add_gap(last, last.ms.end..self.question.now_ms)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// No energy is known for it, so it costs only the price of its hours.
+    fn add_gap(&mut self, before: &Run, gap: Range<i64>) -> Result<()> {
+        let prices = self.question.prices.unwrap_or(before.prices);
+        let Range { mut start, end } = self.cover(&gap);
+        while start < end {
+            let minute = start.div_euclid(MS_A_MINUTE);
+            self.move_to(minute)?;
+            let stop = end.min(self.slot.minutes.end * MS_A_MINUTE);
+            let seconds = (stop - start) as f64 / 1e3;
+            self.add_time(
+                Kind::Unobserved,
+                before,
+                minute,
+                [seconds, 0.0, seconds * prices.usd_per_hour / 3600.0],
+            )?;
+            self.has_example_price |= prices.source == PriceSource::Example;
+            start = stop;
+        }
+        Ok(())
+    }
+
+    /// Gives the part that lies in the period.
+    fn cover(&mut self, ms: &Range<i64>) -> Range<i64> {
+        let within = self.question.period.ms();
+        let ms = ms.start.max(within.start)..ms.end.min(within.end);
+        if !ms.is_empty() {
+            let covered = self.covered_ms.get_or_insert(ms.clone());
+            *covered = covered.start.min(ms.start)..covered.end.max(ms.end);
+        }
+        ms
+    }
+
+    fn add_time(
+        &mut self,
+        kind: Kind,
+        run: &Run,
+        minute: i64,
+        [device_seconds, joules, cost]: [f64; 3],
+    ) -> Result<()> {
+        self.add(
+            kind,
+            run,
+            minute,
+            [""; 4],
+            Sums {
+                device_seconds,
+                joules,
+                cost,
+                ..Sums::default()
+            },
+        )
+    }
+
+    fn add(
+        &mut self,
+        kind: Kind,
+        run: &Run,
+        minute: i64,
+        labels: [&str; 4],
+        sums: Sums,
+    ) -> Result<()> {
+        self.move_to(minute)?;
+        self.key.clear();
+        self.key.push_str(kind.name());
+        for dimension in &self.by {
+            self.key.push('\0');
+            self.key
+                .extend(dimension.value(run, labels, &self.slot)?.split('\0'));
+        }
+        if let Some(&place) = self.places.get(&*self.key) {
+            self.lines[place].sums += sums;
+            return Ok(());
+        }
+        ensure!(
+            self.lines.len() < MOST_LINES,
+            "the report is over the limit of {MOST_LINES} lines; group by less, or shorten the period"
+        );
+        let share = |word: &str| {
+            self.words.get(word).cloned().unwrap_or_else(|| {
+                let word = Arc::<str>::from(word);
+                self.words.insert(word.clone());
+                word
+            })
+        };
+        let values = self.key.split('\0').skip(1).map(share).collect();
+        self.places
+            .insert(self.key.as_str().into(), self.lines.len());
+        self.lines.push(Line {
+            kind,
+            minutes: self.slot.minutes.clone(),
+            values,
+            sums,
+            overhead: 0.0,
+        });
+        Ok(())
+    }
+
+    fn move_to(&mut self, minute: i64) -> Result<()> {
+        if !self.slot.minutes.contains(&minute) {
+            self.slot = Slot::around(minute, &self.by, &self.question.period)?;
+        }
+        Ok(())
+    }
+}

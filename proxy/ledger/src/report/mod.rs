@@ -1,0 +1,232 @@
+//! Who spent what in a period. A report's lines sum to what the hardware cost.
+
+mod data;
+mod dimension;
+mod focus;
+mod gather;
+mod page;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use brim_meter::{PriceSource, Prices, Rates, Totals, ratio};
+
+use crate::entry::Sums;
+use crate::period::Period;
+use crate::reader::Ledgers;
+use crate::schema::MS_A_MINUTE;
+pub use dimension::Dimension;
+pub use page::{costs_table, verdict, waterfall_tables};
+
+/// Less time than this is what rounding leaves.
+const NEGLIGIBLE_SECONDS: f64 = 1e-6;
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub by: Vec<Dimension>,
+    pub period: Period,
+    /// Whether what no request used is shared among the requests, by their cost.
+    pub spread: bool,
+    pub invoice_usd: Option<f64>,
+    /// To use in place of those that were in force.
+    pub prices: Option<Prices>,
+    pub rates: Option<Rates>,
+    pub now_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Requests,
+    /// Busy time less the requests that ended: a request is booked whole, when it ends.
+    InFlight,
+    Stalled,
+    Idle,
+    EnergyCorrection,
+    Unobserved,
+    InvoiceDifference,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        [
+            "requests",
+            "in_flight",
+            "stalled",
+            "idle",
+            "energy_correction",
+            "unobserved",
+            "invoice_difference",
+        ][self as usize]
+    }
+}
+
+struct Line {
+    kind: Kind,
+    minutes: Range<i64>,
+    /// One for each dimension. Empty where it has none.
+    values: Box<[Arc<str>]>,
+    sums: Sums,
+    /// Its share of what was spread.
+    overhead: f64,
+}
+
+impl Line {
+    fn usd(&self) -> f64 {
+        self.sums.cost + self.overhead
+    }
+}
+
+pub struct Report {
+    question: Question,
+    lines: Vec<Line>,
+    /// Unobserved time and the invoice's difference count as idle.
+    totals: Totals,
+    /// Of the requests alone.
+    requests: Sums,
+    price_source: PriceSource,
+    energy_source: &'static str,
+    minutes: Range<i64>,
+}
+
+impl Report {
+    pub fn new(ledgers: &Ledgers, question: Question) -> Result<Self> {
+        let gather::Gathered {
+            mut lines,
+            mut totals,
+            has_example_price,
+            covered_ms,
+            ..
+        } = gather::gather(ledgers, &question)?;
+        let covered = covered_ms.context("the ledgers have no record in that period")?;
+        let minutes = question
+            .period
+            .from
+            .unwrap_or(covered.start.div_euclid(MS_A_MINUTE))
+            ..question
+                .period
+                .to
+                .unwrap_or(covered.end.div_euclid(MS_A_MINUTE) + 1);
+        lines.retain(|Line { kind, sums, .. }| match kind {
+            Kind::Requests => true,
+            Kind::EnergyCorrection => sums.joules != 0.0,
+            _ => sums.device_seconds.abs() > NEGLIGIBLE_SECONDS,
+        });
+        let (energy_source, mut requests) = (totals.energy_source().name(), Sums::default());
+        for line in &mut lines {
+            line.minutes = line.minutes.start.max(minutes.start)..line.minutes.end.min(minutes.end);
+            match line.kind {
+                Kind::Requests => requests += line.sums,
+                Kind::Unobserved => {
+                    totals.idle_seconds += line.sums.device_seconds;
+                    totals.idle_usd += line.sums.cost;
+                }
+                _ => {}
+            }
+        }
+        if let Some(invoice) = question.invoice_usd {
+            let cost = invoice - lines.iter().map(Line::usd).sum::<f64>();
+            // A smaller invoice means that every hour was cheaper than the config said.
+            let factor = ratio(invoice, totals.usd()).unwrap_or(1.0).min(1.0);
+            for usd in [
+                &mut totals.busy_usd,
+                &mut totals.stalled_usd,
+                &mut totals.idle_usd,
+                &mut totals.correction_usd,
+            ] {
+                *usd *= factor;
+            }
+            totals.idle_usd += invoice - totals.usd();
+            lines.push(Line {
+                kind: Kind::InvoiceDifference,
+                minutes: minutes.clone(),
+                values: vec![Arc::default(); question.by.len() + usize::from(question.spread)]
+                    .into(),
+                sums: Sums {
+                    cost,
+                    ..Sums::default()
+                },
+                overhead: 0.0,
+            });
+        }
+        if question.spread {
+            spread(&mut lines);
+        }
+        lines.sort_unstable_by(|a, b| {
+            (a.minutes.start, a.kind, &a.values).cmp(&(b.minutes.start, b.kind, &b.values))
+        });
+        // Spreading kept models apart.
+        lines.dedup_by(|line, kept| {
+            let is_same = (line.kind, &line.values) == (kept.kind, &kept.values);
+            if is_same {
+                kept.sums += line.sums;
+                kept.overhead += line.overhead;
+            }
+            is_same
+        });
+        let price_source = if has_example_price {
+            PriceSource::Example
+        } else {
+            PriceSource::Configured
+        };
+        Ok(Self {
+            question,
+            lines,
+            totals,
+            requests,
+            price_source,
+            energy_source,
+            minutes,
+        })
+    }
+
+    /// For a million prompt and output tokens, with cached ones free and every class alike.
+    fn break_even_rates(&self) -> Option<[f64; 2]> {
+        let (
+            Self {
+                totals, requests, ..
+            },
+            million,
+        ) = (self, 1e6 * self.totals.usd());
+        let for_prompts = ratio(
+            totals.prompt_seconds,
+            totals.prompt_seconds + totals.output_seconds,
+        )?;
+        Some([
+            ratio(
+                million * for_prompts,
+                requests.prompt_tokens - requests.cached_tokens,
+            )?,
+            ratio(million * (1.0 - for_prompts), requests.completion_tokens)?,
+        ])
+    }
+
+    fn has_charges(&self) -> bool {
+        self.requests.charge > 0.0
+    }
+}
+
+/// A model's overheads go to its own requests over the whole period, so that a tenant's total is the
+/// same however the report is grouped. Those of a model with no requests go to all.
+fn spread(lines: &mut Vec<Line>) {
+    let model = |line: &Line| line.values.last().cloned().unwrap_or_default();
+    let mut models: HashMap<Arc<str>, [f64; 2]> = HashMap::new();
+    for line in lines.iter() {
+        models.entry(model(line)).or_default()[usize::from(line.kind != Kind::Requests)] +=
+            line.sums.cost;
+    }
+    let used: f64 = models.values().map(|[used, _]| used).sum();
+    let unclaimed = models
+        .values()
+        .filter(|[used, _]| *used == 0.0)
+        .map(|[_, overhead]| overhead)
+        .sum();
+    lines.retain_mut(|line| {
+        let [own, overhead] = models[&model(line)];
+        line.overhead = line.sums.cost
+            * (ratio(overhead, own).unwrap_or(0.0) + ratio(unclaimed, used).unwrap_or(0.0));
+        line.values = line.values[..line.values.len() - 1].into();
+        line.kind == Kind::Requests || used == 0.0
+    });
+}

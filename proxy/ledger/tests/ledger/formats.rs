@@ -1,0 +1,174 @@
+use std::collections::HashMap;
+
+use brim_ledger::*;
+use tempfile::tempdir;
+
+use crate::reports::three_hours;
+use crate::rig::*;
+
+fn rows(csv: &[u8]) -> Vec<HashMap<String, String>> {
+    csv::Reader::from_reader(csv)
+        .deserialize()
+        .map(Result::unwrap)
+        .collect()
+}
+
+#[test]
+fn a_ledger_of_the_first_format_opens_whole() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    rusqlite::Connection::open(&path)
+        .unwrap()
+        .execute_batch(include_str!("../fixtures/ledger-1.sql"))
+        .unwrap();
+    let expected: serde_json::Value =
+        serde_json::from_str(include_str!("../fixtures/ledger-1.json")).unwrap();
+    let report = json(&[&path], question("tenant,class,user,tag"));
+    for (field, amount) in expected.as_object().unwrap() {
+        assert_near(sum(&report, &["requests"], field), amount.as_f64().unwrap());
+    }
+    let (ledgers, period) = (
+        Ledgers::open(std::slice::from_ref(&path)).unwrap(),
+        question("day").period,
+    );
+    assert_eq!(
+        ledgers.arrivals(&period).unwrap().len(),
+        expected["requests"]
+    );
+    assert!(ledgers.hardware(&period).unwrap().is_some());
+    drop(ledgers);
+    three_hours(&path);
+}
+
+#[test]
+fn a_file_that_is_no_ledger_of_ours_is_named_and_left_alone() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    let database = |sql: &str| {
+        rusqlite::Connection::open(&path)
+            .unwrap()
+            .execute_batch(sql)
+            .unwrap()
+    };
+    let cases: [(&dyn Fn(), &str); 3] = [
+        (
+            &|| std::fs::write(&path, "tenant,cost\n".repeat(50)).unwrap(),
+            "not a database",
+        ),
+        (
+            &|| database("CREATE TABLE notes (text)"),
+            "another program's",
+        ),
+        (
+            &|| database("PRAGMA application_id = 0x6272696d; PRAGMA user_version = 99"),
+            "format 99, from a later brim",
+        ),
+    ];
+    for (make, words) in cases {
+        make();
+        let before = std::fs::read(&path).unwrap();
+        let errors = [
+            Ledgers::open(std::slice::from_ref(&path)).err(),
+            Writer::begin(&path, "", 0, (&PRICES, &profile(""))).err(),
+        ];
+        assert!(
+            errors
+                .iter()
+                .all(|error| format!("{:#}", error.as_ref().unwrap()).contains(words)),
+            "{errors:?}"
+        );
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+        std::fs::remove_file(&path).unwrap();
+    }
+    assert!(Ledgers::open(std::slice::from_ref(&path)).is_err() && !path.exists());
+}
+
+#[test]
+fn names_stay_text_in_a_spreadsheet() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    three_hours(&path);
+    let (report, mut csv) = (report(&[&path], question("tenant,user")), Vec::new());
+    report.write_csv(&mut csv).unwrap();
+    assert_eq!(
+        ["tenant", "user", "cost"].map(|column| rows(&csv)[0][column].clone()),
+        ["'=1+1", "<b>", "0.3"]
+    );
+    assert!(report.text().unwrap().contains(" =1+1 "));
+}
+
+#[test]
+fn focus_has_the_columns_and_types_that_version_1_2_requires() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    three_hours(&path);
+    let period = Period::new(None, None, "America/New_York").unwrap();
+    let mut csv = Vec::new();
+    report(
+        &[&path],
+        Question {
+            period,
+            invoice_usd: Some(100.0),
+            ..question("tenant,tag,day")
+        },
+    )
+    .write_focus(&mut csv)
+    .unwrap();
+    let rows = rows(&csv);
+    for row in &rows {
+        for column in ["BilledCost", "EffectiveCost", "ListCost", "ContractedCost"] {
+            assert!(row[column].parse::<f64>().is_ok() && !row[column].contains(['e', '+']));
+        }
+        for column in [
+            "BillingAccountId",
+            "BillingAccountName",
+            "InvoiceIssuerName",
+            "ProviderName",
+            "PublisherName",
+            "ServiceName",
+            "ChargeDescription",
+        ] {
+            assert!(!row[column].is_empty());
+        }
+        let times = [
+            "BillingPeriodStart",
+            "ChargePeriodStart",
+            "ChargePeriodEnd",
+            "BillingPeriodEnd",
+        ]
+        .map(|column| &row[column]);
+        assert!(times.is_sorted() && times[1] < times[2]);
+        assert!(times.iter().all(|time| time.len() == 20
+            && jiff::civil::DateTime::strptime("%Y-%m-%dT%H:%M:%SZ", time).is_ok()));
+        assert_eq!(
+            [times[0], times[3]],
+            ["2026-11-01T04:00:00Z", "2026-12-01T05:00:00Z"]
+        );
+        assert_eq!(
+            ["BillingCurrency", "ServiceCategory", "ChargeClass"].map(|column| &*row[column]),
+            ["USD", "AI and Machine Learning", ""]
+        );
+        let is_usage = row["ChargeCategory"] == "Usage";
+        assert!(is_usage || row["ChargeCategory"] == "Adjustment");
+        for (quantity, unit) in [
+            ("PricingQuantity", "PricingUnit"),
+            ("ConsumedQuantity", "ConsumedUnit"),
+        ] {
+            assert_eq!(
+                [row[quantity].parse::<f64>().is_ok(), !row[unit].is_empty()],
+                [is_usage; 2]
+            );
+        }
+    }
+    assert_near(
+        rows.iter()
+            .map(|row| row["BilledCost"].parse::<f64>().unwrap())
+            .sum(),
+        100.0,
+    );
+    assert_eq!(rows[0]["SubAccountName"], "'=1+1");
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&rows[1]["Tags"]).unwrap()["app"],
+        "a;b"
+    );
+}

@@ -1,0 +1,97 @@
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use brim_ledger::*;
+use tempfile::tempdir;
+
+use crate::rig::*;
+
+fn start(path: &Path) -> Recorder {
+    let options = Options {
+        path: path.into(),
+        replica: "one".into(),
+        keep: Duration::from_secs(3600),
+    };
+    Recorder::start(options, PRICES, profile("small")).unwrap()
+}
+
+fn is_committed(recorder: &Recorder, entry: Entry) -> bool {
+    let (committed, commit) = mpsc::channel();
+    recorder.request(entry, move || committed.send(()).unwrap());
+    commit.recv().is_ok()
+}
+
+fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+#[test]
+fn a_row_comes_back_as_it_went_in_until_it_is_rolled_up() {
+    let folder = tempdir().unwrap();
+    let recorder = start(&folder.path().join("a.db"));
+    let [old, mut new] = [now() - 7_200_000, now()]
+        .map(|at| entry(at, ["a'); --", "flex", "ann\0é", r#"{"a":"b"}"#], 0.5));
+    new.bill.receipt.useful_flops = (1 << 60) + 1;
+    assert!(is_committed(&recorder, old.clone()) && is_committed(&recorder, new.clone()));
+    new.bill.receipt.recorded = true;
+    assert_eq!(
+        recorder.find(new.id).unwrap(),
+        Some((new, "small".into(), "one".into()))
+    );
+    assert_eq!(recorder.find(old.id).unwrap(), None);
+}
+
+#[test]
+fn while_it_cannot_write_it_keeps_every_tenants_total_and_only_so_many_rows() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    let (recorder, other) = (start(&path), rusqlite::Connection::open(&path).unwrap());
+    other
+        .execute_batch(
+            "CREATE TRIGGER full BEFORE UPDATE ON runs BEGIN SELECT RAISE(FAIL, 'full'); END",
+        )
+        .unwrap();
+    let first = entry(now(), ["a", "default", "", ""], 1.0);
+    assert!(!is_committed(&recorder, first.clone()) && recorder.is_failing());
+    assert!(
+        !recorder
+            .find(first.id)
+            .unwrap()
+            .unwrap()
+            .0
+            .bill
+            .receipt
+            .recorded
+    );
+    for index in 1..50_000 {
+        let labels = Labels {
+            tenant: ["a", "b"][index % 2].into(),
+            user: index.to_string().into(),
+            ..first.labels.clone()
+        };
+        assert!(!is_committed(
+            &recorder,
+            Entry {
+                id: uuid::Uuid::new_v4(),
+                labels,
+                ..first.clone()
+            }
+        ));
+    }
+    assert_eq!(recorder.unwritten_requests(), 50_000.0);
+
+    other.busy_timeout(Duration::from_secs(60)).unwrap();
+    other.execute_batch("DROP TRIGGER full").unwrap();
+    while recorder.unwritten_requests() > 0.0 {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    assert!(!recorder.is_failing());
+    let rows: usize = other
+        .query_row("SELECT count(*) FROM requests", [], |row| row.get(0))
+        .unwrap();
+    assert!((10_000..=20_000).contains(&rows), "{rows}");
+    let report = json(&[&path], question("tenant,user"));
+    assert_near(sum(&report, &["a"], "cost"), 250.0);
+    assert_near(sum(&report, &["b"], "cost"), 250.0);
+}

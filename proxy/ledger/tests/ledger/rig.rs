@@ -1,0 +1,174 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use brim_ledger::*;
+use brim_meter::*;
+use serde_json::Value;
+
+/// A cent a second.
+pub const PRICES: Prices = Prices::rented(36.0, PriceSource::Configured, [5.0, 20.0]);
+pub const MINUTE_MS: i64 = 60_000;
+
+pub fn ms(time: &str) -> i64 {
+    time.parse::<jiff::Timestamp>().unwrap().as_millisecond()
+}
+
+pub fn profile(model: &str) -> Profile {
+    let json = include_str!("../../../../planner/tests/fixtures/profile-1.json");
+    Profile {
+        model: model.into(),
+        ..serde_json::from_str(json).unwrap()
+    }
+}
+
+/// 100 tokens in, 32 of them cached, and 10 out.
+pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64) -> Entry {
+    let (profile, tokens) = (
+        profile(""),
+        Tokens {
+            prompt: 100,
+            cached: 32,
+            output: 10,
+        },
+    );
+    let limits = BatchLimits {
+        sequences: 8,
+        step_tokens: 256,
+        kv_positions: 1 << 20,
+        step_time: Duration::from_secs(1),
+    };
+    let tab = Tab {
+        flops: Work::of_request(tokens).flops(&profile.shape) + 12,
+        padding_flops: 5,
+        recomputed_flops: 4,
+        device_seconds: seconds,
+        joules: 20.0 * seconds,
+        cost: PRICES.usd(seconds, 0.0),
+        ..Tab::default()
+    };
+    let biller = Biller {
+        shape: &profile.shape,
+        prices: &PRICES,
+        limits,
+        step_time: &profile.step_seconds,
+    };
+    Entry {
+        id: uuid::Uuid::new_v4(),
+        arrived_ms: ended_ms - 1000,
+        ended_ms,
+        labels: Labels {
+            tenant: tenant.into(),
+            class: class.into(),
+            user: user.into(),
+            tags: tags.into(),
+        },
+        outcome: "stop".into(),
+        prices: PRICES,
+        bill: biller.bill(
+            tokens,
+            &tab,
+            (
+                &Pace::new(Duration::ZERO),
+                Targets {
+                    ttft: Duration::MAX,
+                    tpot: Duration::MAX,
+                },
+            ),
+            class,
+        ),
+    }
+}
+
+/// A run of whole minutes, in each of which one second is stalled and what the requests leave is idle.
+pub fn write_run(
+    path: &Path,
+    (replica, model): (&str, &str),
+    start_ms: i64,
+    minutes: i64,
+    entries: &[Entry],
+) -> Writer {
+    let (about, mut backlog) = ((&PRICES, &profile(model)), Backlog::default());
+    let mut writer = Writer::begin(path, replica, start_ms, about).unwrap();
+    for at in (0..minutes).map(|minute| start_ms + minute * MINUTE_MS) {
+        let within = entries
+            .iter()
+            .filter(|entry| (at..at + MINUTE_MS).contains(&entry.ended_ms));
+        let busy: f64 = within.map(|entry| entry.bill.receipt.device_seconds).sum();
+        for (state, seconds) in [
+            (State::Busy, busy),
+            (State::Stalled, 1.0),
+            (State::Idle, 59.0 - busy),
+        ] {
+            backlog.add_time(
+                at,
+                Totals::of_time(
+                    state,
+                    seconds,
+                    EnergyMeter::default().power(state, &PRICES),
+                    PRICES.source,
+                ),
+            );
+        }
+        backlog.add_time(
+            at,
+            Totals {
+                prompt_seconds: 0.25 * busy,
+                output_seconds: 0.75 * busy,
+                demand_seconds: busy,
+                ..Totals::default()
+            },
+        );
+    }
+    entries
+        .iter()
+        .for_each(|entry| assert!(backlog.add_request(entry.clone())));
+    writer
+        .commit(&backlog, start_ms + minutes * MINUTE_MS, about)
+        .unwrap();
+    writer
+}
+
+pub fn question(by: &str) -> Question {
+    Question {
+        by: by.split(',').map(|name| name.parse().unwrap()).collect(),
+        period: Period::new(None, None, "UTC").unwrap(),
+        spread: false,
+        invoice_usd: None,
+        prices: None,
+        rates: None,
+        now_ms: i64::MAX,
+    }
+}
+
+pub fn report(paths: &[&Path], question: Question) -> Report {
+    let paths: Vec<PathBuf> = paths.iter().map(Into::into).collect();
+    Report::new(&Ledgers::open(&paths).unwrap(), question).unwrap()
+}
+
+pub fn json(paths: &[&Path], question: Question) -> Value {
+    let mut written = Vec::new();
+    report(paths, question).write_json(&mut written).unwrap();
+    serde_json::from_slice(&written).unwrap()
+}
+
+/// Of a field, over the lines that have all of `values`.
+pub fn sum(report: &Value, values: &[&str], field: &str) -> f64 {
+    let lines = report["lines"].as_array().unwrap().iter();
+    let has = |line: &&Value| {
+        values
+            .iter()
+            .all(|value| line.as_object().unwrap().values().any(|own| own == value))
+    };
+    lines
+        .filter(has)
+        .map(|line| line[field].as_f64().unwrap())
+        .sum()
+}
+
+#[track_caller]
+pub fn assert_near(found: f64, expected: f64) {
+    assert!(
+        (found - expected).abs() <= 1e-9 * expected.abs().max(1.0),
+        "{found} is not {expected}"
+    );
+}

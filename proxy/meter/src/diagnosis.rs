@@ -1,0 +1,159 @@
+//! From the hours paid for to useful FLOPs, and the largest loss that can be won back.
+
+use serde::Serialize;
+
+use crate::totals::{Totals, ratio};
+
+/// A smaller share of the bill is not worth a change.
+const WORTH_WINNING: f64 = 0.05;
+/// With less of its capacity used, a device half the size would do.
+const OVERSIZED: f64 = 0.3;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Diagnosis {
+    /// Its parts sum to the bill.
+    pub waterfall: [Part; 7],
+    /// The largest first. They overlap little, but are each an estimate for that change alone.
+    pub remedies: Vec<Remedy>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Part {
+    pub part: &'static str,
+    #[serde(skip)]
+    pub in_words: &'static str,
+    pub usd: f64,
+    pub share: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Remedy {
+    pub cause: &'static str,
+    pub loss: &'static str,
+    pub remedy: &'static str,
+    pub usd: f64,
+    pub share: f64,
+}
+
+impl Diagnosis {
+    pub fn of(totals: &Totals) -> Self {
+        // A device that is free still has losses; its shares are of time.
+        let Totals {
+            idle_usd,
+            stalled_usd,
+            busy_usd,
+            correction_usd,
+            ..
+        } = *totals;
+        let [idle, stalled, busy] = match totals.usd() > 0.0 {
+            true => {
+                [idle_usd, stalled_usd, busy_usd + correction_usd].map(|usd| usd / totals.usd())
+            }
+            false => [
+                totals.idle_seconds,
+                totals.stalled_seconds,
+                totals.busy_seconds,
+            ]
+            .map(|time| totals.per_second(time)),
+        };
+        let t = totals;
+        let batches = t.limit_seconds
+            + t.kv_seconds
+            + t.target_seconds
+            + t.demand_seconds
+            + t.other_batch_seconds;
+        let at_best = t.memory_seconds + t.kernel_seconds + t.arithmetic_seconds;
+        let a_second = ratio(busy, t.starved_seconds + batches + at_best).unwrap_or(0.0);
+        let of_flops = |flops| ratio(flops, t.flops).unwrap_or(0.0).min(1.0);
+        // Waste takes its share of the kernels' own losses with it.
+        let (wasted, kept) = (of_flops(t.wasted_flops), 1.0 - of_flops(t.wasted_flops));
+        let host = stalled + a_second * t.starved_seconds;
+
+        let waterfall = [
+            ("idle", "Idle", idle),
+            ("host_bound", "Host-bound", host),
+            ("small_batches", "Small batches", a_second * batches),
+            (
+                "memory_bound",
+                "Memory-bound decode",
+                a_second * t.memory_seconds * kept,
+            ),
+            (
+                "kernel_efficiency",
+                "Kernel efficiency",
+                a_second * t.kernel_seconds * kept,
+            ),
+            ("wasted_work", "Wasted work", a_second * at_best * wasted),
+            (
+                "useful_flops",
+                "Useful FLOPs",
+                a_second * t.arithmetic_seconds * kept,
+            ),
+        ];
+        let for_traffic = match t.capacity_used() < OVERSIZED {
+            true => {
+                "send it more traffic, back-fill it with flex work, or move to a smaller device"
+            }
+            false => "send it more traffic, or back-fill it with flex work",
+        };
+        let mut remedies = [
+            (
+                "traffic",
+                "too little traffic",
+                for_traffic,
+                idle + a_second * t.demand_seconds,
+            ),
+            (
+                "host",
+                "a starved host",
+                "give the server cores that nothing else uses",
+                host,
+            ),
+            (
+                "batch_limit",
+                "the batch limits",
+                "raise the limits on a step's sequences and tokens",
+                a_second * t.limit_seconds,
+            ),
+            (
+                "kv_pool",
+                "a full KV pool",
+                "give it a larger KV pool",
+                a_second * (t.kv_seconds + at_best * of_flops(t.recomputed_flops)),
+            ),
+            (
+                "targets",
+                "the latency targets",
+                "loosen the TPOT target",
+                a_second * t.target_seconds,
+            ),
+            // Half as many bytes take half as long.
+            (
+                "precision",
+                "waiting for memory",
+                "serve at a lower precision",
+                a_second * t.memory_seconds / 2.0,
+            ),
+        ];
+        remedies.sort_by(|a, b| b.3.total_cmp(&a.3));
+        Self {
+            waterfall: waterfall.map(|(part, in_words, share)| Part {
+                part,
+                in_words,
+                usd: share * t.usd(),
+                share,
+            }),
+            remedies: (remedies
+                .into_iter()
+                .filter(|remedy| remedy.3 >= WORTH_WINNING))
+            .map(|(cause, loss, remedy, share)| Remedy {
+                cause,
+                loss,
+                remedy,
+                usd: share * t.usd(),
+                share,
+            })
+            .collect(),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Where one step's time went, found by asking what the same work would take in ever larger batches.
+
+use brim_step::{Ceilings, ModelShape};
+
+use crate::step_time::{BatchLimits, StepTime};
+use crate::totals::Totals;
+use crate::work::Work;
+
+/// What kept waiting requests out of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Held {
+    ByLimit,
+    ByKv,
+    ByTarget,
+}
+
+pub struct Losses<'a> {
+    pub model: &'a StepTime,
+    pub limits: &'a BatchLimits,
+    /// The largest step that the device is any good for.
+    pub most_rows: usize,
+    pub shape: &'a ModelShape,
+    pub peaks: Ceilings,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Observed {
+    pub work: Work,
+    pub sequences: usize,
+    pub seconds: f64,
+    /// The part of that time for which the host gave the kernels no core.
+    pub starved_seconds: f64,
+    /// Requests that wanted a place, for each that had one.
+    pub demand: f64,
+    pub held: Held,
+}
+
+impl Losses<'_> {
+    /// The nine parts sum to the step's time. Each is what is won after those before it:
+    ///
+    /// | Part | Is won by |
+    /// | --- | --- |
+    /// | `starved` | Cores for the kernels |
+    /// | `limit`, `kv` | Taking in the requests that waited, as far as the TPOT target allows |
+    /// | `target` | Taking in the rest of them |
+    /// | `demand` | Traffic enough to fill the batch that the limits and targets allow |
+    /// | `other_batch` | Traffic enough, and no limits or targets |
+    /// | `kernel` | Running that batch on the roofline |
+    /// | `memory` | Never waiting for memory |
+    /// | `arithmetic` | Nothing |
+    pub fn split(&self, step: Observed) -> Totals {
+        let (Self { model, limits, .. }, work) = (self, step.work);
+        let scale = (step.seconds - step.starved_seconds) / model.predict(work);
+        let among = |copies: f64| scale * model.predict_copies(work, copies) / copies;
+        let most = (self.most_rows as f64 / work.rows as f64).max(1.0);
+        let wanted = step.demand.clamp(1.0, most);
+        let tpot = limits.step_time.as_secs_f64();
+        let in_time = if model.predict(work) > tpot {
+            1.0
+        } else {
+            model.most_copies(work, 1.0..wanted, tpot)
+        };
+        let largest = (limits.kv_positions as f64 / work.kv_reads as f64).clamp(wanted, most);
+
+        let arithmetic = work.flops(self.shape) as f64 / self.peaks.flops_per_second;
+        let matrices = Work {
+            pairs: 0,
+            kv_reads: 0,
+            ..work
+        };
+        let weights = matrices.step_bytes(self.shape);
+        let for_matrices = matrices.flops(self.shape) as f64 / self.peaks.flops_per_second;
+        let reading = |bytes: f64| bytes / self.peaks.bytes_per_second;
+        // The matrices and attention are separate kernels, so each has its own knee.
+        let roofline = for_matrices.max(reading(weights as f64 / largest))
+            + (arithmetic - for_matrices)
+                .max(reading((work.step_bytes(self.shape) - weights) as f64));
+
+        let mut left = step.seconds;
+        let mut down_to = |seconds: f64| {
+            let won = (left - seconds).max(0.0);
+            left -= won;
+            won
+        };
+        let mut totals = Totals {
+            starved_seconds: down_to(step.seconds - step.starved_seconds),
+            ..Totals::default()
+        };
+        *match step.held {
+            Held::ByLimit => &mut totals.limit_seconds,
+            Held::ByKv => &mut totals.kv_seconds,
+            Held::ByTarget => &mut totals.target_seconds,
+        } = down_to(among(in_time));
+        totals.target_seconds += down_to(among(wanted));
+        totals.demand_seconds =
+            down_to(scale * model.full_batch_seconds(work, step.sequences, limits));
+        totals.other_batch_seconds = down_to(among(largest));
+        totals.kernel_seconds = down_to(roofline);
+        totals.memory_seconds = down_to(arithmetic);
+        totals.arithmetic_seconds = down_to(0.0);
+        totals
+    }
+}

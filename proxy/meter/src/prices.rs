@@ -1,0 +1,115 @@
+//! What a device costs its owner, and what its tokens are sold for.
+
+use serde::{Deserialize, Serialize};
+
+const HOURS_A_YEAR: f64 = 8760.0;
+pub const JOULES_A_KWH: f64 = 3.6e6;
+
+/// For one device.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prices {
+    /// The rent, or capital and operations.
+    pub usd_per_hour: f64,
+    /// The tariff times PUE. Zero where the rent covers energy.
+    pub usd_per_kwh: f64,
+    /// Paid for beside the device's own joules.
+    pub host_watts: f64,
+    pub source: PriceSource,
+    /// For where there is no energy counter.
+    pub idle_watts: f64,
+    pub busy_watts: f64,
+    pub rates: Option<Rates>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ownership {
+    pub capital_usd: f64,
+    pub lifetime_years: f64,
+    /// A yearly rate, such as 0.08.
+    pub cost_of_capital: f64,
+    pub ops_usd_per_year: f64,
+    pub usd_per_kwh: f64,
+    pub pue: f64,
+    pub host_watts: f64,
+}
+
+impl Prices {
+    pub const fn rented(
+        usd_per_hour: f64,
+        source: PriceSource,
+        [idle_watts, busy_watts]: [f64; 2],
+    ) -> Self {
+        Self {
+            usd_per_hour,
+            usd_per_kwh: 0.0,
+            host_watts: 0.0,
+            source,
+            idle_watts,
+            busy_watts,
+            rates: None,
+        }
+    }
+
+    /// Capital is an annuity, paid at the end of each year.
+    pub fn owned(owned: Ownership, watts: [f64; 2]) -> Self {
+        let (rate, years) = (owned.cost_of_capital, owned.lifetime_years);
+        let a_year = match rate > 0.0 {
+            true => owned.capital_usd * rate / -(-years * rate.ln_1p()).exp_m1(),
+            false => owned.capital_usd / years,
+        };
+        Self {
+            usd_per_kwh: owned.usd_per_kwh * owned.pue,
+            host_watts: owned.host_watts,
+            ..Self::rented(
+                (a_year + owned.ops_usd_per_year) / HOURS_A_YEAR,
+                PriceSource::Configured,
+                watts,
+            )
+        }
+    }
+
+    /// For that long, in which the device itself drew that much.
+    pub fn usd(&self, seconds: f64, joules: f64) -> f64 {
+        seconds * self.usd_per_hour / 3600.0
+            + (joules + seconds * self.host_watts) / JOULES_A_KWH * self.usd_per_kwh
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PriceSource {
+    Configured,
+    Example,
+}
+
+impl PriceSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Configured => "configured",
+            Self::Example => "example",
+        }
+    }
+}
+
+/// A price list: dollars for a million tokens, and a multiplier for two of the classes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rates {
+    pub prompt: f64,
+    pub cached: f64,
+    pub output: f64,
+    pub priority: f64,
+    pub flex: f64,
+}
+
+impl Rates {
+    /// `prompt` includes `cached`.
+    pub fn charge(&self, [prompt, cached, output]: [f64; 3], class: &str) -> f64 {
+        let multiplier = match class {
+            "priority" => self.priority,
+            "flex" => self.flex,
+            _ => 1.0,
+        };
+        multiplier * ((prompt - cached) * self.prompt + cached * self.cached + output * self.output)
+            / 1e6
+    }
+}

@@ -1,0 +1,53 @@
+//! A device's speed over minutes. The live model follows every passing slowdown, so one moment of it
+//! would make a poor profile.
+
+use crate::step_time::StepTime;
+use crate::work::Work;
+
+/// Busy seconds over which it averages.
+const MEMORY: f64 = 600.0;
+/// A step that took more times its prediction was interrupted, and counts as only this slow.
+const SLOWEST: f64 = 4.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Typical {
+    mean: StepTime,
+    seconds: f64,
+    /// Real time over predicted time. The live model discounts slow steps, but they are paid for.
+    bias: f64,
+    variance: f64,
+}
+
+impl Typical {
+    pub(crate) fn new(at_start: StepTime) -> Self {
+        Self {
+            mean: at_start,
+            seconds: 0.0,
+            bias: 1.0,
+            variance: 0.0,
+        }
+    }
+
+    pub(crate) fn observe(&mut self, live: &StepTime, work: Work, elapsed: f64) {
+        let predicted = live.predict(work);
+        self.seconds = (self.seconds + predicted).min(MEMORY);
+        let weight = (predicted / self.seconds).min(1.0);
+        for (mean, live) in self.mean.coefficients.iter_mut().zip(live.coefficients) {
+            *mean += weight * (live - *mean);
+        }
+        self.bias += weight * ((elapsed / predicted).min(SLOWEST) - self.bias);
+        self.variance +=
+            weight * ((predicted / self.mean.predict(work)).ln().powi(2) - self.variance);
+    }
+
+    pub fn step_time(&self) -> StepTime {
+        let mut step_time = self.mean;
+        step_time.coefficients = step_time.coefficients.map(|time| time * self.bias);
+        step_time
+    }
+
+    /// The standard deviation of the live model about it, as a share.
+    pub fn drift(&self) -> f64 {
+        self.variance.sqrt()
+    }
+}

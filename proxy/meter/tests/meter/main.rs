@@ -1,0 +1,4 @@
+mod diagnosis;
+mod money;
+mod rig;
+mod step_time;

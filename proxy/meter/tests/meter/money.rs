@@ -1,0 +1,224 @@
+use std::time::Duration;
+
+use brim_meter::*;
+
+use crate::rig::*;
+
+#[test]
+fn a_receipt_splits_useful_wasted_and_saved_flops() {
+    let ms = Duration::from_millis;
+    let model = fitted();
+    let biller = Biller {
+        shape: &SMOLLM2_135M,
+        prices: &PRICES,
+        limits: LIMITS,
+        step_time: model.current(),
+    };
+    let flops = |tokens| Work::of_request(tokens).flops(&SMOLLM2_135M);
+    let tab = Tab {
+        admitted: Some(ms(1010)),
+        cached_tokens: 48,
+        flops: flops(tokens(64, 48, 5)),
+        device_seconds: 0.5,
+        joules: 10.0,
+        cost: 0.0005,
+        modelled_energy: true,
+        ..Tab::default()
+    };
+    let mut pace = Pace::new(ms(1000));
+    [1100, 1110, 1190]
+        .into_iter()
+        .for_each(|at| pace.token(ms(at)));
+    let receipt = biller
+        .bill(
+            tokens(64, 48, 3),
+            &tab,
+            (
+                &pace,
+                Targets {
+                    ttft: ms(200),
+                    tpot: ms(50),
+                },
+            ),
+            "default",
+        )
+        .receipt;
+
+    assert_eq!(
+        receipt.useful_flops + receipt.saved_flops,
+        flops(tokens(64, 0, 3))
+    );
+    assert_eq!(
+        receipt.wasted_flops,
+        decodes(1, 66).flops(&SMOLLM2_135M) + decodes(1, 67).flops(&SMOLLM2_135M)
+    );
+    assert_eq!(receipt.joules, 10.0);
+    assert_eq!(
+        [
+            receipt.queue_ms,
+            receipt.ttft_ms,
+            receipt.tpot_ms,
+            receipt.longest_gap_ms
+        ],
+        [10.0, 100.0, 45.0, 80.0]
+    );
+    assert!(receipt.targets_met && receipt.full_batch_cost < receipt.serial_cost);
+    assert!(!pace.meets(
+        Targets {
+            ttft: ms(200),
+            tpot: ms(44)
+        },
+        3
+    ));
+    assert!(!pace.meets(
+        Targets {
+            ttft: ms(99),
+            tpot: ms(50)
+        },
+        3
+    ));
+    assert!(pace.meets(
+        Targets {
+            ttft: ms(200),
+            tpot: ms(0)
+        },
+        1
+    ));
+}
+
+#[test]
+fn recent_figures_cover_the_last_minute_only() {
+    let mut second = Totals {
+        prompt_tokens: 1000.0,
+        prompt_seconds: 0.1,
+        prompt_full_batch_seconds: 0.02,
+        output_tokens: 100.0,
+        output_seconds: 0.4,
+        output_full_batch_seconds: 0.08,
+        output_serial_seconds: 0.8,
+        ..time(State::Busy, 0.5, &PRICES)
+    };
+    second += time(State::Idle, 0.5, &PRICES);
+    let mut recent = Recent::default();
+    recent.add(Duration::ZERO, second);
+    let at = |seconds| recent.last_minute(Duration::from_secs(seconds));
+    for (basis, usd) in [
+        (Basis::Busy, 4.0),
+        (Basis::AllIn, 8.0),
+        (Basis::FullBatch, 0.8),
+        (Basis::Serial, 8.0),
+    ] {
+        assert_near(
+            at(59).usd_per_million(TokenKind::Output, basis).unwrap(),
+            usd,
+            1e-9,
+        );
+    }
+    assert_near(at(59).capacity_used(), 0.1, 1e-9);
+    assert_eq!(at(60).usd_per_million(TokenKind::Output, Basis::Busy), None);
+    assert_eq!(at(60).capacity_used(), 0.0);
+}
+
+#[test]
+fn an_owned_device_costs_its_annuity_its_operations_and_its_energy() {
+    let owned = Ownership {
+        capital_usd: 30_000.0,
+        lifetime_years: 4.0,
+        cost_of_capital: 0.08,
+        ops_usd_per_year: 1500.0,
+        usd_per_kwh: 0.1,
+        pue: 1.4,
+        host_watts: 200.0,
+    };
+    // A spreadsheet's PMT(8%, 4, 30000) is 9057.62.
+    for (cost_of_capital, a_year) in [(0.08, 9057.62), (0.0, 7500.0), (1e-17, 7500.0)] {
+        let prices = Prices::owned(
+            Ownership {
+                cost_of_capital,
+                ..owned
+            },
+            [100.0, 600.0],
+        );
+        let mut hour = Totals {
+            flops: 3e17,
+            wasted_flops: 1e17,
+            ..time(State::Busy, 900.0, &prices)
+        };
+        hour += time(State::Stalled, 100.0, &prices);
+        hour += time(State::Idle, 2600.0, &prices);
+        let usd = (a_year + 1500.0) / 8760.0 + (0.225 + 0.2) * 1.4 * 0.1;
+        assert_near(hour.usd(), usd, 1e-6);
+        assert_near(hour.usd_per_useful_pflop().unwrap(), usd / 200.0, 1e-6);
+        assert_near(hour.useful_flops_per_kwh().unwrap(), 2e17 / 0.225, 1e-9);
+        assert_near(hour.at(&PRICES).usd(), 3.6, 1e-9);
+    }
+}
+
+#[test]
+fn booked_joules_follow_a_coarse_counter_and_the_correction_closes_the_gap() {
+    let mut meter = EnergyMeter::default();
+    assert_eq!(
+        meter.power(State::Busy, &PRICES),
+        Power {
+            watts: 20.0,
+            source: EnergySource::Modelled,
+            usd_per_second: 0.001
+        }
+    );
+    meter.observe(Some(0.0), &PRICES);
+
+    // Ticks of 10 ms at 70 or 600 W. The card counts every 100 ms, and is read every 250 ms.
+    let (mut drawn, mut counted, mut booked, mut busy_booked, mut busy_drawn) =
+        (0.0, 0.0, 0.0, 0.0, 0.0);
+    let mut correction = 0.0;
+    for tick in 1..=12_000 {
+        let busy = match tick / 3000 {
+            0 => tick > 200,
+            1 => tick % 40 < 8,
+            2 => tick % 700 < 350,
+            _ => true,
+        };
+        let joules = meter
+            .spend(if busy { State::Busy } else { State::Idle }, 0.01, &PRICES)
+            .watts
+            * 0.01;
+        booked += joules;
+        drawn += if busy { 6.0 } else { 0.7 };
+        if busy {
+            (busy_booked, busy_drawn) = (busy_booked + joules, busy_drawn + 6.0);
+        }
+        if tick % 10 == 0 {
+            counted = drawn;
+        }
+        if tick % 25 == 0 {
+            correction += meter.observe(Some(counted), &PRICES);
+        }
+    }
+    assert_near(booked, drawn, 0.03);
+    assert_near(busy_booked, busy_drawn, 0.03);
+    assert_near(booked + correction, counted, 1e-9);
+    assert_eq!(
+        meter.power(State::Busy, &PRICES).source,
+        EnergySource::Measured
+    );
+    meter.observe(None, &PRICES);
+    assert_eq!(
+        meter.power(State::Busy, &PRICES).source,
+        EnergySource::Modelled
+    );
+}
+
+#[test]
+fn a_jump_of_the_counter_in_a_short_interval_is_not_taken_for_power() {
+    let mut meter = EnergyMeter::default();
+    meter.observe(Some(0.0), &PRICES);
+    meter.spend(State::Idle, 1e-5, &PRICES);
+    meter.observe(Some(7.0), &PRICES);
+    assert_eq!(
+        meter.power(State::Idle, &PRICES).source,
+        EnergySource::Modelled
+    );
+    meter.spend(State::Idle, 0.3, &PRICES);
+    meter.observe(Some(21.0), &PRICES);
+    assert_near(meter.power(State::Idle, &PRICES).watts, 70.0, 1e-3);
+}
