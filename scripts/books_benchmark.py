@@ -50,17 +50,23 @@ def balance(bench: Bench) -> None:
 
 
 def estimates(bench: Bench) -> None:
-    """The same requests in full batches, one at a time, and in full batches again, on one server."""
-    for name, requests in (("chat", 160), ("documents", 80), ("azure", 120)):
-        runs = []
-        with bench.server() as url:
-            for policy, clients in (("adaptive", 64), ("serial", 1), ("adaptive", 64)):
+    """The same requests one at a time and at saturation, in three turns each on one server."""
+    for name, requests in (("chat", 64), ("documents", 32), ("azure", 40)):
+        sums = {"serial": [0.0] * 3, "adaptive": [0.0] * 3}
+        wanted: list[tuple[int, int]] = []
+        with bench.server("", bench.new_ledger()) as url, sqlite3.connect(bench.out / "brim.db") as ledger:
+            for policy, clients, more in [("serial", 1, 0), ("adaptive", 64, 64)] * 3:
                 reload(bench, f"[batching]\npolicy = '{policy}'")
-                runs.append(bench.load(url, *bench.workload(name, requests), f"--clients={clients}"))
-        alone = runs.pop(1)
-        serial = [full["serial_cost"] / alone["cost"] for full in runs]
-        full_batch = [alone["full_batch_cost"] / full["cost"] for full in runs]
-        show("estimates", workload=name, serial_over_real=serial, full_batch_over_real=full_batch)
+                since = time.time() * 1e3
+                bench.load(url, *bench.workload(name, requests + more), f"--clients={clients}", "--warm-up=0")
+                # Those that follow only keep the batch full.
+                query = "SELECT prompt_tokens, completion_tokens, cost, serial_cost, full_batch_cost FROM requests"
+                found = ledger.execute(f"{query} WHERE arrived_ms > ? ORDER BY id", [since]).fetchall()
+                wanted = wanted or [row[:2] for row in found]
+                rows = [next(row[2:] for row in found if row[:2] == lengths) for lengths in wanted]
+                sums[policy] = [sum(column) for column in zip(sums[policy], *rows, strict=True)]
+        (alone, _, light_estimate), (full, batched_estimate, _) = sums.values()
+        show("estimates", workload=name, serial=batched_estimate / alone, full_batch=light_estimate / full)
 
 
 def capacity(bench: Bench) -> None:
@@ -137,7 +143,7 @@ def audit(bench: Bench) -> None:
                 found = json.loads(auditor.communicate()[0])
         counts = {key: [found["measured"][key], sent[key]] for key in ("prompt_tokens", "completion_tokens")}
         flops = found["estimates"]["useful_flops"] / (sent["mfu"] * sent["seconds"] * 1e12)
-        show("audit", workload=name, **counts, flops_over_formula=flops, mean_batch=found["estimates"]["mean_batch"])
+        show("audit", workload=name, **counts, flops_over_formula=flops, errors=sent["errors"])
 
 
 if __name__ == "__main__":

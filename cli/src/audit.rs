@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use brim_engine::Monitor;
 use brim_planner::{Device, Spec, Watch};
 use brim_step::{Ceilings, Counter, DeviceKind, RatedCard};
@@ -81,6 +81,16 @@ impl Audit {
         let mut watch = Watch::new(&self.url, self.api_key.clone())?;
         let is_local = watch.is_on_this_machine();
         let card = is_local.then(|| Monitor::card(self.gpu_index)).flatten();
+        // A local address may be a tunnel to a server on another card.
+        let card = card.filter(|(name, _)| {
+            self.gpu
+                .is_none_or(|Card(given)| RatedCard::named(name) == Some(given))
+        });
+        ensure!(
+            self.gpu_index == 0 || card.is_some() || self.dcgm_url.is_some(),
+            "NVML has no such card as --gpu-index {} here; give --dcgm-url",
+            self.gpu_index
+        );
         watch.fetch().await?;
         let device = self
             .device(&config, is_local, card.as_ref().map(|(name, _)| &**name))
@@ -125,13 +135,19 @@ impl Audit {
         }
         bar.finish_and_clear();
 
-        let counted = watch.finish()?;
+        let mut counted = watch.finish()?;
         let watts = match energy[..] {
             [(from, before), (to, after)] if after > before => {
                 brim_meter::ratio(after - before, to.saturating_sub(from).as_secs_f64())
             }
             _ => None,
         };
+        if watts.is_some() && usize::from(self.devices) > 1 {
+            counted.warnings.push(
+                "power was measured on one device, and the others are taken to draw the same"
+                    .into(),
+            );
+        }
         let joules = watts.map(|watts| watts * counted.seconds * usize::from(self.devices) as f64);
         let occupancy = brim_meter::ratio(occupancies.iter().sum(), occupancies.len() as f64);
         let mut settings = settings::batching(&config, device.is_gpu());
@@ -193,7 +209,14 @@ impl Audit {
                 )?
             }
             (.., Some(card)) => {
-                Device::roofline(&Spec::from(card).times(count), &self.model, shape)?
+                let spec = Spec::from(card).times(count);
+                // It is running, so it fits, though perhaps only because it is quantised.
+                let roomy = Spec {
+                    memory_bytes: spec.memory_bytes + 2.0 * shape.layer_weights() as f64,
+                    ..spec.clone()
+                };
+                Device::roofline(&spec, &self.model, shape)
+                    .or_else(|_| Device::roofline(&roomy, &self.model, shape))?
             }
             _ if is_local && local_card.is_none() => {
                 tracing::info!(

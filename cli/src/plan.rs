@@ -43,7 +43,7 @@ pub struct Plan {
     /// A Hugging Face name or a folder; only its config.json is read [default: the ledger's or the profile's]
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
-    /// A TOML file, for its targets and batching, and the cost of today's hardware
+    /// A TOML file, for its targets, and the batching and cost of today's hardware
     #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The target for the first token [default: the config's, or 2000]
@@ -116,28 +116,24 @@ impl Plan {
         }
 
         let candidate = |name, device: Result<Device, String>, owned| {
-            let is_gpu = device.as_ref().is_ok_and(Device::is_gpu);
+            let usual = settings::batching(
+                &Config::default(),
+                device.as_ref().is_ok_and(Device::is_gpu),
+            );
             Candidate {
                 name,
                 device,
                 owned,
                 in_use: None,
-                settings: brim_batcher::Settings {
-                    targets,
-                    ..settings::batching(&config, is_gpu)
-                },
+                settings: brim_batcher::Settings { targets, ..usual },
             }
         };
         let mut candidates = Vec::new();
-        if let Some(mut device) = measured {
-            device.prices = prices::over(&config, device.prices)?;
-            candidates.push(candidate(
-                device.handshake.device.name.clone(),
-                Ok(device),
-                None,
-            ));
-            candidates[0].in_use = self.today.is_none().then_some(replicas);
-        }
+        let mut today = measured.as_ref().map(|_| 0);
+        candidates.extend(
+            measured
+                .map(|device| candidate(device.handshake.device.name.clone(), Ok(device), None)),
+        );
         let file = self.candidates()?;
         for (number, listed) in (1..).zip(&file.devices) {
             let (name, device, owned) = listed
@@ -145,20 +141,28 @@ impl Plan {
                 .with_context(|| format!("[[devices]] number {number}"))?;
             candidates.push(candidate(name, device, owned));
         }
-        if let Some(today) = &self.today {
+        if let Some(name) = &self.today {
             let names = candidates
                 .iter()
                 .map(|candidate| &*candidate.name)
                 .collect::<Vec<_>>()
                 .join(", ");
             let named = candidates
-                .iter_mut()
-                .find(|candidate| candidate.name.eq_ignore_ascii_case(today.trim()));
-            named
-                .with_context(|| {
-                    format!("--today must be one of the candidates, {names}; not {today}")
-                })?
-                .in_use = Some(replicas);
+                .iter()
+                .position(|candidate| candidate.name.eq_ignore_ascii_case(name.trim()));
+            today = Some(named.with_context(|| {
+                format!("--today must be one of the candidates, {names}; not {name}")
+            })?);
+        }
+        if let Some(today) = today.map(|index| &mut candidates[index]) {
+            today.in_use = Some(replicas);
+            if let Ok(device) = &mut today.device {
+                device.prices = prices::over(&config, device.prices)?;
+                today.settings = brim_batcher::Settings {
+                    targets,
+                    ..settings::batching(&config, device.is_gpu())
+                };
+            }
         }
 
         let bar = ProgressBar::new(100).with_style(ProgressStyle::with_template(

@@ -1,6 +1,6 @@
 //! From `[cost]` and `[rates]` to prices.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use brim_meter::{Ownership, PriceSource, Prices, Rates};
 use brim_step::DeviceKind;
 
@@ -34,7 +34,7 @@ pub fn over(config: &Config, base: Prices) -> Result<Prices> {
     Ok(Prices {
         idle_watts,
         busy_watts,
-        rates: rates(config),
+        rates: rates(config)?,
         ..configured(cost)?.unwrap_or(base)
     })
 }
@@ -86,16 +86,21 @@ pub fn configured(cost: &Cost) -> Result<Option<Prices>> {
     )
 }
 
-pub fn rates(Config { rates, .. }: &Config) -> Option<Rates> {
-    rates
-        .prompt
-        .or(rates.cached)
-        .or(rates.output)
-        .map(|_| Rates {
-            prompt: or(rates.prompt, 0.0),
-            cached: or(rates.cached.or(rates.prompt), 0.0),
-            output: or(rates.output, 0.0),
-            priority: or(rates.priority_multiplier, 1.0),
-            flex: or(rates.flex_multiplier, 1.0),
-        })
+pub fn rates(Config { rates, .. }: &Config) -> Result<Option<Rates>> {
+    let is_listed = rates.prompt.or(rates.cached).or(rates.output).is_some();
+    ensure!(
+        is_listed
+            || rates
+                .priority_multiplier
+                .or(rates.flex_multiplier)
+                .is_none(),
+        "[rates] has a multiplier but no rate; set rates.prompt and rates.output"
+    );
+    Ok(is_listed.then(|| Rates {
+        prompt: or(rates.prompt, 0.0),
+        cached: or(rates.cached.or(rates.prompt), 0.0),
+        output: or(rates.output, 0.0),
+        priority: or(rates.priority_multiplier, 1.0),
+        flex: or(rates.flex_multiplier, 1.0),
+    }))
 }

@@ -81,7 +81,12 @@ impl Report {
             self.ledger.push(path.unwrap_or(DEFAULT_LEDGER.into()));
         }
         let other = Config::read_or_default(self.reprice.as_deref())?;
-        let (prices, rates) = (prices::configured(&other.cost)?, prices::rates(&other));
+        let (prices, rates) = (prices::configured(&other.cost)?, prices::rates(&other)?);
+        if other.cost.busy_watts.or(other.cost.idle_watts).is_some() {
+            tracing::warn!(
+                "--reprice keeps the joules that were booked, whatever its busy_watts and idle_watts"
+            );
+        }
         ensure!(
             self.reprice.is_none() || prices.is_some() || rates.is_some(),
             "the config for --reprice sets no price in [cost] or [rates]"

@@ -39,7 +39,7 @@ pub struct Serve {
     /// Where receipts are kept, or off [default: brim.db]
     #[arg(long, env = "BRIM_LEDGER", value_name = "FILE")]
     ledger: Option<PathBuf>,
-    /// This server's name in the ledger [default: the host's name and the HTTP port]
+    /// This server's name in the ledger [default: the name that it last had there on this port, or host:port]
     #[arg(long, env = "BRIM_REPLICA", value_name = "NAME")]
     replica: Option<String>,
 }
@@ -57,21 +57,36 @@ impl Serve {
         Ok(config)
     }
 
-    fn ledger(&self, Config { ledger, .. }: &Config, port: u16) -> Option<brim_ledger::Options> {
+    /// It opens the file, so that one that can't be used is found before a model is loaded for nothing.
+    fn ledger(
+        &self,
+        Config { ledger, .. }: &Config,
+        port: u16,
+    ) -> Result<Option<brim_ledger::Options>> {
         let path = self
             .ledger
             .as_ref()
             .or(ledger.path.as_ref())
             .map_or(report::DEFAULT_LEDGER.into(), PathBuf::clone);
-        let replica = self.replica.as_ref().or(ledger.replica.as_ref()).cloned();
-        (!path.as_os_str().is_empty() && !path.as_os_str().eq_ignore_ascii_case("off")).then(|| {
-            brim_ledger::Options {
-                path,
-                replica: replica
-                    .unwrap_or_else(|| format!("{}:{port}", gethostname::gethostname().display())),
-                keep: Duration::from_secs_f64(86_400.0 * prices::or(ledger.keep_days, KEEP_DAYS)),
-            }
-        })
+        if path.as_os_str().is_empty() || path.as_os_str().eq_ignore_ascii_case("off") {
+            return Ok(None);
+        }
+        let options = brim_ledger::Options {
+            path,
+            replica: format!("{}:{port}", gethostname::gethostname().display()),
+            keep: Duration::from_secs_f64(86_400.0 * prices::or(ledger.keep_days, KEEP_DAYS)),
+        };
+        // A container has a new host name at each start, but it is the same replica.
+        let inherited = options.last_replica(&format!(":{port}"))?;
+        let replica = self
+            .replica
+            .clone()
+            .or(ledger.replica.clone())
+            .or(inherited);
+        Ok(Some(brim_ledger::Options {
+            replica: replica.unwrap_or(options.replica),
+            ..options
+        }))
     }
 
     pub async fn run(self) -> Result<()> {
@@ -79,7 +94,7 @@ impl Serve {
         let config = self.config()?;
         let server = &config.server;
         settings::tenants(&config)?;
-        prices::configured(&config.cost)?;
+        prices::configured(&config.cost).and(prices::rates(&config))?;
 
         // Before the model loads, so that a taken port is reported at once.
         let listeners = listen(
@@ -93,8 +108,7 @@ impl Serve {
                 .unwrap_or("127.0.0.1:50051"),
         )
         .await?;
-        let ledger = self.ledger(&config, listeners.http.local_addr()?.port());
-        ledger.iter().try_for_each(brim_ledger::Options::check)?;
+        let ledger = self.ledger(&config, listeners.http.local_addr()?.port())?;
         let model = model::load(&config).await?;
         let engine = model.engine.handshake().clone();
         let mut settings = settings::settings(&config, &engine)?;

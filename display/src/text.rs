@@ -44,7 +44,7 @@ pub fn plain(text: &str) -> String {
 
 /// For a spreadsheet, which would run a cell that starts like a formula, and may split at a semicolon.
 pub fn inert(text: &str) -> String {
-    let text = plain(text).replace(';', ",");
+    let text = plain(text).replace(';', "；");
     match text.trim_start().starts_with(['=', '+', '-', '@']) {
         true => format!("'{text}"),
         false => text,
@@ -120,7 +120,7 @@ mod tests {
     fn no_cell_becomes_a_formula() {
         assert_eq!(
             ["=1+1", "\u{1}@x", "a;=b"].map(inert),
-            ["'=1+1", "' @x", "a,=b"]
+            ["'=1+1", "' @x", "a；=b"]
         );
     }
 }

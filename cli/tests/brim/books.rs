@@ -91,6 +91,7 @@ fn a_question_that_cannot_be_answered_says_why() {
             &reprice,
             "keep one kind",
         ),
+        ("[rates]\nflex_multiplier = 0.5", &reprice, "no rate"),
         (
             "[cost]\nusd_per_kwh = 1",
             &reprice,

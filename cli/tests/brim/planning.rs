@@ -36,7 +36,7 @@ fn a_plan_takes_its_devices_from_a_file_and_says_what_is_wrong_with_one() {
         ],
     ]);
     assert!(
-        text.starts_with("Today's 3 × H100 can absorb")
+        text.starts_with("Today's 3 × H100 (roofline model) can absorb")
             && text
                 .contains("2 × Another card, at $0.900 an hour (roofline model, configured price)"),
         "{text}"

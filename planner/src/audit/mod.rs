@@ -16,6 +16,9 @@ use serde_json::{Value, json};
 use crate::device::Device;
 pub use watch::{Counted, Watch};
 
+/// Parts of the waterfall that metrics don't show. Their time is in kernel efficiency.
+const UNSEEN: [&str; 2] = ["Host-bound", "Wasted work"];
+
 pub struct Audit {
     counted: Counted,
     device: Device,
@@ -143,8 +146,13 @@ impl Audit {
             costs,
         ];
         tables.extend(brim_ledger::waterfall_tables(&diagnosis));
+        tables
+            .iter_mut()
+            .flat_map(|table| &mut table.rows)
+            .filter(|row| UNSEEN.contains(&&*row[0]))
+            .for_each(|row| row[1..].fill("not seen".into()));
         let setting = format!(
-            "{} for {:.0} s, serving {} on {} (from a {}; {} price)",
+            "{} for {:.0} s, serving {} on {} (from a {}, with 16-bit weights; {} price)",
             counted.server,
             counted.seconds,
             device.model,
@@ -177,7 +185,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         return Ok(totals);
     }
     let fitted = calibrate(&mut device.engine(0)).map_err(|error| anyhow!(error))?;
-    let (model, limits) = (fitted.current(), settings.limits(engine.capacity));
+    let (model, mut limits) = (fitted.current(), settings.limits(engine.capacity));
     let [fresh, cached, output] = [
         counted.prompt_tokens,
         counted.cached_tokens,
@@ -224,6 +232,8 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
     };
     let scale = ratio(busy, predicted).unwrap_or(0.0);
 
+    // The target is for the server's steps, which take that many times the model's.
+    limits.step_time = limits.step_time.div_f64(scale.max(1e-3));
     let losses = Losses {
         model,
         limits: &limits,

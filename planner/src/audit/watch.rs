@@ -219,10 +219,13 @@ impl Watch {
         let counted = &mut self.counted;
         counted.restarts += usize::from(fell || is_new);
         counted.seconds += seconds;
-        counted.busy_seconds += busy;
-        counted.running_seconds += running;
-        counted.waiting_seconds += waiting;
-        counted.waiting_for_kv_seconds += if is_full { waiting } else { 0.0 };
+        // A server that was down did no work.
+        if !fell && !is_new {
+            counted.busy_seconds += busy;
+            counted.running_seconds += running;
+            counted.waiting_seconds += waiting;
+            counted.waiting_for_kv_seconds += if is_full { waiting } else { 0.0 };
+        }
 
         // A counter that one page lacks must not count from zero when it is back.
         for (quantity, series) in before
@@ -274,6 +277,18 @@ impl Watch {
             .unwrap_or(self.moves.max(by_length.unwrap_or(0.0)))
             .max(f64::from(tokens > 0.0));
 
+        let batch = brim_meter::ratio(counted.running_seconds, counted.busy_seconds).unwrap_or(0.0);
+        ensure!(
+            tokens > 0.0 || batch == 0.0,
+            "requests were running, but {} counts tokens only when one ends; watch for longer",
+            dialect.server
+        );
+        if counted.requests < batch {
+            counted.requests = batch;
+            counted
+                .warnings
+                .push("few requests ended, so their lengths are guessed; watch for longer".into());
+        }
         if counted.restarts > 0 {
             counted.warnings.push("the server restarted; what it did between its last reading and that is not counted".into());
         }

@@ -109,6 +109,7 @@ impl Plan {
             "traffic": {
                 "requests": traffic.requests,
                 "seconds": traffic.seconds,
+                "growth": traffic.growth,
                 "mean_rate": traffic.mean_rate,
                 "peak_rate": traffic.peak_rate,
                 "mean_prompt_tokens": traffic.tokens[0],
@@ -127,14 +128,14 @@ impl Plan {
     /// Today's device, how many there are, and how many times the peak hour's traffic they can carry.
     fn today(&self) -> Option<(&Candidate, usize, f64)> {
         self.options.iter().find_map(|(candidate, sizing)| {
-            let (replicas, goodput) = (
+            let (replicas, rate) = (
                 candidate.in_use?,
-                sizing.as_ref().map_or(0.0, |sizing| sizing.goodput),
+                sizing.as_ref().map_or(0.0, |sizing| sizing.sustained_rate),
             );
             Some((
                 candidate,
                 replicas,
-                replicas as f64 * goodput / self.traffic.peak_rate,
+                replicas as f64 * rate / self.traffic.peak_rate,
             ))
         })
     }

@@ -7,8 +7,10 @@ use super::{Candidate, Plan, mark};
 use crate::device::Device;
 
 const FOOTER: &str = "* An example price; give yours with --devices. All figures are simulated: from a measured profile, or \
-    from a roofline model of a device that was never run. Replicas carry the peak hour with one to spare. Power is \
-    modelled, for the devices alone. Owning is cheaper than renting if a device is needed for more than that share of all hours.";
+    from a roofline model of a device that was never run. Goodput and the sustained rate are requests a second on one \
+    device. Replicas carry the peak hour at the second, with one to spare. Power is \
+    modelled, for the devices alone. Owning is cheaper than renting if a device is needed for more than that share of all hours, on the terms under [owning] in \
+    --devices; by default 4 years at 8%, 5% a year for operations, $0.12 a kWh and a PUE of 1.3.";
 
 impl Plan {
     pub fn page(&self) -> Page {
@@ -40,6 +42,11 @@ impl Plan {
             };
             Bars::new(title, 0.0, self.sized().map(bar))
         };
+        let grown = if (traffic.growth - 1.0).abs() > 1e-6 {
+            format!(", grown {}×", number(traffic.growth))
+        } else {
+            String::new()
+        };
         let problems = self.options.iter().filter_map(|(candidate, sizing)| {
             Some(format!("{}: {}", candidate.name, sizing.as_ref().err()?))
         });
@@ -48,7 +55,7 @@ impl Plan {
             verdict: self.verdict(),
             setting: vec![
                 format!(
-                    "{} requests over {} minutes from {}: {} a second, and {} in the peak hour; {:.0} tokens in and {:.0} out.",
+                    "{} requests over {} minutes from {}{grown}: {} a second, and {} in the peak hour; {:.0} tokens in and {:.0} out.",
                     traffic.requests,
                     number(traffic.seconds / 60.0),
                     traffic.name,
@@ -76,7 +83,11 @@ impl Plan {
     fn verdict(&self) -> String {
         let today = match self.today() {
             Some((candidate, replicas, growth)) => {
-                let fleet = format!("Today's {replicas} × {}", candidate.name);
+                let fleet = format!(
+                    "Today's {replicas} × {} ({})",
+                    candidate.name,
+                    candidate.device.as_ref().map_or("too small", Device::basis)
+                );
                 match growth {
                     1.0.. => format!(
                         "{fleet} can absorb {:.0}% more traffic at the peak hour, with none to spare.",
@@ -116,11 +127,15 @@ impl Plan {
             row.extend(sizing.iter().flat_map(|s| {
                 let kw = [Some(s.mean_kw), Some(s.peak_kw), s.nameplate_kw]
                     .map(|kw| kw.map_or("not known".into(), number));
-                [number(s.goodput), s.replicas.to_string()]
-                    .into_iter()
-                    .chain(kw)
+                [
+                    number(s.goodput),
+                    number(s.sustained_rate),
+                    s.replicas.to_string(),
+                ]
+                .into_iter()
+                .chain(kw)
             }));
-            row.resize(8, String::new());
+            row.resize(9, String::new());
             row
         });
         let money = self.sized().map(|(candidate, device, s)| {
@@ -139,10 +154,7 @@ impl Plan {
                     )
                 },
             );
-            let (now, best) = (
-                s.usd_per_million_tokens,
-                s.usd_per_million_tokens_at_goodput,
-            );
+            let (now, best) = (s.usd_per_million_tokens, s.usd_per_million_tokens_if_full);
             [
                 candidate.name.clone(),
                 priced(s.usd_per_hour),
@@ -161,7 +173,8 @@ impl Plan {
                     "Device",
                     "From a",
                     "Fits",
-                    "Goodput each",
+                    "Goodput",
+                    "Sustained",
                     "Replicas",
                     "Mean kW",
                     "Peak kW",

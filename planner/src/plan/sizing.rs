@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use brim_batcher::Settings;
-use brim_loadtest::{ErrorKind, Extent, GOOD_ATTAINMENT, Workload};
+use brim_loadtest::{ErrorKind, GOOD_ATTAINMENT, Workload};
 use brim_meter::{Prices, Totals, Work};
 use serde::Serialize;
 
@@ -15,20 +15,20 @@ const LOWEST_SHARE: f64 = 1.0 / 128.0;
 const BISECTIONS: usize = 8;
 /// The search, and a run at each of the mean and peak rates.
 pub const RUNS: usize = BISECTIONS + 2;
-/// Enough to tell how busy a device is.
-const POWER_REQUESTS: usize = 500;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Sizing {
-    /// Requests a second on one device, with 90% on target and none left to pile up.
+    /// Requests a second on one device, with 90% on target.
     pub goodput: f64,
+    /// Lower than that where the other tenth would pile up without end.
+    pub sustained_rate: f64,
     pub output_tokens_per_second: f64,
     /// For the peak hour, the spare included.
     pub replicas: usize,
     pub usd_per_hour: f64,
     /// For that fleet under this traffic, idle time included.
     pub usd_per_million_tokens: PerKind,
-    pub usd_per_million_tokens_at_goodput: PerKind,
+    pub usd_per_million_tokens_if_full: PerKind,
     pub mean_kw: f64,
     pub peak_kw: f64,
     pub nameplate_kw: Option<f64>,
@@ -51,19 +51,18 @@ pub fn size(
     ran: &dyn Fn(),
 ) -> Result<Sizing> {
     let simulator = Simulator::new(device.clone(), settings);
-    let run = |rate: f64, requests: usize| {
-        let workload = Workload {
-            extent: Extent::Requests(requests),
-            ..traffic.sample.at_rate(rate)
-        };
-        simulator.run(&workload).inspect(|_| ran())
-    };
+    let run =
+        |sample: &Workload, rate: f64| simulator.run(&sample.at_rate(rate)).inspect(|_| ran());
     let (goodput, at_goodput) = goodput(ceiling(device, traffic), traffic, |rate| {
-        run(rate, usize::MAX)
+        run(&traffic.sample, rate)
     })?;
-    let replicas = (traffic.peak_rate / goodput).ceil() as usize + 1;
+    let in_full_batches =
+        at_goodput.prompt_full_batch_seconds + at_goodput.output_full_batch_seconds;
+    let sustained_rate =
+        goodput.min(traffic.sample.requests().unwrap_or(0) as f64 / in_full_batches);
+    let replicas = (traffic.peak_rate / sustained_rate).ceil() as usize + 1;
     let watts = |rate: f64| {
-        run(rate / replicas as f64, POWER_REQUESTS)
+        run(&traffic.short_sample, rate / replicas as f64)
             .map(|Simulated { totals, .. }| totals.per_second(totals.joules()))
     };
     let mean_watts = watts(traffic.mean_rate)?;
@@ -86,13 +85,14 @@ pub fn size(
     };
     Ok(Sizing {
         goodput,
-        output_tokens_per_second: goodput * traffic.tokens[1],
+        sustained_rate,
+        output_tokens_per_second: sustained_rate * traffic.tokens[1],
         replicas,
         usd_per_hour,
         usd_per_million_tokens: per_million(usd_per_hour, traffic.mean_rate),
-        usd_per_million_tokens_at_goodput: per_million(
+        usd_per_million_tokens_if_full: per_million(
             an_hour(&device.prices, device.prices.busy_watts),
-            goodput,
+            sustained_rate,
         ),
         mean_kw: replicas as f64 * mean_watts / 1e3,
         peak_kw: replicas as f64 * peak_watts / 1e3,
@@ -126,10 +126,7 @@ fn goodput(
         let Simulated { run, totals, .. } = run(rate)?;
         let (records, groups) = (&run.records, traffic.sample.groups());
         let met = records.iter().filter(|record| record.met(groups)).count() as f64;
-        // A finite run could pass by leaving its longest requests until the others have stopped coming.
-        let keeps_up = totals.prompt_full_batch_seconds + totals.output_full_batch_seconds
-            <= records.len() as f64 / rate;
-        if met >= GOOD_ATTAINMENT * records.len() as f64 && keeps_up {
+        if met >= GOOD_ATTAINMENT * records.len() as f64 {
             (low, best) = (rate, Some((rate, totals)));
         } else {
             high = rate;

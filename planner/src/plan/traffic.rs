@@ -16,11 +16,15 @@ pub struct Traffic {
     pub(super) name: String,
     pub(super) requests: usize,
     pub(super) seconds: f64,
+    /// The rates are this many times those recorded.
+    pub(super) growth: f64,
     pub(super) mean_rate: f64,
     pub(super) peak_rate: f64,
     /// A request's mean prompt and output.
     pub(super) tokens: [f64; 2],
     pub(super) sample: Workload,
+    /// Enough to tell how busy a device is.
+    pub(super) short_sample: Workload,
 }
 
 impl Traffic {
@@ -48,30 +52,27 @@ impl Traffic {
             trace.name
         );
         let peak = trace.busiest(HOUR);
-        let peak_over_mean = if span > HOUR {
-            (peak.len() as f64 / HOUR) / (trace.len() as f64 / span)
-        } else {
-            1.0
-        };
         // An hour with only a few requests in it is no sample.
-        let sample = if peak.len() < FEWEST_REQUESTS || peak.span() == 0.0 {
+        let peak = if peak.len() < FEWEST_REQUESTS || peak.span() == 0.0 {
             (**trace).clone()
         } else {
             peak
-        }
-        .sample(STRETCHES, STRETCH_REQUESTS);
+        };
+        let replay = |trace: Trace| Workload {
+            source: Source::Trace(trace.into(), group.clone()),
+            ..workload.clone()
+        };
         Ok(Self {
             name: trace.name.clone(),
             requests: trace.len(),
             seconds: span,
             mean_rate,
-            peak_rate: mean_rate * peak_over_mean.max(1.0),
+            peak_rate: replay(peak.clone()).rate().unwrap_or(0.0).max(mean_rate),
+            growth: mean_rate * span / (trace.len() - 1) as f64,
             tokens: [totals.prompt_tokens, totals.output_tokens]
                 .map(|tokens| tokens as f64 / totals.requests as f64),
-            sample: Workload {
-                source: Source::Trace(sample.into(), group.clone()),
-                ..workload.clone()
-            },
+            short_sample: replay(peak.clone().sample(STRETCHES, STRETCH_REQUESTS / 10)),
+            sample: replay(peak.sample(STRETCHES, STRETCH_REQUESTS)),
         })
     }
 

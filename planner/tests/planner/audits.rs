@@ -137,3 +137,19 @@ fn llama_cpp_has_no_count_of_requests_so_its_longest_stands_in() {
         );
     }
 }
+
+#[test]
+fn long_answers_that_never_end_are_not_taken_for_idleness_or_for_one_huge_request() {
+    let page = |tokens: u64| {
+        format!(
+            "vllm:prompt_tokens_total 9\nvllm:generation_tokens_total {tokens}\nvllm:num_requests_running 64\nvllm:request_success_total 5"
+        )
+    };
+    assert_eq!(watch([0, 192_000].map(page)).unwrap().requests, 64.0);
+    assert!(
+        watch([7, 7].map(page))
+            .unwrap_err()
+            .to_string()
+            .contains("watch for longer")
+    );
+}

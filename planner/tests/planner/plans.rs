@@ -67,7 +67,10 @@ fn a_fleet_is_sized_for_the_peak_hour_and_priced_for_all_of_them() {
     let plan = plan(times.map(|at| (at, SHORT)).collect(), vec![today]);
     let (json, rent) = (plan.json(), cpu().prices.usd_per_hour);
     let sizing = &json["devices"][0]["sizing"];
-    let (goodput, replicas) = (number(&sizing["goodput"]), number(&sizing["replicas"]));
+    let (goodput, replicas) = (
+        number(&sizing["sustained_rate"]),
+        number(&sizing["replicas"]),
+    );
 
     let saturated = fixed(LOOSE, 256, 2048)
         .device
@@ -97,9 +100,16 @@ fn a_fleet_is_sized_for_the_peak_hour_and_priced_for_all_of_them() {
     assert!(
         plan.page()
             .verdict
-            .starts_with("Today's 4 × cpu can absorb")
+            .starts_with("Today's 4 × cpu (measured profile) can absorb")
     );
     assert!(plan.page().html().unwrap().contains("&lt;b&gt;"));
+}
+
+#[test]
+fn a_stray_request_hours_later_does_not_thin_out_a_burst() {
+    let times = (0..3000).map(|i| f64::from(i) / 10.0).chain([7200.0]);
+    let json = plan(times.map(|at| (at, SHORT)).collect(), Vec::new()).json();
+    assert!((number(&json["traffic"]["peak_rate"]) - 10.0).abs() < 1e-6);
 }
 
 #[test]
@@ -134,7 +144,7 @@ fn no_modelled_card_passes_its_roofline_and_one_that_is_too_small_says_so() {
         );
         assert_eq!(planned["basis"], "roofline model");
         assert!(
-            number(&planned["sizing"]["goodput"])
+            number(&planned["sizing"]["sustained_rate"])
                 * (Work::of_request(tokens).flops(&LLAMA_8B) as f64)
                 < peaks.flops_per_second
         );

@@ -58,13 +58,7 @@ pub fn run(
         events: Vec::new(),
         stopping: false,
     };
-    let outcome = turn(engine, &mut desk, inbox);
-    desk.end_all(if outcome.is_ok() {
-        Ending::Cancelled
-    } else {
-        Ending::Failed
-    });
-    outcome
+    turn(engine, &mut desk, inbox)
 }
 
 fn turn(
@@ -203,14 +197,22 @@ impl Desk<'_> {
         }
     }
 
-    fn end_all(&mut self, ending: Ending) {
-        let ids: Vec<_> = self.relays.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.end(id, ending));
-    }
-
     fn report_end(&mut self, id: RequestId, ending: Ending, tab: Tab) {
         if let Some(relay) = self.relays.remove(&id) {
             let _ = relay.try_send(Report::Ended { ending, tab });
         }
+    }
+}
+
+impl Drop for Desk<'_> {
+    /// Hands every request its tab, also when the engine has failed or panicked.
+    fn drop(&mut self) {
+        let ending = if self.stopping {
+            Ending::Cancelled
+        } else {
+            Ending::Failed
+        };
+        let ids: Vec<_> = self.relays.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.end(id, ending));
     }
 }

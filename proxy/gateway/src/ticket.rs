@@ -54,6 +54,7 @@ impl Ticket {
     /// An answer's bill comes once the ledger has it, or can't take it now.
     pub async fn settle(mut self, outcome: Outcome, tab: &Tab) -> Bill {
         let (committed, commit) = oneshot::channel();
+        self.outcome = None;
         let mut bill = self.book(outcome, tab, move || committed.send(()).unwrap_or(()));
         drop(self);
         bill.receipt.recorded = outcome.is_answer()
@@ -82,8 +83,11 @@ impl Ticket {
             limits: batching.limits(engine.capacity),
             step_time: &books.step_time(),
         };
+        // With no tab, nothing is known to have been computed.
+        let output = if tab.flops > 0 { self.tokens.output } else { 0 };
         let tokens = Tokens {
             cached: tab.cached_tokens,
+            output,
             ..self.tokens
         };
         let mut bill = biller.bill(tokens, tab, (&self.pace, self.targets), &self.labels.class);
@@ -111,7 +115,6 @@ impl Ticket {
             bill,
         };
         books.request(entry, &self.pace, committed);
-        self.outcome = None;
         bill
     }
 }

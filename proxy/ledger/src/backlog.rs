@@ -24,7 +24,13 @@ pub struct Backlog {
 impl Backlog {
     /// Says whether it keeps a row of its own.
     pub fn add_request(&mut self, entry: Entry) -> bool {
-        let has_room = self.rows.len() < MOST_ROWS;
+        // Refusals that are retried must not take the room of requests that cost something.
+        let has_room = self.rows.len()
+            < if entry.bill.receipt.device_seconds > 0.0 {
+                MOST_ROWS
+            } else {
+                MOST_ROWS / 2
+            };
         match has_room {
             true => self.rows.push(entry),
             false => self.fold(
@@ -67,7 +73,7 @@ impl Backlog {
     }
 
     /// The log is the last place left for each tenant's totals.
-    pub(crate) fn log_as_lost(&self, error: &anyhow::Error) {
+    pub(crate) fn log_as_lost(&self, error: &dyn std::fmt::Display) {
         let mut tenants: BTreeMap<&str, Sums> = BTreeMap::new();
         let rows = self
             .rows

@@ -73,7 +73,7 @@ impl Ledgers {
         Ok(Self { files })
     }
 
-    /// The busiest of the last runs in the period, and how many replicas then ran at once.
+    /// The last well-used profile in the period, and the most replicas that ran at once in its last hour.
     pub fn hardware(&self, period: &Period) -> Result<Option<(Profile, usize)>> {
         let within = period.ms();
         let runs = || {
@@ -83,10 +83,13 @@ impl Ledgers {
         let Some(last) = runs().max_by_key(|run| run.ms.end) else {
             return Ok(None);
         };
-        let middle = last.ms.start.midpoint(last.ms.end);
-        let replicas = runs()
-            .filter(|run| run.ms.start <= middle && middle <= run.ms.end)
-            .count();
+        let latest = || runs().filter(|run| run.ms.end > last.ms.end - 60 * MS_A_MINUTE);
+        let at_once = |at: i64| {
+            latest()
+                .filter(|run| run.ms.start <= at && at <= run.ms.end)
+                .count()
+        };
+        let replicas = latest().map(|run| at_once(run.ms.start)).max().unwrap_or(1);
         let alike = runs().filter(|run| run.replica == last.replica && run.model == last.model);
         let profiles = alike.map(|run| {
             serde_json::from_str::<Profile>(&run.profile).map(|profile| (run.ms.end, profile))
@@ -98,12 +101,12 @@ impl Ledgers {
         Ok(best.map(|(_, profile)| (profile, replicas)))
     }
 
-    /// The requests that still have rows, but for those that were not valid.
+    /// The requests that still have rows, but for those that were not valid, and flex, which needs no capacity.
     pub fn arrivals(&self, period: &Period) -> Result<Vec<Arrival>> {
         let (mut arrivals, within) = (Vec::new(), period.ms());
         let query =
             "SELECT run, arrived_ms, prompt_tokens, cached_tokens, completion_tokens FROM requests
-            WHERE ended_ms >= ? AND ended_ms < ? AND prompt_tokens > 0";
+            WHERE ended_ms >= ? AND ended_ms < ? AND prompt_tokens > 0 AND class != 'flex'";
         self.each_row(query, [within.start, within.end], |_, row| {
             arrivals.push(Arrival {
                 at_ms: row.get(1)?,

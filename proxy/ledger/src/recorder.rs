@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use brim_meter::{Prices, Profile, Totals};
 use jiff::Timestamp;
-use rusqlite::Connection;
+use rusqlite::{Connection, OptionalExtension};
 use uuid::Uuid;
 
 use crate::backlog::Backlog;
@@ -18,6 +18,8 @@ use crate::writer::Writer;
 
 /// How often device time is written when no request ends. A crash leaves this much unobserved.
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
+/// A commit that takes longer counts as failing, and a server that is stopping waits twice this.
+const HUNG: Duration = Duration::from_secs(6);
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,11 +31,18 @@ pub struct Options {
 }
 
 impl Options {
-    /// Finds a file that can't be used before a model is loaded for nothing.
-    pub fn check(&self) -> Result<()> {
-        schema::create_or_open(&self.path)
-            .map(drop)
-            .with_context(|| self.unusable())
+    /// The name of the file's last replica that ends like this.
+    pub fn last_replica(&self, ending: &str) -> Result<Option<String>> {
+        let query =
+            "SELECT replica FROM runs WHERE substr(replica, -length(?1)) = ?1 ORDER BY id DESC";
+        let read = || {
+            anyhow::Ok(
+                schema::create_or_open(&self.path)?
+                    .query_row(query, [ending], |row| row.get(0))
+                    .optional()?,
+            )
+        };
+        read().with_context(|| self.unusable())
     }
 
     fn unusable(&self) -> String {
@@ -65,8 +74,18 @@ struct State {
     waiters: Vec<Waiter>,
     prices: Prices,
     profile: Profile,
-    is_failing: bool,
+    writing_since: Option<Instant>,
+    has_failed: bool,
     is_closing: bool,
+}
+
+impl State {
+    fn is_failing(&self) -> bool {
+        self.has_failed
+            || self
+                .writing_since
+                .is_some_and(|since| since.elapsed() > HUNG)
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -92,7 +111,8 @@ impl Recorder {
             waiters: Vec::new(),
             prices,
             profile,
-            is_failing: false,
+            writing_since: None,
+            has_failed: false,
             is_closing: false,
         };
         let shared = Arc::new(Shared {
@@ -114,7 +134,7 @@ impl Recorder {
     /// `committed` is called once the row is on disk, or dropped if that can't be promised now.
     pub fn request(&self, entry: Entry, committed: impl FnOnce() + Send + 'static) {
         let mut state = lock(&self.shared.state);
-        if state.backlog.add_request(entry) && !state.is_failing && !state.is_closing {
+        if state.backlog.add_request(entry) && !state.is_failing() && !state.is_closing {
             state.waiters.push(Box::new(committed));
             self.shared.wake.notify_one();
         }
@@ -130,7 +150,7 @@ impl Recorder {
     }
 
     pub fn is_failing(&self) -> bool {
-        lock(&self.shared.state).is_failing
+        lock(&self.shared.state).is_failing()
     }
 
     pub fn unwritten_requests(&self) -> f64 {
@@ -176,7 +196,18 @@ impl Recorder {
         lock(&self.reader).take();
         lock(&self.shared.state).is_closing = true;
         self.shared.wake.notify_one();
-        lock(&self.thread).take().map(JoinHandle::join);
+        let (Some(thread), asked) = (lock(&self.thread).take(), Instant::now()) else {
+            return;
+        };
+        while !thread.is_finished() {
+            if asked.elapsed() > 2 * HUNG {
+                let state = lock(&self.shared.state);
+                return [&*state.in_hand, &state.backlog]
+                    .iter()
+                    .for_each(|backlog| backlog.log_as_lost(&"the disk does not answer"));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 
@@ -195,6 +226,7 @@ impl Shared {
                 .wake
                 .wait_timeout_while(lock(&self.state), pause, is_quiet)
                 .unwrap_or_else(PoisonError::into_inner);
+            state.writing_since = Some(Instant::now());
             state.in_hand = Arc::new(std::mem::take(&mut state.backlog));
             let (in_hand, waiters) = (state.in_hand.clone(), std::mem::take(&mut state.waiters));
             let (prices, profile, is_last) =
@@ -224,7 +256,8 @@ impl Shared {
     fn settle(&self, written: &Result<()>, is_last: bool) {
         let state = &mut *lock(&self.state);
         let in_hand = Arc::into_inner(std::mem::take(&mut state.in_hand)).unwrap_or_default();
-        let was_failing = std::mem::replace(&mut state.is_failing, written.is_err());
+        state.writing_since = None;
+        let was_failing = std::mem::replace(&mut state.has_failed, written.is_err());
         let Err(error) = written else {
             if was_failing {
                 tracing::info!("the ledger is being written again");

@@ -1,9 +1,9 @@
 //! One run's writes to the file. Each commit is whole or not at all.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use brim_meter::{Prices, Profile, Totals};
 use rusqlite::types::Value;
 use rusqlite::{Connection, TransactionBehavior, params, params_from_iter};
@@ -17,6 +17,7 @@ const ROLL_UP_ROWS: usize = 2000;
 
 pub struct Writer {
     connection: Connection,
+    path: PathBuf,
     run: i64,
     add_totals: String,
     add_interval: String,
@@ -30,8 +31,8 @@ impl Writer {
         (prices, profile): (&Prices, &Profile),
     ) -> Result<Self> {
         let connection = schema::create_or_open(path)?;
-        let run = connection.query_row(
-            "INSERT INTO runs VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?5, 0, ?6, ?7) RETURNING id",
+        connection.execute(
+            "INSERT INTO runs VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?5, 0, ?6, ?7)",
             params![
                 uuid::Uuid::new_v4().to_string(),
                 replica,
@@ -41,11 +42,11 @@ impl Writer {
                 prices_id(&connection, prices)?,
                 serde_json::to_string(profile)?,
             ],
-            |row| row.get(0),
         )?;
         Ok(Self {
+            run: connection.last_insert_rowid(),
             connection,
-            run,
+            path: std::path::absolute(path)?,
             add_totals: adding(
                 "totals",
                 &["level", "minute", "run", "tenant", "class", "user", "tags"],
@@ -61,6 +62,11 @@ impl Writer {
         now_ms: i64,
         (prices, profile): (&Prices, &Profile),
     ) -> Result<()> {
+        // SQLite would go on writing to a file that nobody can open.
+        ensure!(
+            self.path.exists(),
+            "its file is gone; a restart begins a new one"
+        );
         let transaction = self
             .connection
             .transaction_with_behavior(TransactionBehavior::Immediate)?;

@@ -55,11 +55,7 @@ impl Losses<'_> {
         let most = (self.most_rows as f64 / work.rows as f64).max(1.0);
         let wanted = step.demand.clamp(1.0, most);
         let tpot = limits.step_time.as_secs_f64();
-        let in_time = if model.predict(work) > tpot {
-            1.0
-        } else {
-            model.most_copies(work, 1.0..wanted, tpot)
-        };
+        let in_time = model.most_copies(work, 1.0..wanted, tpot);
         let largest = (limits.kv_positions as f64 / work.kv_reads as f64).clamp(wanted, most);
 
         let arithmetic = work.flops(self.shape) as f64 / self.peaks.flops_per_second;

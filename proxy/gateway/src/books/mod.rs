@@ -299,6 +299,8 @@ impl Books {
 
     /// Writes what the ledger still lacks. It waits for the disk.
     pub fn close(&self) {
+        let since_last_step = self.now() - self.live().booked_at;
+        self.time(State::Idle, since_last_step);
         self.describe(&mut self.live());
         self.ledger.as_ref().inspect(|ledger| ledger.close());
     }

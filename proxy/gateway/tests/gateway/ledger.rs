@@ -361,3 +361,26 @@ async fn a_ledger_that_cannot_be_written_is_served_through_or_refused_and_then_c
         assert_eq!(report(folder.path())["requests"]["requests"], 3);
     }
 }
+
+#[tokio::test]
+async fn an_engine_that_panics_loses_no_open_streams_work() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = plan_in(folder.path()).start(&[]).await;
+    *server.script.step_time.lock().unwrap() = Duration::from_millis(2);
+    let stream = server
+        .post(
+            TEXT,
+            completion(json!({"stream": true, "ignore_eos": true, "max_tokens": 90_000})),
+        )
+        .await;
+    server
+        .script
+        .panics
+        .store(true, std::sync::atomic::Ordering::SeqCst);
+    let delivered = texts(&events(stream).await).len();
+    assert!(server.task.await.unwrap().is_err());
+    assert_eq!(
+        report(folder.path())["requests"]["completion_tokens"],
+        delivered
+    );
+}

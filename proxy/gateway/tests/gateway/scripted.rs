@@ -33,6 +33,7 @@ pub struct Script {
     /// If not zero, the step with this number waits.
     pub hold_at: AtomicUsize,
     pub broken: AtomicBool,
+    pub panics: AtomicBool,
     /// While set, the device draws this steadily, and reports it with an occupancy of a quarter.
     pub watts: Mutex<Option<f64>>,
 }
@@ -123,6 +124,7 @@ impl Engine for ScriptedEngine {
         while script.hold_at.load(SeqCst) == number {
             std::thread::sleep(Duration::from_millis(1));
         }
+        assert!(!script.panics.load(SeqCst), "a kernel panicked");
         if script.broken.load(SeqCst) {
             return Err("the device is gone".into());
         }

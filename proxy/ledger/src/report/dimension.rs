@@ -114,7 +114,8 @@ impl Slot {
         let minutes = if by.contains(&Dimension::Hour) {
             hour..hour + 60
         } else if by.contains(&Dimension::Day) {
-            minute_of(time.start_of_day()?)..minute_of(time.tomorrow()?.start_of_day()?)
+            minute_of(time.start_of_day()?)
+                ..minute_of(time.date().tomorrow()?.to_zoned(period.zone.clone())?)
         } else {
             period.minutes()
         };

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::tz::TimeZone;
 use serde_json::{Map, Value, json};
 
@@ -12,6 +12,17 @@ use super::{Dimension, Kind, Line, Report};
 impl Report {
     /// The report should be by day or hour, so that no line spans two billing periods.
     pub fn write_focus(&self, to: impl Write) -> Result<()> {
+        let month = |minute| {
+            self.question
+                .period
+                .zoned(minute)
+                .map(|time| time.date().first_of_month())
+        };
+        ensure!(
+            self.question.invoice_usd.is_none()
+                || month(self.minutes.start)? == month(self.minutes.end - 1)?,
+            "in FOCUS an invoice is for one calendar month; set --from and --to within one"
+        );
         let mut writer = csv::Writer::from_writer(to);
         for (index, line) in self.lines.iter().enumerate() {
             let row = self.focus_row(line)?;
@@ -40,7 +51,11 @@ impl Report {
             .zoned(line.minutes.end - 1)?
             .first_of_month()?
             .start_of_day()?;
-        let next_month = last_month.last_of_month()?.tomorrow()?.start_of_day()?;
+        let next_month = last_month
+            .date()
+            .last_of_month()
+            .tomorrow()?
+            .to_zoned(period.zone.clone())?;
 
         let labelled = || {
             self.question

@@ -13,8 +13,8 @@ use crate::entry::Sums;
 use crate::reader::{Ledgers, Run};
 use crate::schema::{Level, MS_A_MINUTE};
 
-/// What a spreadsheet holds.
-const MOST_LINES: usize = 1 << 20;
+/// These take about 150 MB.
+const MOST_LINES: usize = 400_000;
 
 pub struct Gathered<'a> {
     question: &'a Question,

@@ -33,7 +33,8 @@ fn a_ledger_of_the_first_format_opens_whole() {
     );
     assert_eq!(
         ledgers.arrivals(&period).unwrap().len(),
-        expected["requests"]
+        2,
+        "the third is flex"
     );
     assert!(ledgers.hardware(&period).unwrap().is_some());
     drop(ledgers);

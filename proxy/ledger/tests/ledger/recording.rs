@@ -95,3 +95,32 @@ fn while_it_cannot_write_it_keeps_every_tenants_total_and_only_so_many_rows() {
     assert_near(sum(&report, &["a"], "cost"), 250.0);
     assert_near(sum(&report, &["b"], "cost"), 250.0);
 }
+
+#[test]
+#[cfg(unix)]
+fn a_file_that_was_deleted_is_not_said_to_hold_anything() {
+    let folder = tempdir().unwrap();
+    let recorder = start(&folder.path().join("a.db"));
+    std::fs::remove_file(folder.path().join("a.db")).unwrap();
+    assert!(
+        !is_committed(&recorder, entry(now(), ["a", "default", "", ""], 1.0))
+            && recorder.is_failing()
+    );
+}
+
+#[test]
+fn a_replica_is_known_again_by_its_port() {
+    let folder = tempdir().unwrap();
+    let options = Options {
+        path: folder.path().join("a.db"),
+        replica: String::new(),
+        keep: Duration::MAX,
+    };
+    for replica in ["a:8000", "b:8000", "b:18000"] {
+        write_run(&options.path, (replica, "small"), 0, 1, &[]);
+    }
+    assert_eq!(
+        [":8000", ":9000"].map(|port| options.last_replica(port).unwrap()),
+        [Some("b:8000".into()), None]
+    );
+}
