@@ -103,9 +103,9 @@ class Bench:
         return f"--ledger={self.out / 'brim.db'}"
 
     @contextmanager
-    def server(self, config: str = "", *flags: str) -> Iterator[str]:
+    def server(self, config: str = "", *flags: str, name: str = "brim") -> Iterator[str]:
         command = [self.brim, "serve", "--http=127.0.0.1:{port}", "--grpc=127.0.0.1:0", *flags]
-        with serving([*command, f"--config={self.write('brim.toml', config)}"]) as (url, process):
+        with serving([*command, f"--config={self.write(f'{name}.toml', config)}"]) as (url, process):
             self.pid = process.pid
             yield url
 
@@ -114,7 +114,7 @@ def run_steps(description: str, steps: list[Callable[[Bench], None]]) -> None:
     named = {step.__name__: step for step in steps}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("steps", nargs="+", choices=named)
-    parser.add_argument("--trace", required=True, help="the conversation trace of github.com/Azure/AzurePublicDataset")
+    parser.add_argument("--trace", default="", help="the conversation trace of github.com/Azure/AzurePublicDataset")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--brim", default="target/release/brim")
     arguments = parser.parse_args()

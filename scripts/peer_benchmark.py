@@ -1,104 +1,125 @@
-"""Times brim beside llama.cpp: same cores, weights and prompts, in turns, with one server up at a time.
+"""Times brim beside its peers: same cores, weights and prompts, in turns, with one up at a time.
 
-    scripts/peer_benchmark.py --llama-server PATH --gguf F16.gguf --gguf BF16.gguf
+    scripts/peer_benchmark.py --gguf F16.gguf --llama-server PATH --openvino
+    scripts/peer_benchmark.py --gguf Q8_0.gguf --llama-server PATH --openvino --precision int8
 
-Build llama.cpp for this CPU (-DGGML_NATIVE=ON): a generic build is several times slower.
+Build llama.cpp for this CPU (-DGGML_NATIVE=ON): a generic build is several times slower. --openvino needs the
+openvino-genai package. It runs in a process of its own with no HTTP, which favours it a little.
 """
 
 import argparse
 import json
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from bench import get, serving
-
-TOKENS = 128
-# Clients, and requests in all.
-ALONE, CROWD = (1, 6), (32, 64)
-# One at a time takes as long whatever waits behind it, so one wave of requests is enough.
-CROWD_ONE_WAVE = (32, 32)
+from bench import Bench, Json, get, serving
 
 
-@dataclass
-class Contender:
-    name: str
-    # "{port}" stands for a free port.
-    command: list[str]
-    cases: list[tuple[int, int]]
+class Case(NamedTuple):
+    prompt: int
+    output: int
+    clients: int
+
+    @property
+    def requests(self) -> int:
+        return max(self.clients, 3)
+
+    def __str__(self) -> str:
+        return f"{self.prompt}/{self.output}x{self.clients}"
 
 
-def load(brim: str, url: str, case: tuple[int, int], seed: int) -> dict[str, Any]:
-    flags = {"url": url, "clients": case[0], "requests": case[1], "prompt-seed": seed + case[0]}
-    flags |= {"prompt-tokens": TOKENS, "output-tokens": TOKENS}
-    command = [brim, "load", "--json", *(f"--{name}={value}" for name, value in flags.items())]
-    result: dict[str, Any] = json.loads(subprocess.check_output(command))["targets"][0]["result"]
-    if result["completion_tokens"] != case[1] * TOKENS:
-        sys.exit(f"{url} did not answer every request in full: {result['errors']}")
-    return result
+CASES = {str(case): case for case in map(Case._make, [(128, 128, 1), (128, 128, 8), (128, 128, 32)])}
+CASES |= {str(case): case for case in (Case(2048, 32, 4), Case(1024, 256, 16))}
+# Gives the output tokens a second of each case.
+Contender = Callable[[list[Case], int], Iterator[float]]
 
 
-def peak(metrics: str, name: str) -> float:
-    return float(re.findall(rf"^brim_peak_{name}_per_second\S* (\S+)$", metrics, re.MULTILINE)[0])
+def roofline(profile: Json, case: Case) -> float:
+    """Output tokens a second if each product, and attention, ran at whichever ceiling binds it."""
+    shape, (flops, bandwidth) = profile["shape"], profile["peaks"].values()
+    heads, kv_heads = (shape[key] * shape["head_size"] * shape["layers"] for key in ("heads", "kv_heads"))
+    layers = shape["hidden"] * (2 * (heads + kv_heads) + 3 * shape["intermediate"] * shape["layers"])
+    weights = layers + shape["hidden"] * shape["vocabulary"]
+    prompt = (2 * layers * case.prompt + 2 * heads * case.prompt**2) / flops
+    products = max(2 * weights / flops, weights * shape["weight_bytes"] / bandwidth / case.clients)
+    attention = (case.prompt + case.output / 2) * max(4 * heads / flops, 4 * kv_heads / bandwidth)
+    return float(case.output / (prompt + (case.output - 1) * (products + attention)))
 
 
-def contenders(arguments: argparse.Namespace) -> list[Contender]:
-    threads = str(arguments.threads)
-    brim = [arguments.brim, "serve", "--model", arguments.model, "--threads", threads]
-    brim += ["--http", "127.0.0.1:{port}", "--grpc", "127.0.0.1:0", "--policy"]
-    llama = [arguments.llama_server, "--port", "{port}", "-t", threads, "-fa", "on"]
-    llama += ["-np", "32", "-c", "49152", "--cache-ram", "0", "-m"]
-    return [
-        Contender("brim", [*brim, "adaptive"], [ALONE, CROWD]),
-        Contender("brim serial", [*brim, "serial"], [CROWD_ONE_WAVE]),
-        *(Contender(f"llama.cpp {Path(gguf).stem}", [*llama, gguf], [ALONE, CROWD]) for gguf in arguments.gguf),
-    ]
+def load(brim: str, url: str, case: Case, seed: int) -> float:
+    flags = [f"--prompt-tokens={case.prompt}", f"--output-tokens={case.output}", f"--clients={case.clients}"]
+    flags += [f"--requests={case.requests}", f"--prompt-seed={seed + sum(case)}", "--tpot-ms=60000", "--ttft-ms=600000"]
+    result = Bench(brim, Path()).load(url, *flags)
+    if result["completion_tokens"] < 0.9 * case.requests * case.output:
+        sys.exit(f"{url} did not answer in full: {result['errors']}")
+    # llama.cpp fails an answer that ends inside a character, after it has done the work.
+    return float(case.requests * case.output / result["seconds"])
+
+
+def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Contender]:
+    def brim(cases: list[Case], seed: int) -> Iterator[float]:
+        config = f"[engine]\nprecision = '{given.precision}'\ninstructions = '{given.instructions}'\n"
+        config += f"threads = {given.threads}\n[batching]\nspeculation = false\n[targets]\ntpot_ms = 60000\n"
+        with Bench(given.brim, Path(given.brim).parent).server(config, f"--model={given.model}") as url:
+            profiles.append(json.loads(get(f"{url}/profile")))
+            yield from (load(given.brim, url, case, seed) for case in cases)
+
+    def llama(cases: list[Case], seed: int) -> Iterator[float]:
+        for case in cases:
+            command = [given.llama_server, "--port", "{port}", "-t", str(given.threads), "-fa", "on", "-m", given.gguf]
+            command += ["-np", str(case.clients), "-c", str(case.clients * (case.prompt + case.output + 64))]
+            with serving([*command, "--cache-ram", "0"]) as (url, _):
+                yield load(given.brim, url, case, seed)
+
+    def openvino(cases: list[Case], seed: int) -> Iterator[float]:
+        command = [sys.executable, str(Path(__file__).with_name("openvino_peer.py")), given.gguf, given.precision]
+        job = {"threads": given.threads, "seed": seed, "cases": [[*case, case.requests] for case in cases]}
+        narrower = {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"} if given.instructions == "avx2" else {}
+        printed = subprocess.check_output([*command, json.dumps(job)], env=os.environ | narrower, text=True)
+        yield from json.loads(printed.splitlines()[-1])
+
+    wanted = {"brim": (brim, True), "llama.cpp": (llama, given.llama_server), "OpenVINO": (openvino, given.openvino)}
+    return {name: contender for name, (contender, is_given) in wanted.items() if is_given}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--llama-server", required=True)
-    parser.add_argument("--gguf", action="append", required=True, help="the same model; repeatable")
+    parser.add_argument("--gguf", required=True, help="the same model, at the same precision")
+    parser.add_argument("--llama-server")
+    parser.add_argument("--openvino", action="store_true")
     parser.add_argument("--brim", default="target/release/brim")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precision", choices=["exact", "int8"], default="exact")
+    parser.add_argument("--instructions", default="auto", help="avx2 needs a llama.cpp that was built for it")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="tokens in/out x clients")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+    given = parser.parse_args()
 
-    results: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
-    peaks: dict[str, list[float]] = {"flops": [], "bytes": []}
-    for _ in range(arguments.repeats):
+    cases, profiles = [CASES[name] for name in given.cases], list[Json]()
+    rates: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
+    for _ in range(given.repeats):
         seed = random.getrandbits(32)
-        for contender in contenders(arguments):
-            with serving(contender.command) as (url, _):
-                for case in contender.cases:
-                    result = load(arguments.brim, url, case, seed)
-                    results[case[0], contender.name].append(result)
-                    rate = result["output_tokens_per_second"]
-                    print(f"{contender.name} at {case[0]}: {rate:.1f} tokens/s", file=sys.stderr)
-                if contender.name.startswith("brim"):
-                    for name, seen in peaks.items():
-                        seen.append(peak(get(f"{url}/metrics"), name))
+        for name, contender in contenders(given, profiles).items():
+            for case, rate in zip(cases, contender(cases, seed), strict=True):
+                rates[case][name].append(rate)
+                print(f"{name} at {case}: {rate:.1f} tokens/s", file=sys.stderr, flush=True)
 
-    def median(runs: list[dict[str, Any]], key: str) -> float:
-        return float(statistics.median(run[key]["p50"] if key.endswith("_ms") else run[key] for run in runs))
-
-    print("| Clients | Server | Output tokens/s (range) | brim over it | TTFT ms | TPOT ms | Longest gap ms |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
-    for (clients, name), runs in sorted(results.items()):
-        rates = [run["output_tokens_per_second"] for run in runs]
-        rate, ours = statistics.median(rates), median(results[clients, "brim"], "output_tokens_per_second")
-        latencies = " | ".join(f"{median(runs, key):.1f}" for key in ("ttft_ms", "tpot_ms", "longest_gap_ms"))
-        spread = f"{min(rates):.0f}-{max(rates):.0f}"
-        print(f"| {clients} | {name} | {rate:.1f} ({spread}) | {ours / rate:.2f} | {latencies} |")
-    print(f"\nBest probes: {max(peaks['flops']) / 1e9:.0f} GFLOP/s, {max(peaks['bytes']) / 1e9:.1f} GB/s")
+    best = profiles[0] | {"peaks": {key: max(one["peaks"][key] for one in profiles) for key in profiles[0]["peaks"]}}
+    print(f"{best['device']}: {', '.join(f'{key} {peak:.3g}' for key, peak in best['peaks'].items())}\n")
+    print(f"| Case | {' | '.join(rates[cases[0]])} | Over the fastest peer | Share of the roofline |")
+    for case, seen in rates.items():
+        ours, *peers = (statistics.median(runs) for runs in seen.values())
+        cells = [f"{statistics.median(runs):.1f} ({min(runs):.0f} to {max(runs):.0f})" for runs in seen.values()]
+        ratio = f"{ours / max(peers):.2f}" if peers else ""
+        print(f"| {case} | {' | '.join(cells)} | {ratio} | {ours / roofline(best, case):.0%} |")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ pub fn target(Config { engine, .. }: &Config) -> Target {
             deterministic,
         },
         Device::Auto | Device::Cpu => Target::Cpu {
-            instruction_set: InstructionSet::widest(),
+            instruction_set: engine
+                .instructions
+                .map_or_else(InstructionSet::widest, |set| set.0),
             threads: engine.threads.map_or_else(cores, Into::into),
         },
     }

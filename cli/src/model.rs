@@ -1,5 +1,6 @@
 //! From flags and config to a model that is ready to serve.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use brim_hub::Hub;
 
 use brim_step::{BLOCK_TOKENS, Handshake};
 
-use crate::config::{Config, KvCacheMib, Sequences, StepTokens};
+use crate::config::{Config, KvCacheMib, Precision, Sequences, StepTokens};
 use crate::device::{self, DeviceFlags};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -27,6 +28,9 @@ pub struct ModelFlags {
     random_weights: Option<bool>,
     #[command(flatten)]
     pub device: DeviceFlags,
+    /// exact or int8 [default: exact]
+    #[arg(long, env = "BRIM_PRECISION")]
+    precision: Option<Precision>,
     /// The size of the KV pool
     #[arg(long, env = "BRIM_KV_CACHE_MIB", value_name = "MIB")]
     kv_cache_mib: Option<KvCacheMib>,
@@ -50,6 +54,7 @@ impl ModelFlags {
         } = &mut config;
         server.model = self.model.clone().or(server.model.take());
         engine.random_weights = self.random_weights.or(engine.random_weights);
+        engine.precision = self.precision.or(engine.precision);
         engine.kv_cache_mib = self.kv_cache_mib.or(engine.kv_cache_mib);
         batching.max_sequences = self.max_sequences.or(batching.max_sequences);
         batching.max_step_tokens = self.max_step_tokens.or(batching.max_step_tokens);
@@ -61,7 +66,8 @@ pub fn name(config: &Config) -> &str {
     config.server.model.as_deref().unwrap_or(DEFAULT_MODEL)
 }
 
-pub async fn load(config: &Config) -> Result<Model> {
+/// Its folder, downloaded if need be, and how to load it.
+pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
     let (hub, name) = (Hub::from_environment()?, name(config));
     let random_weights = config.engine.random_weights.unwrap_or(false);
     let folder = match random_weights {
@@ -71,14 +77,15 @@ pub async fn load(config: &Config) -> Result<Model> {
                 .await?
         }
     };
-    let started = Instant::now();
-    let text = Text::is_in(&folder)
-        .then(|| Text::load(&folder))
-        .transpose()?;
     let target = device::target(config);
     let room = |limit: Option<usize>, least: usize| limit.unwrap_or(0).max(least);
     let options = brim_engine::Options {
         target,
+        precision: config
+            .engine
+            .precision
+            .map(|precision| precision.0)
+            .unwrap_or_default(),
         kv_cache_mib: config.engine.kv_cache_mib.map(Into::into),
         max_step_tokens: room(
             config.batching.max_step_tokens.map(Into::into),
@@ -88,6 +95,15 @@ pub async fn load(config: &Config) -> Result<Model> {
         random_weights,
         dcgm_url: config.engine.dcgm_url.clone(),
     };
+    Ok((folder, options))
+}
+
+pub async fn load(config: &Config) -> Result<Model> {
+    let ((folder, options), name) = (find(config).await?, name(config));
+    let started = Instant::now();
+    let text = Text::is_in(&folder)
+        .then(|| Text::load(&folder))
+        .transpose()?;
     let mut engine = brim_engine::load(&folder, &options)?;
     let step_time = (brim_batcher::calibrate(&mut *engine).map_err(|error| anyhow!(error)))
         .context("the engine failed its first steps")?;
@@ -100,7 +116,7 @@ pub async fn load(config: &Config) -> Result<Model> {
     } = engine.handshake();
     tracing::info!(
         "loaded {name}{} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens",
-        if random_weights {
+        if options.random_weights {
             " with random weights"
         } else {
             ""

@@ -35,6 +35,7 @@ pub fn batching(config: &Config, is_gpu: bool) -> brim_batcher::Settings {
             .max_queue_ms
             .map_or(defaults.max_queue_time, Into::into),
         prefix_cache: batching.prefix_cache.unwrap_or(defaults.prefix_cache),
+        speculation: batching.speculation.unwrap_or(defaults.speculation),
         overload: batching
             .overload
             .map_or(defaults.overload, |overload| overload.0),

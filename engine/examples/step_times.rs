@@ -1,11 +1,11 @@
 //! Times steps of several shapes, for work on the kernels.
 //!
-//! `cargo run --release -p brim-engine --example step_times -- FOLDER [avx2|cuda]`
+//! `cargo run --release -p brim-engine --example step_times -- FOLDER [avx2|cuda] [int8]`
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use brim_engine::{InstructionSet, Options, Target};
+use brim_engine::{InstructionSet, Options, Precision, Target};
 use brim_step::{BLOCK_TOKENS, Sampling, Step, StepResult};
 
 /// Sequences, new tokens in each, and the positions before them.
@@ -26,7 +26,8 @@ const SHAPES: [(usize, usize, usize); 11] = [
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let folder = PathBuf::from(arguments.next().context("give a model's folder")?);
-    let wanted = arguments.next().unwrap_or_default();
+    let words: Vec<_> = arguments.collect();
+    let wanted = words.first().cloned().unwrap_or_default();
     let named = |set: &InstructionSet| format!("{set:?}").eq_ignore_ascii_case(&wanted);
     let instruction_set = InstructionSet::available().into_iter().find(named);
     let options = Options {
@@ -39,6 +40,11 @@ fn main() -> Result<()> {
                 instruction_set: instruction_set.unwrap_or_else(InstructionSet::widest),
                 threads: std::thread::available_parallelism()?.get(),
             },
+        },
+        precision: if words.iter().any(|word| word == "int8") {
+            Precision::Int8
+        } else {
+            Precision::Exact
         },
         kv_cache_mib: None,
         max_step_tokens: 512,

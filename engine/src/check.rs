@@ -7,6 +7,7 @@ use brim_step::{Counter, DeviceInfo};
 
 use crate::counters::Monitor;
 use crate::device::{Device, Setup, WithDevice};
+use crate::precision::Precision;
 use crate::self_test::{Case, KernelCheck};
 use crate::target::Target;
 
@@ -55,6 +56,19 @@ impl WithDevice for Examine {
                 worst.error = worst.error.max(check.error);
             }
         }
+        let int8 = Case {
+            precision: Precision::Int8,
+            ..first.clone()
+        }
+        .call(&open, free_bytes)?;
+        worst.extend(
+            int8.into_iter()
+                .filter(|check| check.kernel == "matrix product")
+                .map(|check| KernelCheck {
+                    kernel: "8-bit product",
+                    ..check
+                }),
+        );
         // The CPU's memory probe is as large as the pool, which here is 256 MiB.
         let mut setup = first.plan().0;
         setup.capacity.kv_blocks = 1 << 14;

@@ -1,11 +1,13 @@
 //! The Llama decoder, written once for every device.
 
 use anyhow::Result;
-use brim_step::{Counters, Engine, EngineError, Handshake, Step, StepResult};
+use brim_step::{Chunk, Counters, Engine, EngineError, Handshake, Step, StepResult};
 
 use crate::checkpoint::Checkpoint;
 use crate::counters::Monitor;
 use crate::device::{Device, Select, Setup, Write};
+use crate::precision::Precision;
+use crate::quality::Inspected;
 use crate::validate::validate;
 
 pub struct Decoder<D: Device> {
@@ -18,7 +20,7 @@ pub struct Decoder<D: Device> {
 
 struct Weights<D: Device> {
     embedding: D::Matrix,
-    /// `None` where the output head is tied to the embedding.
+    /// `None` where the embedding serves as the output head.
     head: Option<D::Matrix>,
     layers: Vec<Layer<D>>,
     final_norm: D::Gains,
@@ -42,6 +44,7 @@ struct Buffers<D: Device> {
     logits: D::Rows,
 }
 
+/// As far as the logits.
 fn forward<D: Device>(device: &mut D, weights: &Weights<D>, b: &mut Buffers<D>) -> Result<()> {
     device.embed(&weights.embedding, &mut b.hidden)?;
     for (index, layer) in weights.layers.iter().enumerate() {
@@ -62,8 +65,7 @@ fn forward<D: Device>(device: &mut D, weights: &Weights<D>, b: &mut Buffers<D>) 
         &weights.final_norm,
         &mut b.normed,
     )?;
-    device.linear(&b.normed, head, Write::Replace, &mut b.logits)?;
-    device.sample(&mut b.logits)
+    device.linear(&b.normed, head, Write::Replace, &mut b.logits)
 }
 
 impl<D: Device> Engine for Decoder<D> {
@@ -74,7 +76,8 @@ impl<D: Device> Engine for Decoder<D> {
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
         validate(step, &self.handshake)?;
         let executed = self.device.run(step, |device| {
-            forward(device, &self.weights, &mut self.buffers)
+            forward(device, &self.weights, &mut self.buffers)?;
+            device.sample(&mut self.buffers.logits)
         })?;
         result.elapsed = executed.elapsed;
         result.stalled = executed.stalled;
@@ -90,6 +93,19 @@ impl<D: Device> Engine for Decoder<D> {
     }
 }
 
+impl<D: Device> Inspected for Decoder<D> {
+    fn logits(&mut self, step: &Step) -> Result<Vec<f32>> {
+        validate(step, &self.handshake)?;
+        self.device.run(step, |device| {
+            forward(device, &self.weights, &mut self.buffers)
+        })?;
+        self.device.read(
+            &self.buffers.logits,
+            step.chunks.iter().flat_map(Chunk::sampled).count(),
+        )
+    }
+}
+
 impl<D: Device> Decoder<D> {
     pub fn load(
         mut device: D,
@@ -98,11 +114,14 @@ impl<D: Device> Decoder<D> {
         dcgm_url: Option<&str>,
     ) -> Result<Self> {
         let Setup {
-            model, capacity, ..
+            model,
+            capacity,
+            precision,
+            ..
         } = setup;
         let shape = model.shape;
         let info = device.describe()?;
-        let weights = Weights::load(&mut device, checkpoint)?;
+        let weights = Weights::load(&mut device, checkpoint, precision)?;
         let qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_size;
         let buffers = Buffers {
             hidden: device.rows(capacity.step_tokens, shape.hidden)?,
@@ -128,14 +147,15 @@ impl<D: Device> Decoder<D> {
 }
 
 impl<D: Device> Weights<D> {
-    fn load(device: &mut D, checkpoint: &Checkpoint) -> Result<Self> {
+    fn load(device: &mut D, checkpoint: &Checkpoint, precision: Precision) -> Result<Self> {
         let shape = &checkpoint.model.shape;
         let table = |name| checkpoint.tensor(name, &[shape.vocabulary, shape.hidden]);
         // The largest tensors go first, while there is the most room for their unpacked copies.
-        let embedding = device.matrix(&[table("model.embed_tokens")?])?;
-        let head = match checkpoint.model.tied_embeddings {
-            true => None,
-            false => Some(device.matrix(&[table("lm_head")?])?),
+        let embedding = device.table(table("model.embed_tokens")?)?;
+        let head = match (checkpoint.model.tied_embeddings, precision) {
+            (true, Precision::Exact) => None,
+            (true, Precision::Int8) => Some(device.matrix(&[table("model.embed_tokens")?])?),
+            (false, _) => Some(device.matrix(&[table("lm_head")?])?),
         };
         Ok(Self {
             embedding,

@@ -9,12 +9,14 @@ use brim_step::{Capacity, DeviceInfo, Sampled, Step};
 use candle_core::{Storage, Tensor, WithDType};
 
 use crate::checkpoint::Model;
+use crate::precision::Precision;
 
 /// What a device sizes its buffers from.
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub model: Model,
     pub capacity: Capacity,
+    pub precision: Precision,
     /// Whether every step runs the same pass, which reads nothing back, so that it can be recorded.
     #[cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
     pub may_replay: bool,
@@ -24,7 +26,7 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Select {
     All,
-    /// The last row of each chunk that wants a token.
+    /// Those that a token is chosen after.
     Sampled,
 }
 
@@ -56,12 +58,14 @@ pub trait Device: Sized + Send + 'static {
 
     /// The error, relative to the largest value, that this device's arithmetic stays within.
     const TOLERANCE: f32;
-    /// The size of a stored weight, unless the device keeps the checkpoint's own type.
+    /// The size of an exact weight, unless the device keeps the checkpoint's own type.
     const WEIGHT_BYTES: Option<usize> = None;
 
     /// Names the device and measures its ceilings. Called before the weights take their memory.
     fn describe(&mut self) -> Result<DeviceInfo>;
 
+    /// The embedding, which keeps its precision. As long as that is exact, it is also a matrix.
+    fn table(&mut self, table: Tensor) -> Result<Self::Matrix>;
     /// One matrix from `[outputs, inputs]` tensors, whose outputs follow one another.
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Self::Matrix>;
     /// The pair of matrices that [`Device::gated_linear`] takes.

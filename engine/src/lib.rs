@@ -13,6 +13,8 @@ mod draw;
 #[cfg(any(feature = "cuda", feature = "emulator"))]
 mod gpu;
 mod load;
+mod precision;
+mod quality;
 mod reference;
 mod rotary;
 mod self_test;
@@ -24,6 +26,8 @@ pub use checkpoint::read_dimensions;
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
 pub use load::{Options, load, read_shape};
+pub use precision::Precision;
+pub use quality::{Quality, quality};
 pub use self_test::KernelCheck;
 pub use target::Target;
 

@@ -9,6 +9,8 @@ use crate::MIB;
 use crate::checkpoint::{Checkpoint, Model, read_config};
 use crate::decoder::Decoder;
 use crate::device::{Device, Setup, WithDevice};
+use crate::precision::Precision;
+use crate::quality::Inspected;
 use crate::self_test::Case;
 use crate::target::Target;
 
@@ -19,6 +21,7 @@ const GPU_RESERVE: usize = 2048 * MIB;
 #[derive(Clone, Debug)]
 pub struct Options {
     pub target: Target,
+    pub precision: Precision,
     /// By default a GPU's pool takes the memory that is left.
     pub kv_cache_mib: Option<usize>,
     pub max_step_tokens: usize,
@@ -29,6 +32,10 @@ pub struct Options {
 }
 
 pub fn load(folder: &Path, options: &Options) -> Result<Box<dyn Engine>> {
+    Ok(open(folder, options)?)
+}
+
+pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
     let checkpoint = match options.random_weights {
         true => Checkpoint::random(folder)?,
         false => Checkpoint::open(folder)?,
@@ -44,7 +51,7 @@ pub fn read_shape(folder: &Path) -> Result<ModelShape> {
 struct Load<'a>(Checkpoint, &'a Options);
 
 impl WithDevice for Load<'_> {
-    type Output = Box<dyn Engine>;
+    type Output = Box<dyn Inspected>;
 
     fn call<D: Device>(
         self,
@@ -54,9 +61,15 @@ impl WithDevice for Load<'_> {
         let Self(checkpoint, options) = self;
         let mut model = checkpoint.model.clone();
         let shape = &mut model.shape;
-        shape.weight_bytes = D::WEIGHT_BYTES.unwrap_or(shape.weight_bytes);
+        shape.weight_bytes = match options.precision {
+            Precision::Exact => D::WEIGHT_BYTES.unwrap_or(shape.weight_bytes),
+            Precision::Int8 => 1,
+        };
 
-        let case = Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size);
+        let case = Case {
+            precision: options.precision,
+            ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
+        };
         if let Some(check) = case
             .call(&open, free_bytes)?
             .iter()
@@ -78,6 +91,7 @@ impl WithDevice for Load<'_> {
         let setup = Setup {
             model,
             capacity,
+            precision: options.precision,
             may_replay: true,
         };
         Ok(Box::new(Decoder::load(
@@ -122,8 +136,12 @@ fn weight_bytes(
         ..
     }: &Model,
 ) -> usize {
-    let tables = if *tied_embeddings { 1 } else { 2 };
-    (shape.layer_weights() + tables * shape.head_weights()) * shape.weight_bytes
+    let matrices = shape.layer_weights() + shape.head_weights();
+    match shape.weight_bytes {
+        // With their scales, and the embedding in 16 bits.
+        1 => matrices + matrices / 16 + 2 * shape.head_weights(),
+        bytes => (matrices + usize::from(!tied_embeddings) * shape.head_weights()) * bytes,
+    }
 }
 
 /// Rounded up: every activation is counted as f32.
@@ -145,6 +163,7 @@ mod tests {
                 ordinal: 0,
                 deterministic: false,
             },
+            precision: Precision::Exact,
             kv_cache_mib: None,
             max_step_tokens: 2048,
             max_sequences: 256,

@@ -128,6 +128,10 @@ impl Device for Reference {
         bail!("the reference checks kernels and can't serve")
     }
 
+    fn table(&mut self, table: Tensor) -> Result<Table> {
+        self.matrix(&[table])
+    }
+
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Table> {
         Ok(Tensor::cat(parts, 0)?.to_dtype(DType::F32)?.to_vec2()?)
     }
@@ -158,7 +162,9 @@ impl Device for Reference {
                         token: step.tokens[row],
                         position,
                         table: step.blocks[chunk.blocks.clone()].to_vec(),
-                        sampling: chunk.sampling.filter(|_| row + 1 == chunk.tokens.end),
+                        sampling: chunk
+                            .sampling
+                            .filter(|_| row + 1 + chunk.drafts >= chunk.tokens.end),
                     }),
             );
         }

@@ -10,6 +10,7 @@ use fastrand::Rng;
 
 use crate::checkpoint::Model;
 use crate::device::{Device, Select, Setup, WithDevice, Write};
+use crate::precision::Precision;
 use crate::reference::{self, Reference};
 use crate::rotary::{Rotary, Scaling};
 
@@ -22,6 +23,8 @@ const KERNELS: [&str; 7] = [
     "gated product",
     "output head",
 ];
+/// Set by rounding to eight bits, which peaked attention magnifies.
+const INT8_TOLERANCE: f32 = 6e-2;
 /// Sampling is checked on the device's own logits, so only its own rounding counts.
 const LOGPROB_TOLERANCE: f32 = 1e-3;
 
@@ -44,6 +47,7 @@ impl KernelCheck {
 pub struct Case {
     pub shape: ModelShape,
     pub dtype: DType,
+    pub precision: Precision,
     /// For each step, how many tokens each sequence adds.
     pub steps: Vec<Vec<usize>>,
     pub seed: u64,
@@ -76,7 +80,11 @@ impl WithDevice for Case {
                 error: worst(
                     errors.map(|(f, e)| relative_error(&f.values[index], &e.values[index])),
                 ),
-                tolerance: D::TOLERANCE,
+                tolerance: if self.precision == Precision::Int8 {
+                    INT8_TOLERANCE
+                } else {
+                    D::TOLERANCE
+                },
             });
         }
         let errors = steps.iter().zip(&found);
@@ -115,6 +123,7 @@ impl Case {
                 weight_bytes: 2,
             },
             dtype: DType::BF16,
+            precision: Precision::Exact,
             steps,
             seed: 1,
         }
@@ -168,6 +177,7 @@ impl Case {
                     .unwrap_or(0),
                 step_sequences: sequences,
             },
+            precision: self.precision,
             may_replay: false,
         };
         (setup, steps)
@@ -192,7 +202,8 @@ impl Case {
             |size| Tensor::eye(size, DType::F32, &candle_core::Device::Cpu)?.to_dtype(self.dtype);
 
         let d = &mut device;
-        let table = d.matrix(&[weights(shape.vocabulary, width)?])?;
+        let table = weights(shape.vocabulary, width)?;
+        let (table, head) = (d.table(table.clone())?, d.matrix(&[table])?);
         let gains = d.gains(&(weights(1, width)?.squeeze(0)? + 1.0)?)?;
         let to_qkv = d.matrix(&[
             weights(queries, width)?,
@@ -239,7 +250,7 @@ impl Case {
                 d.linear(&gated, &down, Write::Add, &mut hidden)?;
                 values.push(d.read(&hidden, rows)?);
                 d.norm(Select::Sampled, &hidden, &gains, &mut normed)?;
-                d.linear(&normed, &table, Write::Replace, &mut logits)?;
+                d.linear(&normed, &head, Write::Replace, &mut logits)?;
                 values.push(d.read(&logits, wanted)?);
                 d.sample(&mut logits)
             })?;
@@ -343,6 +354,21 @@ pub mod tests {
                 ..random_case(seed, &[16, 48, 64, 80, 128])
             };
             assert_passes(&case, 1 + seed as usize % 2 * 2);
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_matches_the_reference_in_eight_bits() {
+        for seed in 0..9 {
+            let dtype = [DType::BF16, DType::F16, DType::F32][seed as usize % 3];
+            assert_passes(
+                &Case {
+                    dtype,
+                    precision: Precision::Int8,
+                    ..random_case(seed, &[16, 48, 64])
+                },
+                3,
+            );
         }
     }
 

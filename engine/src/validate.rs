@@ -28,13 +28,18 @@ pub fn validate(step: &Step, handshake: &Handshake) -> Result<()> {
     );
 
     let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
-    let mut next_row = 0;
+    let (mut next_row, mut samples) = (0, 0_usize);
     for chunk in &step.chunks {
         ensure!(
             chunk.tokens.start == next_row && !chunk.tokens.is_empty(),
             "a step's chunks don't follow one another"
         );
+        ensure!(
+            chunk.drafts < chunk.tokens.len(),
+            "a chunk has nothing but drafts"
+        );
         next_row = chunk.tokens.end;
+        samples += chunk.sampling.map_or(0, |_| 1 + chunk.drafts);
         let table = (step.blocks.get(chunk.blocks.clone()))
             .context("a chunk's block table lies outside its step")?;
         let end = chunk.start.saturating_add(chunk.tokens.len());
@@ -47,5 +52,10 @@ pub fn validate(step: &Step, handshake: &Handshake) -> Result<()> {
         );
     }
     ensure!(next_row == rows, "a step's chunks don't cover its tokens");
+    ensure!(
+        samples <= capacity.step_sequences,
+        "a step samples {samples} rows; the engine takes {}",
+        capacity.step_sequences
+    );
     Ok(())
 }

@@ -76,10 +76,15 @@ impl Simulator {
         let (handshake, prices) = (&self.device.handshake, self.device.prices);
         let mut engine = self.device.engine(workload.seed);
         let model = calibrate(&mut engine).map_err(|error| anyhow!(error))?;
+        // Made-up answers quote nothing.
+        let settings = Settings {
+            speculation: false,
+            ..self.settings
+        };
         let mut world = World {
             simulator: self,
             workload,
-            batcher: Batcher::new(handshake.clone(), self.settings, model),
+            batcher: Batcher::new(handshake.clone(), settings, model),
             now: Duration::ZERO,
             quiet_until: Duration::ZERO,
             next_id: 0,

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 pub use file::text;
 pub use values::{
-    Amount, Card, Device, KeyHash, Milliseconds, Occupancy, OnFailure, Overload, Policy, Positive,
-    Pue, Within, YearlyRate,
+    Amount, Card, Device, Instructions, KeyHash, Milliseconds, Occupancy, OnFailure, Overload,
+    Policy, Positive, Precision, Pue, Within, YearlyRate,
 };
 
 pub type Threads = Within<1, 1024>;
@@ -48,7 +48,9 @@ pub struct Server {
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Engine {
     pub device: Option<Device>,
+    pub precision: Option<Precision>,
     pub threads: Option<Threads>,
+    pub instructions: Option<Instructions>,
     pub kv_cache_mib: Option<KvCacheMib>,
     pub deterministic: Option<bool>,
     pub random_weights: Option<bool>,
@@ -64,6 +66,7 @@ pub struct Batching {
     pub max_queue: Option<Within<0, 1_000_000>>,
     pub max_queue_ms: Option<Milliseconds>,
     pub prefix_cache: Option<bool>,
+    pub speculation: Option<bool>,
     pub overload: Option<Overload>,
 }
 

@@ -108,6 +108,37 @@ impl From<Policy> for brim_batcher::Policy {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub struct Precision(pub brim_engine::Precision);
+
+impl FromStr for Precision {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use brim_engine::Precision::{Exact, Int8};
+        choose(text, &[("exact", Exact), ("int8", Int8)]).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Instructions(pub brim_engine::InstructionSet);
+
+impl FromStr for Instructions {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use brim_engine::InstructionSet::{self, Avx2, Avx512, Neon, Portable};
+        let named = [
+            ("auto", InstructionSet::widest()),
+            ("avx512", Avx512),
+            ("avx2", Avx2),
+            ("neon", Neon),
+            ("portable", Portable),
+        ];
+        choose(text, &named).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct Overload(pub brim_batcher::Overload);
 
 impl FromStr for Overload {
@@ -235,4 +266,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);

@@ -56,3 +56,60 @@ async fn tokens_and_logprobs_are_identical_however_a_request_is_served() {
     assert!(receipts(&preempted).any(|receipt| receipt.wasted_flops > 0));
     assert_same(&preempted, &alone, "preempted");
 }
+
+#[tokio::test]
+async fn speculation_changes_no_token_at_either_precision() {
+    let passage = &include_str!("../../../LICENSE")[450..900]
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    let ask = |temperature| GenerateRequest {
+        messages: vec![brim_grpc::Message {
+            role: "user".into(),
+            content: format!("Repeat this text exactly:\n\n{passage}"),
+        }],
+        temperature: Some(temperature),
+        seed: Some(1),
+        ..greedy(&[], 48)
+    };
+    for precision in ["exact", "int8"] {
+        let mut answers = Vec::new();
+        // Only the adaptive policy guesses.
+        for policy in ["serial", "adaptive"] {
+            let server = Server::start(&["--precision", precision, "--policy", policy]).await;
+            answers.push([
+                server.generate(ask(0.0)).await.logprobs,
+                server.generate(ask(0.5)).await.logprobs,
+            ]);
+        }
+        assert_eq!(answers[0], answers[1]);
+    }
+}
+
+#[tokio::test]
+async fn eight_bits_are_compared_with_their_loss_in_quality() {
+    let _machine = MACHINE.lock().await;
+    let text = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&text, &include_str!("../../../LICENSE")[..4000]).unwrap();
+    let flags = [
+        "compare",
+        "--json",
+        "--int8",
+        "--clients",
+        "2",
+        "--requests",
+        "2",
+        "--output-tokens",
+        "2",
+        "--quality-text",
+    ];
+    let quality = &json(&[&flags, &[text.path().to_str().unwrap()]])["targets"][3]["quality"];
+    assert!(
+        (1e-5..0.01).contains(&quality["mean_kl_divergence"].as_f64().unwrap()),
+        "{quality}"
+    );
+    assert!(
+        quality["same_top_token"].as_f64().unwrap() > 0.9,
+        "{quality}"
+    );
+}

@@ -83,10 +83,10 @@ impl Batch {
                     .extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
             }
             self.sampled
-                .extend(chunk.sampling.map(|sampling| SampledRow {
-                    row: chunk.tokens.end - 1,
+                .extend(chunk.sampled().map(|(row, position, sampling)| SampledRow {
+                    row,
                     sampling,
-                    draw: draw(&sampling, chunk.start + chunk.tokens.len()),
+                    draw: draw(&sampling, position),
                 }));
         }
         // Heads go outermost so that each thread's run of groups holds a like share of the work.

@@ -12,7 +12,7 @@ use super::rows::{Operand, Rows, STRIP};
 use super::simd::Simd;
 
 /// How far ahead a lone tile asks for its weights. Of 0.5 to 16 KiB, this measured best.
-const PREFETCH_BYTES: usize = 6 << 10;
+pub const PREFETCH_BYTES: usize = 6 << 10;
 /// Panels that a thread claims at once, and keeps in its L2 cache while every tile passes over them.
 const PANELS_AT_ONCE: usize = 2;
 
@@ -37,6 +37,47 @@ pub enum Output<'a> {
     Gated(&'a Operand),
 }
 
+impl Output<'_> {
+    pub fn assert_room<S: Simd>(self, count: usize, panels: usize) {
+        match self {
+            Self::Replace(rows) | Self::Add(rows) => assert!(
+                panels * 2 * S::LANES <= rows.stride && count * rows.stride <= rows.values.len()
+            ),
+            Self::Gated(operand) => {
+                assert!(panels * S::LANES == operand.width && count == operand.rows)
+            }
+        }
+    }
+
+    /// # Safety
+    /// It must have room, and nothing else may use these rows of this panel.
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(self, s: S, first_row: usize, panel: usize, sums: &[[S::V; 2]]) {
+        for (row, &[first, second]) in (first_row..).zip(sums) {
+            let start = |rows: &Rows| rows.values.at(row * rows.stride + panel * 2 * S::LANES);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match self {
+                    Self::Replace(rows) => {
+                        s.store(start(rows), first);
+                        s.store(start(rows).add(S::LANES), second);
+                    }
+                    Self::Add(rows) => {
+                        let (left, right) = (start(rows), start(rows).add(S::LANES));
+                        s.store(left, s.add(s.load(left), first));
+                        s.store(right, s.add(s.load(right), second));
+                    }
+                    Self::Gated(operand) => {
+                        let damping = s.add(s.splat(1.0), s.exp(s.mul(first, s.splat(-1.0))));
+                        let gated = s.div(s.mul(first, second), damping);
+                        s.store(operand.row(row).at(panel * S::LANES), gated);
+                    }
+                }
+            }
+        }
+    }
+}
+
 /// # Safety
 /// Nothing else may use the output meanwhile.
 pub unsafe fn multiply<S: Simd, W: Weight>(
@@ -47,13 +88,7 @@ pub unsafe fn multiply<S: Simd, W: Weight>(
     output: Output,
 ) {
     assert!(input.width == matrix.inputs && input.tile_rows <= tile_rows::<S>(input.rows));
-    match output {
-        Output::Replace(rows) | Output::Add(rows) => assert!(
-            matrix.count * 2 * S::LANES <= rows.stride
-                && input.rows * rows.stride <= rows.values.len()
-        ),
-        Output::Gated(operand) => assert!(matrix.count * S::LANES == operand.width),
-    }
+    output.assert_room::<S>(input.rows, matrix.count);
     let product = Product {
         simd,
         input,
@@ -167,34 +202,7 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
             // A copy, so that the sums above need no address and stay in registers.
             let finished = sums;
             for (panel, sums) in (first_panel..).zip(&finished) {
-                self.store(first_row, panel, sums);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(&self, first_row: usize, panel: usize, sums: &[[S::V; 2]]) {
-        let s = self.simd;
-        for (row, &[first, second]) in (first_row..).zip(sums) {
-            let start = |rows: &Rows| rows.values.at(row * rows.stride + panel * 2 * S::LANES);
-            // SAFETY: passed on to the caller.
-            unsafe {
-                match self.output {
-                    Output::Replace(rows) => {
-                        s.store(start(rows), first);
-                        s.store(start(rows).add(S::LANES), second);
-                    }
-                    Output::Add(rows) => {
-                        let (left, right) = (start(rows), start(rows).add(S::LANES));
-                        s.store(left, s.add(s.load(left), first));
-                        s.store(right, s.add(s.load(right), second));
-                    }
-                    Output::Gated(operand) => {
-                        let damping = s.add(s.splat(1.0), s.exp(s.mul(first, s.splat(-1.0))));
-                        let gated = s.div(s.mul(first, second), damping);
-                        s.store(operand.row(row).at(panel * S::LANES), gated);
-                    }
-                }
+                self.output.store(s, first_row, panel, sums);
             }
         }
     }

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 
+use super::int8::BytePanels;
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::simd::Simd;
@@ -56,6 +57,11 @@ impl Weight for f32 {
 }
 
 pub enum Matrix {
+    Exact(Exact),
+    Bytes(BytePanels),
+}
+
+pub enum Exact {
     Bf16(Panels<bf16>),
     F16(Panels<f16>),
     F32(Panels<f32>),
@@ -65,9 +71,9 @@ pub enum Matrix {
 macro_rules! with_panels {
     ($matrix:expr, |$panels:ident| $body:expr) => {
         match $matrix {
-            Matrix::Bf16($panels) => $body,
-            Matrix::F16($panels) => $body,
-            Matrix::F32($panels) => $body,
+            Exact::Bf16($panels) => $body,
+            Exact::F16($panels) => $body,
+            Exact::F32($panels) => $body,
         }
     };
 }
@@ -89,7 +95,19 @@ pub enum Order {
     SideBySide,
 }
 
-impl Matrix {
+impl Order {
+    /// The row, of all `outputs`, that a panel's column holds.
+    pub fn source<S: Simd>(self, panel: usize, column: usize, outputs: usize) -> usize {
+        match self {
+            Self::OneAfterAnother => panel * 2 * S::LANES + column,
+            Self::SideBySide => {
+                column / S::LANES * outputs / 2 + panel * S::LANES + column % S::LANES
+            }
+        }
+    }
+}
+
+impl Exact {
     pub fn pack<S: Simd>(
         parts: &[Tensor],
         order: Order,
@@ -129,10 +147,6 @@ impl<W: Weight> Panels<W> {
     ) -> Result<Self> {
         let inputs = sources[0].len();
         let (lanes, outputs) = (S::LANES, sources.len());
-        let source = |panel: usize, column: usize| match order {
-            Order::OneAfterAnother => panel * 2 * lanes + column,
-            Order::SideBySide => column / lanes * outputs / 2 + panel * lanes + column % lanes,
-        };
         let (count, panel_len) = (outputs.div_ceil(2 * lanes), 2 * lanes * inputs);
         let weights = arena.zeroed::<W>(count * panel_len)?;
         pool.for_each(count, 1, |_, panels| {
@@ -140,7 +154,7 @@ impl<W: Weight> Panels<W> {
                 // SAFETY: the pool gives each panel to one thread.
                 let packed = unsafe { weights.part_mut(panel * panel_len, panel_len) };
                 for column in 0..2 * lanes {
-                    let Some(row) = sources.get(source(panel, column)) else {
+                    let Some(row) = sources.get(order.source::<S>(panel, column, outputs)) else {
                         break;
                     };
                     let slot = W::slot(column, lanes);

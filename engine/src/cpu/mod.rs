@@ -4,6 +4,7 @@
 
 mod attention;
 mod batch;
+mod int8;
 mod kv;
 mod linear;
 mod matrix;
@@ -19,6 +20,9 @@ mod starvation;
 use anyhow::{Result, bail};
 
 use crate::device::WithDevice;
+#[cfg(target_arch = "x86_64")]
+use int8::x86::{Avx2Bytes, Avx2Vnni, Avx512Bytes, Avx512Vnni};
+use int8::{ByteKernels, Plain, boxed};
 use operations::Cpu;
 #[cfg(target_arch = "x86_64")]
 use simd::x86::{Avx2, Avx512};
@@ -48,6 +52,29 @@ impl InstructionSet {
     pub fn widest() -> Self {
         Self::available()[0]
     }
+
+    /// Those that this CPU has for this set, fastest first.
+    fn byte_kernels(self) -> Vec<Box<dyn ByteKernels>> {
+        let found = match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Avx512::detect().map(|s| {
+                vec![
+                    boxed(Avx512Vnni::detect(s)),
+                    boxed(Avx512Bytes::detect(s)),
+                    boxed(Some(Plain(s))),
+                ]
+            }),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Avx2::detect()
+                .map(|s| vec![boxed(Avx2Vnni::detect(s)), boxed(Avx2Bytes::detect(s))]),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(simd::neon::Neon)
+                .map(|s| vec![boxed(int8::neon::NeonDot::detect(s)), boxed(Some(Plain(s)))]),
+            Self::Portable => Some(vec![boxed(Some(Plain(simd::portable::Portable)))]),
+            _ => None,
+        };
+        found.into_iter().flatten().flatten().collect()
+    }
 }
 
 pub fn with_device<J: WithDevice>(
@@ -58,18 +85,21 @@ pub fn with_device<J: WithDevice>(
     #[cfg(target_arch = "x86_64")]
     match (set, Avx512::detect(), Avx2::detect()) {
         (InstructionSet::Avx512, Some(simd), _) => {
-            return job.call(|setup| Cpu::new(simd, threads, setup), None);
+            return job.call(|setup| Cpu::new(simd, set, threads, setup), None);
         }
         (InstructionSet::Avx2, _, Some(simd)) => {
-            return job.call(|setup| Cpu::new(simd, threads, setup), None);
+            return job.call(|setup| Cpu::new(simd, set, threads, setup), None);
         }
         _ => {}
     }
     match set {
         #[cfg(target_arch = "aarch64")]
-        InstructionSet::Neon => job.call(|setup| Cpu::new(simd::neon::Neon, threads, setup), None),
+        InstructionSet::Neon => job.call(
+            |setup| Cpu::new(simd::neon::Neon, set, threads, setup),
+            None,
+        ),
         InstructionSet::Portable => job.call(
-            |setup| Cpu::new(simd::portable::Portable, threads, setup),
+            |setup| Cpu::new(simd::portable::Portable, set, threads, setup),
             None,
         ),
         _ => bail!(

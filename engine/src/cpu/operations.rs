@@ -3,16 +3,18 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Sampled, Step};
 use candle_core::{DType, Tensor};
 use cpu_time::ProcessTime;
 
+use super::InstructionSet;
 use super::attention::{Query, TILE_QUERIES, Tile};
 use super::batch::Batch;
+use super::int8::{ByteKernels, InputGroup, MOST_TILE_ROWS};
 use super::kv::KvCache;
 use super::linear::{Output, multiply, tile_rows};
-use super::matrix::{Matrix, Order, with_panels};
+use super::matrix::{Exact, Matrix, Order, with_panels};
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::rows::{Operand, Rows};
@@ -21,6 +23,7 @@ use super::starvation::Starvation;
 use super::{probe, sample};
 use crate::MIB;
 use crate::device::{Device, Executed, Select, Setup, Write};
+use crate::precision::{GROUP, Precision};
 
 /// Rows of light work that are worth handing to another thread.
 const ROW_GRAIN: usize = 4;
@@ -29,6 +32,9 @@ pub struct Cpu<S> {
     simd: S,
     setup: Setup,
     pool: Pool,
+    bytes: Box<dyn ByteKernels>,
+    /// The input of an 8-bit product.
+    rounded: Buffer<InputGroup>,
     arena: Arena,
     kv: KvCache,
     batch: Batch,
@@ -44,14 +50,29 @@ fn padded(width: usize) -> usize {
 }
 
 impl<S: Simd> Cpu<S> {
-    pub fn new(simd: S, threads: usize, setup: &Setup) -> Result<Self> {
+    pub fn new(simd: S, set: InstructionSet, threads: usize, setup: &Setup) -> Result<Self> {
         let (shape, capacity) = (setup.model.shape, setup.capacity);
         let kv = KvCache::new(shape, capacity.kv_blocks)?;
         let pool = Pool::new(threads)?;
         let mut arena = Arena::default();
         let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
         let scratch_len = (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary));
+        let widest = shape
+            .hidden
+            .max(shape.intermediate)
+            .max(shape.heads * shape.head_size);
+        let rounded_rows = if setup.precision == Precision::Int8 {
+            capacity.step_tokens + MOST_TILE_ROWS
+        } else {
+            0
+        };
         Ok(Self {
+            bytes: set
+                .byte_kernels()
+                .into_iter()
+                .next()
+                .context("this CPU has no 8-bit kernel")?,
+            rounded: arena.zeroed(rounded_rows * widest.div_ceil(GROUP))?,
             simd,
             setup: setup.clone(),
             kv,
@@ -72,11 +93,33 @@ impl<S: Simd> Cpu<S> {
     /// # Safety
     /// Nothing else may use the output meanwhile.
     unsafe fn multiply(&mut self, input: &Operand, matrix: &Matrix, output: Output) {
-        with_panels!(matrix, |panels| {
-            self.flops += (2 * input.rows * panels.inputs * panels.outputs) as u64;
-            // SAFETY: passed on to the caller.
-            unsafe { multiply(self.simd, &mut self.pool, input, panels, output) }
-        })
+        let (inputs, outputs) = match matrix {
+            Matrix::Exact(matrix) => with_panels!(matrix, |panels| {
+                // SAFETY: passed on to the caller.
+                unsafe { multiply(self.simd, &mut self.pool, input, panels, output) };
+                (panels.inputs, panels.outputs)
+            }),
+            Matrix::Bytes(panels) => {
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    self.bytes
+                        .multiply(&mut self.pool, input, &mut self.rounded, panels, output)
+                };
+                (panels.inputs, panels.outputs)
+            }
+        };
+        self.flops += (2 * input.rows * inputs * outputs) as u64;
+    }
+
+    fn pack(&mut self, parts: &[Tensor], order: Order, precision: Precision) -> Result<Matrix> {
+        let Self { arena, pool, .. } = self;
+        match precision {
+            Precision::Exact => Exact::pack::<S>(parts, order, arena, pool).map(Matrix::Exact),
+            Precision::Int8 => self
+                .bytes
+                .pack(parts, order, arena, pool)
+                .map(Matrix::Bytes),
+        }
     }
 }
 
@@ -94,32 +137,30 @@ impl<S: Simd> Device for Cpu<S> {
         let shape = &self.setup.model.shape;
         let mlp_bytes = 3 * shape.layers * shape.hidden * shape.intermediate * shape.weight_bytes;
         let bytes = (mlp_bytes + self.kv.bytes()).clamp(64 * MIB, 256 * MIB);
-        let measured = probe::ceilings(self.simd, &mut self.pool, bytes)?;
-        let threads = self.pool.threads();
+        let mut measured = probe::ceilings(self.simd, &mut self.pool, bytes)?;
+        let (threads, mut instructions) = (self.pool.threads(), S::NAME.to_owned());
+        if self.setup.precision == Precision::Int8 {
+            measured.flops_per_second = probe::byte_arithmetic(&*self.bytes, &mut self.pool);
+            instructions += &format!(", int8 with {}", self.bytes.name());
+        }
         Ok(DeviceInfo {
-            name: format!("CPU ({}, {threads} threads)", S::NAME),
+            name: format!("CPU ({instructions}, {threads} threads)"),
             kind: DeviceKind::Cpu { threads },
             measured,
             rated: None,
         })
     }
 
+    fn table(&mut self, table: Tensor) -> Result<Matrix> {
+        self.pack(&[table], Order::OneAfterAnother, Precision::Exact)
+    }
+
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
-        Matrix::pack::<S>(
-            parts,
-            Order::OneAfterAnother,
-            &mut self.arena,
-            &mut self.pool,
-        )
+        self.pack(parts, Order::OneAfterAnother, self.setup.precision)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
-        Matrix::pack::<S>(
-            &[gate, up],
-            Order::SideBySide,
-            &mut self.arena,
-            &mut self.pool,
-        )
+        self.pack(&[gate, up], Order::SideBySide, self.setup.precision)
     }
 
     fn gains(&mut self, weights: &Tensor) -> Result<Vec<f32>> {
@@ -160,7 +201,9 @@ impl<S: Simd> Device for Cpu<S> {
     }
 
     fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        let rows = &self.batch.rows;
+        let (rows, Matrix::Exact(table)) = (&self.batch.rows, table) else {
+            bail!("an embedding must be a table");
+        };
         self.pool.for_each(rows.len(), ROW_GRAIN, |_, claimed| {
             for row in claimed {
                 // SAFETY: the pool gives each row to one thread.

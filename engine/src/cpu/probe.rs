@@ -3,16 +3,19 @@
 //! Each is the best of several short rounds: noise only ever makes a round slower.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use brim_step::Ceilings;
 
+use super::int8::ByteKernels;
 use super::memory::Arena;
 use super::pool::Pool;
 use super::simd::Simd;
 
 const ROUNDS: usize = 6;
+/// Rounds go on for this long, to outlast a neighbour's burst.
+const LEAST_TIME: Duration = Duration::from_millis(150);
 
 /// `bytes` should be well above the last-level cache.
 pub fn ceilings<S: Simd>(simd: S, pool: &mut Pool, bytes: usize) -> Result<Ceilings> {
@@ -22,13 +25,24 @@ pub fn ceilings<S: Simd>(simd: S, pool: &mut Pool, bytes: usize) -> Result<Ceili
     })
 }
 
+pub fn byte_arithmetic(kernels: &dyn ByteKernels, pool: &mut Pool) -> f64 {
+    let items = 128 * pool.threads();
+    best_rate(items * kernels.spin(), || {
+        pool.for_each(items, 1, |_, items| items.for_each(|_| _ = kernels.spin()))
+    })
+}
+
 fn best_rate(amount: usize, mut round: impl FnMut()) -> f64 {
     let rate = |_| {
         let start = Instant::now();
         round();
         amount as f64 / start.elapsed().as_secs_f64()
     };
-    (0..ROUNDS).map(rate).fold(0.0, f64::max)
+    let began = Instant::now();
+    (0..)
+        .take_while(|&round| round < ROUNDS || began.elapsed() < LEAST_TIME)
+        .map(rate)
+        .fold(0.0, f64::max)
 }
 
 fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> f64 {

@@ -132,7 +132,7 @@ impl Batch {
                 &step.tokens[chunk.tokens.clone()],
                 &step.blocks[chunk.blocks.clone()],
             );
-            self.push(chunk.start, tokens, table, chunk.sampling);
+            self.push(chunk.start, tokens, table, chunk.sampled());
         }
         self.pairs = self
             .rows
@@ -141,7 +141,12 @@ impl Batch {
             .map(|row| row.position as usize + 1)
             .sum();
         for _ in 0..padding {
-            self.push(0, &[0], &[self.spare_block], Some(Sampling::GREEDY));
+            self.push(
+                0,
+                &[0],
+                &[self.spare_block],
+                [(self.rows.list.len(), 1, Sampling::GREEDY)],
+            );
         }
     }
 
@@ -150,7 +155,7 @@ impl Batch {
         start: usize,
         tokens: &[TokenId],
         table: &[BlockId],
-        sampling: Option<Sampling>,
+        sampled: impl IntoIterator<Item = (usize, usize, Sampling)>,
     ) {
         let (first_query, end) = (self.rows.list.len() * self.sharing, start + tokens.len());
         self.rows
@@ -179,22 +184,24 @@ impl Batch {
             }
         }
 
-        self.samplers.list.extend(sampling.map(|sampling| {
-            Sampler {
-                row: self.rows.list.len() as u32 - 1,
-                sharpness: sampling.temperature.recip(),
-                top_k: if (sampling.top_k as usize) < self.vocabulary {
-                    sampling.top_k
-                } else {
-                    0
-                },
-                top_p: sampling.top_p,
-                draw: draw(&sampling, end).unwrap_or(-1.0),
-                logprobs: (sampling.logprobs)
-                    .map_or(-1, |count| usize::from(count).min(self.vocabulary) as i32),
-                may_end: sampling.may_end.into(),
-            }
-        }));
+        self.samplers
+            .list
+            .extend(sampled.into_iter().map(|(row, position, sampling)| {
+                Sampler {
+                    row: row as u32,
+                    sharpness: sampling.temperature.recip(),
+                    top_k: if (sampling.top_k as usize) < self.vocabulary {
+                        sampling.top_k
+                    } else {
+                        0
+                    },
+                    top_p: sampling.top_p,
+                    draw: draw(&sampling, position).unwrap_or(-1.0),
+                    logprobs: (sampling.logprobs)
+                        .map_or(-1, |count| usize::from(count).min(self.vocabulary) as i32),
+                    may_end: sampling.may_end.into(),
+                }
+            }));
     }
 
     pub fn upload(&self, driver: &mut impl Driver) -> Result<()> {

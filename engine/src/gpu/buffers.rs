@@ -12,7 +12,9 @@ use super::HEAD_SIZES;
 use super::batch::{Batch, TILE_QUERIES};
 use super::driver::{Address, Card, Driver};
 use super::graphs::Graph;
+use super::product::WIDENED_OUTPUTS;
 use crate::device::{Select, Setup};
+use crate::precision::Precision;
 
 /// Warps of attention that keep one multiprocessor's memory pipe full.
 pub const WARPS_PER_MULTIPROCESSOR: usize = 12;
@@ -21,9 +23,10 @@ pub const WAVES: usize = 8;
 /// A deterministic product always has this many rows, since cuBLAS picks its kernel by shape.
 pub const FIXED_ROWS: usize = 128;
 
-/// Row-major `[outputs, inputs]`.
+/// Row-major `[outputs, inputs]` in bf16, or tiles of bytes if it has scales.
 pub struct Matrix {
     pub address: Address,
+    pub scales: Option<Address>,
     pub outputs: usize,
     pub inputs: usize,
 }
@@ -69,6 +72,8 @@ pub struct Gpu<D: Driver> {
     pub partials: Address,
     /// A gated product's two halves, before the activation.
     pub gates: Rows,
+    /// Part of an 8-bit matrix, in bf16.
+    pub widened: Address,
     pub frequencies: Address,
     pub end_tokens: Address,
     /// Which rows the last norm took, and so the products after it.
@@ -121,6 +126,17 @@ impl<D: Driver> Gpu<D> {
                     * size_of::<f32>(),
             )?,
             gates: new_rows(&mut driver, capacity.step_tokens, 2 * shape.intermediate)?,
+            widened: match setup.precision {
+                Precision::Exact => Address::default(),
+                Precision::Int8 => driver.allocate(
+                    WIDENED_OUTPUTS
+                        * shape
+                            .hidden
+                            .max(shape.intermediate)
+                            .max(shape.heads * shape.head_size)
+                        * size_of::<bf16>(),
+                )?,
+            },
             frequencies: upload_new(
                 &mut driver,
                 &setup.model.rotary.frequencies(shape.head_size),

@@ -227,6 +227,7 @@ mod tests {
     use super::*;
     use crate::device::{Setup, WithDevice};
     use crate::gpu::{Gpu, HEAD_SIZES};
+    use crate::precision::Precision;
     use crate::self_test::{Case, tests::random_case};
 
     fn assert_passes(case: &Case, deterministic: bool) {
@@ -241,6 +242,19 @@ mod tests {
         for seed in 0..12 {
             assert_passes(&random_case(seed, &[64, 128]), seed % 4 == 0);
         }
+    }
+
+    #[test]
+    fn eight_bit_products_match_the_reference_narrow_and_widened() {
+        let mut case = Case {
+            precision: Precision::Int8,
+            ..Case::with_heads(6, 2, 64)
+        };
+        assert_passes(&case, false);
+        assert_passes(&case, true);
+        // More outputs than are widened at once.
+        (case.shape.intermediate, case.steps) = (4112, vec![vec![97]]);
+        assert_passes(&case, false);
     }
 
     #[test]

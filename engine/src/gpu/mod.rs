@@ -11,6 +11,7 @@ pub mod emulator;
 mod graphs;
 mod operations;
 mod probe;
+mod product;
 
 use std::ffi::CStr;
 

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use brim_step::{DeviceInfo, DeviceKind, Sampled, Step};
@@ -14,10 +14,11 @@ use super::buffers::{
     FIXED_ROWS, Flops, Gpu, Matrix, Operand, Rows, WARPS_PER_MULTIPROCESSOR, WAVES, new_rows,
     upload_new,
 };
-use super::driver::{Address, ColumnMajor, Driver, Gemm, Launch};
+use super::driver::{Address, Driver, Launch};
 use super::graphs::{Graph, bucket};
 use super::probe;
-use crate::device::{Device, Executed, Select, Write, with_values};
+use crate::device::{Device, Executed, Select, Write};
+use crate::precision::Precision;
 
 const THREADS: usize = 256;
 /// These two are fixed in the kernels.
@@ -41,48 +42,6 @@ impl<D: Driver> Gpu<D> {
             grid: [rows, items.div_ceil(THREADS), 1],
             threads: THREADS,
         }
-    }
-
-    fn multiply(
-        &mut self,
-        input: &Operand,
-        matrix: &Matrix,
-        write: Write,
-        output: Rows,
-    ) -> Result<()> {
-        let at_once = if self.deterministic {
-            FIXED_ROWS
-        } else {
-            input.rows.max(1)
-        };
-        let per_row = 2 * matrix.inputs * matrix.outputs;
-        self.flops.filler += per_row * (input.rows.next_multiple_of(at_once) - input.rows);
-        match self.selected {
-            Select::All => self.flops.per_row += per_row,
-            Select::Sampled => self.flops.per_sample += per_row,
-        }
-        // To cuBLAS a row-major matrix is its own transpose, so each of our rows is one of its columns.
-        for first in (0..input.rows).step_by(at_once) {
-            self.driver.gemm(Gemm {
-                m: matrix.outputs,
-                n: at_once,
-                k: matrix.inputs,
-                a: ColumnMajor {
-                    address: matrix.address,
-                    leading: matrix.inputs,
-                },
-                b: ColumnMajor {
-                    address: input.address.skip::<bf16>(first * input.width),
-                    leading: input.width,
-                },
-                beta: if write == Write::Add { 1.0 } else { 0.0 },
-                c: ColumnMajor {
-                    address: output.address.skip::<f32>(first * output.stride),
-                    leading: output.stride,
-                },
-            })?;
-        }
-        Ok(())
     }
 
     /// Attention for a run of tiles. Each is split among enough warps to fill the card, and a long
@@ -170,22 +129,15 @@ impl<D: Driver> Device for Gpu<D> {
         })
     }
 
+    fn table(&mut self, table: Tensor) -> Result<Matrix> {
+        self.upload_exact(&[table])
+    }
+
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
-        let inputs = parts[0].dim(1)?;
-        let len: usize = parts.iter().map(Tensor::elem_count).sum();
-        let address = self.driver.allocate(len * size_of::<bf16>())?;
-        let mut next = address;
-        for part in parts {
-            with_values(&[part.to_dtype(DType::BF16)?], |values: &[&[bf16]]| {
-                self.driver.upload(next, bytemuck::cast_slice(values[0]))
-            })?;
-            next = next.skip::<bf16>(part.elem_count());
+        match self.setup.precision {
+            Precision::Exact => self.upload_exact(parts),
+            Precision::Int8 => self.upload_bytes(parts),
         }
-        Ok(Matrix {
-            address,
-            outputs: len / inputs,
-            inputs,
-        })
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
@@ -252,6 +204,7 @@ impl<D: Driver> Device for Gpu<D> {
         Ok(Executed {
             elapsed: self.driver.time()?,
             stalled,
+            starved: Duration::ZERO,
             flops: own as u64,
             padding_flops: (padding + flops.filler) as u64,
         })

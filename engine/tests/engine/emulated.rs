@@ -1,6 +1,6 @@
 //! Whole forward passes through the GPU's launch code and kernels, on the emulator.
 
-use brim_engine::{Options, Target};
+use brim_engine::{Options, Precision, Target};
 use brim_meter::Work;
 use brim_step::*;
 
@@ -30,8 +30,13 @@ fn every_checkpoint_is_within_twice_the_error_of_transformers_own_bf16() {
 #[test]
 fn deterministic_output_does_not_depend_on_the_batch() {
     let folder = folder("f16-wide-heads");
-    assert_eq!(differences(&folder, DETERMINISTIC, DETERMINISTIC, 3), 0);
-    assert!(differences(&folder, FAST, FAST, 2) > 0);
+    for precision in [Precision::Exact, Precision::Int8] {
+        assert_eq!(
+            differences(&folder, precision, DETERMINISTIC, DETERMINISTIC, 3),
+            0
+        );
+    }
+    assert!(differences(&folder, Precision::Exact, FAST, FAST, 2) > 0);
 }
 
 #[test]

@@ -27,6 +27,7 @@ pub fn cpu(instruction_set: InstructionSet, threads: usize) -> Target {
 pub fn options(target: Target) -> Options {
     Options {
         target,
+        precision: Default::default(),
         kv_cache_mib: Some(8),
         max_step_tokens: 256,
         max_sequences: 32,

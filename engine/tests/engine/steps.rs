@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use brim_engine::{InstructionSet, Target};
+use brim_engine::{InstructionSet, Options, Precision, Target};
 use brim_meter::Work;
 use brim_step::*;
 use fastrand::Rng;
@@ -47,7 +47,15 @@ fn run_ragged(
                     sampling,
                 );
                 done[index] += count;
-                wanted.extend(sampling.map(|_| (index, done[index] - 1)));
+                let drafts = usize::from(
+                    sampling.is_some() && wanted.len() + 3 + sequences.len() - index <= 32,
+                ) * random.usize(..count.min(4));
+                step.chunks.last_mut().unwrap().drafts = drafts;
+                wanted.extend(
+                    (done[index] - 1 - drafts..done[index])
+                        .filter(|_| sampling.is_some())
+                        .map(|position| (index, position)),
+                );
             }
         }
         if !step.chunks.is_empty() {
@@ -70,8 +78,17 @@ fn run_ragged(
 }
 
 /// How many samples differ between `count` sequences decoded alone and the same in ragged batches.
-pub fn differences(folder: &Path, alone_on: Target, together_on: Target, count: usize) -> usize {
-    let mut random = Rng::with_seed(1);
+pub fn differences(
+    folder: &Path,
+    precision: Precision,
+    alone_on: Target,
+    together_on: Target,
+    count: usize,
+) -> usize {
+    let (mut random, options) = (Rng::with_seed(1), |target| Options {
+        precision,
+        ..options(target)
+    });
     let sequences: Vec<Vec<_>> = (0..count)
         .map(|_| (0..LEN).map(|_| random.u32(..101)).collect())
         .collect();
@@ -94,11 +111,14 @@ pub fn differences(folder: &Path, alone_on: Target, together_on: Target, count: 
 #[test]
 fn output_is_bit_for_bit_the_same_however_it_is_batched() {
     for folder in CHECKPOINTS.map(folder) {
-        for set in InstructionSet::available() {
+        for (set, precision) in InstructionSet::available()
+            .into_iter()
+            .flat_map(|set| [(set, Precision::Exact), (set, Precision::Int8)])
+        {
             assert_eq!(
-                differences(&folder, cpu(set, 1), cpu(set, 3), 32),
+                differences(&folder, precision, cpu(set, 1), cpu(set, 3), 32),
                 0,
-                "{folder:?} on {set:?}"
+                "{folder:?} on {set:?}, {precision:?}"
             );
         }
     }
@@ -162,7 +182,15 @@ fn a_step_that_would_reach_outside_the_engines_memory_is_refused() {
     };
     let mut uncovered = step(0, &[1], &[0]);
     uncovered.tokens.push(1);
+    let guessing = |drafts| {
+        let mut step = Step::default();
+        step.push(0, &[1; 40], &[0, 1, 2], Some(SCORED));
+        step.chunks[0].drafts = drafts;
+        step
+    };
     for (step, words) in [
+        (guessing(32), "samples 33 rows"),
+        (guessing(40), "nothing but drafts"),
         (Step::default(), "0 tokens"),
         (step(0, &[1; 257], &[0; 17]), "257 tokens"),
         (step(0, &[101], &[0]), "vocabulary"),

@@ -35,6 +35,8 @@ struct Column {
     name: String,
     model: String,
     runs: Vec<Measured>,
+    /// Against the exact model: the mean KL divergence, and the share of the same top tokens.
+    quality: Option<(f64, f64)>,
 }
 
 struct Measured {
@@ -145,6 +147,7 @@ impl Report {
                 name: target.into(),
                 model: model.into(),
                 runs: vec![run],
+                quality: None,
             }),
         }
     }
@@ -250,6 +253,16 @@ impl Report {
         warnings
     }
 
+    pub fn set_quality(&mut self, target: &str, mean_kl_divergence: f64, same_top_token: f64) {
+        for column in self
+            .columns
+            .iter_mut()
+            .filter(|column| column.name == target)
+        {
+            column.quality = Some((mean_kl_divergence, same_top_token));
+        }
+    }
+
     pub fn json(&self) -> Value {
         let target = |column: &Column| {
             let headline = column.headline();
@@ -260,6 +273,7 @@ impl Report {
                 "model": column.model,
                 "goodput": column.goodput().filter(|_| self.swept),
                 "gain": self.gain(column),
+                "quality": column.quality.map(|(kl, same)| json!({"mean_kl_divergence": kl, "same_top_token": same})),
                 "result": column.result(),
                 "range_over_repeats": FIGURES.iter().filter_map(range).collect::<Value>(),
                 "runs": column.runs.iter().map(|run| &run.summary).collect::<Vec<_>>(),

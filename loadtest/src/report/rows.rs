@@ -158,6 +158,12 @@ impl Report {
                 self.gain(c).map(|gain| format!("{gain:.2}×"))
             });
         }
+        sheet.add("KL divergence from exact, nats", |column| {
+            Some(number(column.quality?.0))
+        });
+        sheet.add("Same top token as exact", |column| {
+            Some(percent(column.quality?.1))
+        });
         sheet.rows
     }
 

@@ -56,6 +56,7 @@ pub struct Handshake {
 pub struct Capacity {
     pub kv_blocks: usize,
     pub step_tokens: usize,
+    /// Also the most rows that a step can sample.
     pub step_sequences: usize,
 }
 
@@ -109,6 +110,22 @@ pub struct Chunk {
     pub blocks: Range<usize>,
     /// How to choose the token that follows the chunk, if one is wanted.
     pub sampling: Option<Sampling>,
+    /// This many of its last tokens are guesses. A token is chosen in place of each, and after them.
+    pub drafts: usize,
+}
+
+impl Chunk {
+    /// The step's rows that a token is chosen after, with that token's position.
+    pub fn sampled(&self) -> impl Iterator<Item = (usize, usize, Sampling)> {
+        let rows = self.tokens.end - 1 - self.drafts..self.tokens.end;
+        rows.filter_map(|row| {
+            Some((
+                row,
+                self.start + row - self.tokens.start + 1,
+                self.sampling?,
+            ))
+        })
+    }
 }
 
 impl Step {
@@ -130,9 +147,19 @@ impl Step {
             tokens: self.tokens.len()..self.tokens.len() + tokens.len(),
             blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
             sampling,
+            drafts: 0,
         });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
+    }
+
+    /// To the last chunk.
+    pub fn add_drafts(&mut self, guesses: &[TokenId]) {
+        if let Some(chunk) = self.chunks.last_mut() {
+            chunk.tokens.end += guesses.len();
+            chunk.drafts += guesses.len();
+            self.tokens.extend_from_slice(guesses);
+        }
     }
 }
 
@@ -164,7 +191,7 @@ impl Sampling {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepResult {
-    /// One for each chunk that asked, in order. `None` fails that sequence alone: its logits were
+    /// One for each sampled row, in order. `None` fails that sequence alone: its logits were
     /// not finite.
     pub sampled: Vec<Option<Sampled>>,
     /// By the device's own clock.

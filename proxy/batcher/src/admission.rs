@@ -10,7 +10,8 @@ use crate::request::{Class, RequestId};
 use crate::roster::Roster;
 use crate::sequence::Sequence;
 
-/// The share of its TTFT target within which a request must be expected: forecasts err both ways.
+/// The share of its TTFT target within which a request must be expected: forecasts err both ways,
+/// and by more where steps are erratic.
 const CAUTION: f64 = 0.8;
 
 /// The request that gives up its place in a full queue to one for `lane`: the newest of the lane
@@ -45,7 +46,7 @@ pub fn overdue(
     roster: &Roster,
     newcomer: &Sequence,
     (model, limits, answers): (&StepTime, &BatchLimits, Answers),
-    alone: f64,
+    (alone, margin): (f64, f64),
     now: f64,
 ) -> Option<Duration> {
     let (rank, deadlines) = (roster.rank(newcomer), &newcomer.deadlines);
@@ -78,7 +79,7 @@ pub fn overdue(
     }
 
     let ahead: f64 = prompts.iter().map(|&work| forecast.cost(work)).sum();
-    let left = CAUTION * deadlines.ttft - (now - deadlines.arrived);
+    let left = CAUTION * deadlines.ttft / margin.powi(2) - (now - deadlines.arrived);
     let over = match alone <= left {
         true => {
             forecast.wait(

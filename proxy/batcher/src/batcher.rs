@@ -20,6 +20,7 @@ use crate::request::{Class, Ending, Event, Refusal, Request, RequestId, Tenant};
 use crate::roster::Roster;
 use crate::sequence::Sequence;
 use crate::settings::{Overload, Policy, Settings};
+use crate::speculation::Speculator;
 
 pub struct Batcher {
     engine: Handshake,
@@ -28,6 +29,7 @@ pub struct Batcher {
     roster: Roster,
     prompts: Prompts,
     governor: Governor,
+    speculator: Speculator,
     model: StepTimeModel,
     accuracy: Accuracy,
     answers: Answers,
@@ -70,6 +72,7 @@ impl Batcher {
             roster: Roster::new(engine.capacity.kv_blocks),
             prompts: Prompts::default(),
             governor: governor(&engine, &settings, model.current()),
+            speculator: Speculator::default(),
             accuracy: Accuracy::default(),
             answers: Answers::default(),
             planned_at: Duration::ZERO,
@@ -168,8 +171,13 @@ impl Batcher {
         };
         let known = (self.model.current(), &limits, self.answers);
         if self.settings.overload == Overload::Refuse
-            && let Some(overdue) =
-                admission::overdue(&self.roster, newcomer, known, alone, now.as_secs_f64())
+            && let Some(overdue) = admission::overdue(
+                &self.roster,
+                newcomer,
+                known,
+                (alone, self.accuracy.margin),
+                now.as_secs_f64(),
+            )
         {
             return Err(Refusal::Overloaded { overdue });
         }
@@ -296,6 +304,16 @@ impl Batcher {
                 answers: self.answers,
             };
             adaptive::fill(&mut draft, &mut self.roster, &mut self.prompts, &situation);
+            if self.settings.speculation
+                && draft.budget().limit == Limit::Demand
+                && self.roster.queue.len() == 0
+            {
+                self.speculator.add_drafts(
+                    &mut draft,
+                    &mut self.roster,
+                    self.engine.capacity.step_sequences,
+                );
+            }
         } else {
             draft.fill_in_order(&mut self.roster, now);
         }
@@ -327,7 +345,7 @@ impl Batcher {
             shape: &self.engine.shape,
             peaks: self.engine.device.peaks().0,
         };
-        let totals = charge(
+        let mut totals = charge(
             &mut self.roster,
             (work, self.planned_limit),
             result,
@@ -349,31 +367,47 @@ impl Batcher {
         } = &mut self.roster;
         let mut sampled = result.sampled.iter();
         running.retain_mut(|sequence| {
-            let rows = std::mem::take(&mut sequence.planned);
-            sequence.was_in_last_step = rows > 0;
-            sequence.computed += rows;
-            sequence.furthest = sequence.furthest.max(sequence.computed);
-            let ending = match (sequence.computed == sequence.known.len())
-                .then(|| sampled.next().copied().flatten())
-            {
-                None => None,
-                Some(None) => Some(Ending::Failed),
-                Some(Some(sampled)) => {
-                    let ending =
-                        sequence.append(sampled.chosen.token, &self.engine.end_tokens, now);
-                    sequence.deadlines.heed(model.predict(sequence.decode()));
-                    let is_end = ending == Some(Ending::EndToken);
-                    emit(
-                        sequence.id,
-                        Event::Token {
-                            sampled,
-                            at: now,
-                            is_end,
-                        },
-                    );
-                    ending
+            let (before, start) = (sequence.known.len(), sequence.computed);
+            let executed = sequence.with_drafts(sequence.drafts.len());
+            sequence.was_in_last_step = sequence.planned > 0;
+            sequence.computed += std::mem::take(&mut sequence.planned);
+            let (mut ending, mut is_right) = (None, true);
+            for (index, &sampled) in sampled.by_ref().take(executed.samples as usize).enumerate() {
+                if ending.is_some() || !is_right {
+                    continue;
                 }
-            };
+                sequence.computed = sequence.known.len();
+                let Some(sampled) = sampled else {
+                    ending = Some(Ending::Failed);
+                    continue;
+                };
+                is_right = sequence.drafts.get(index) == Some(&sampled.chosen.token);
+                ending = sequence.append(sampled.chosen.token, &self.engine.end_tokens, now);
+                sequence.quote = sequence.quote.and_then(|quote| {
+                    self.speculator
+                        .follow(quote, &sequence.known, sequence.prompt_len)
+                });
+                sequence.deadlines.heed(model.predict(sequence.decode()));
+                emit(
+                    sequence.id,
+                    Event::Token {
+                        sampled,
+                        at: now,
+                        is_end: ending == Some(Ending::EndToken),
+                    },
+                );
+            }
+            if !sequence.drafts.is_empty() {
+                let rows = sequence.computed - start;
+                let kept = Work {
+                    samples: rows as u64,
+                    ..Work::positions(start, rows)
+                };
+                sequence.tab.rejected_flops += (executed - kept).flops(&self.engine.shape);
+                sequence.drafts.clear();
+            }
+            sequence.furthest = sequence.furthest.max(sequence.computed);
+            totals.output_tokens += (sequence.known.len() - before) as f64;
             if self.settings.prefix_cache && ending != Some(Ending::Failed) {
                 pool.seal(&mut sequence.table, &sequence.known[..sequence.computed]);
             }

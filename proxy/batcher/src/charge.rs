@@ -6,7 +6,7 @@ use brim_step::StepResult;
 use crate::draft::Limit;
 use crate::roster::Roster;
 
-/// Gives what the step adds to the books, but for its time itself.
+/// Gives what the step adds to the books, but for its time itself and the tokens that it gave.
 pub fn charge(
     roster: &mut Roster,
     (work, limit): (Work, Limit),
@@ -49,7 +49,7 @@ pub fn charge(
             },
         })
     };
-    if work.rows > 2 * chunks as u64 {
+    if work.rows > 2 * work.samples.max(1) {
         (
             totals.prefill_flops,
             totals.prefill_bytes,
@@ -59,7 +59,7 @@ pub fn charge(
     let mut row = 0;
     for sequence in roster.running.iter_mut().filter(|s| s.planned > 0) {
         let (part, end) = (
-            sequence.chunk(sequence.planned),
+            sequence.with_drafts(sequence.drafts.len()),
             sequence.computed + sequence.planned,
         );
         let busy = scale * share(part);
@@ -84,7 +84,6 @@ pub fn charge(
         totals.prompt_tokens += end
             .min(sequence.prompt_len)
             .saturating_sub(sequence.furthest) as f64;
-        totals.output_tokens += part.samples as f64;
         let kind = if sequence.computed < sequence.prompt_len {
             TokenKind::Prompt
         } else {

@@ -115,6 +115,11 @@ impl Draft {
         self.has_seat() && (self.fits(row) || self.refuse(self.seconds.1))
     }
 
+    /// For a row of a sequence that has a seat.
+    pub fn has_room_for(&self, row: Work) -> bool {
+        (self.work.rows as usize) < self.rows.0 && self.fits(row)
+    }
+
     /// Adds a decode, whatever the time that it takes.
     pub fn force(&mut self, sequence: &mut Sequence) {
         if self.has_seat() {

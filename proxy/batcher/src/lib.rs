@@ -22,6 +22,7 @@ mod roster;
 mod sequence;
 mod settings;
 mod shares;
+mod speculation;
 
 pub use accuracy::Accuracy;
 pub use batcher::{Batcher, Impossible, Load};
@@ -29,3 +30,4 @@ pub use calibrate::calibrate;
 pub use draft::{Budget, Limit};
 pub use request::{Class, Ending, Event, Refusal, Request, RequestId, Tenant};
 pub use settings::{Occupancy, Overload, Policy, Settings};
+pub use speculation::MAX_DRAFTS;

@@ -10,6 +10,7 @@ use crate::deadline::Deadlines;
 use crate::queue::LaneId;
 use crate::request::{Class, Ending, Request, RequestId};
 use crate::shares::AccountId;
+use crate::speculation::Quote;
 
 pub struct Sequence {
     pub id: RequestId,
@@ -23,6 +24,9 @@ pub struct Sequence {
     pub furthest: usize,
     /// Positions that the step in hand computes.
     pub planned: usize,
+    /// Guesses at its next tokens, which the step in hand computes too.
+    pub drafts: Vec<TokenId>,
+    pub quote: Option<Quote>,
     pub was_in_last_step: bool,
     pub table: BlockTable,
     pub tab: Tab,
@@ -61,6 +65,8 @@ impl Sequence {
                 .count()
                 * BLOCK_TOKENS,
             planned: 0,
+            drafts: Vec::new(),
+            quote: None,
             was_in_last_step: false,
             known: request.prompt,
             table,
@@ -117,6 +123,24 @@ impl Sequence {
         }
     }
 
+    /// The work of the step in hand, with that many of its drafts.
+    pub fn with_drafts(&self, drafts: usize) -> Work {
+        Work {
+            samples: self.chunk(self.planned).samples + drafts as u64,
+            ..Work::positions(self.computed, self.planned + drafts)
+        }
+    }
+
+    /// All of a chunk's tokens are sampled alike, so drafts stop where the answer may begin to end.
+    pub fn room_for_drafts(&self) -> usize {
+        let end = if self.known.len() < self.min_len {
+            self.min_len.min(self.max_len)
+        } else {
+            self.max_len
+        };
+        end - self.known.len() - 1
+    }
+
     /// The work of one decode at its present length.
     pub fn decode(&self) -> Work {
         Work {
@@ -165,13 +189,14 @@ impl Sequence {
             may_end: self.known.len() >= self.min_len,
             ..self.sampling
         });
-        let blocks = &self.table.blocks()[..end.div_ceil(BLOCK_TOKENS)];
+        let blocks = &self.table.blocks()[..(end + self.drafts.len()).div_ceil(BLOCK_TOKENS)];
         step.push(
             self.computed,
             &self.known[self.computed..end],
             blocks,
             sampling,
         );
+        step.add_drafts(&self.drafts);
     }
 
     pub fn append(

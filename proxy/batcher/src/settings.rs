@@ -53,6 +53,8 @@ pub struct Settings {
     pub max_queue: usize,
     pub max_queue_time: Duration,
     pub prefix_cache: bool,
+    /// Whether the adaptive policy may guess tokens from the prompt.
+    pub speculation: bool,
     pub overload: Overload,
     /// For requests that bring none.
     pub targets: Targets,
@@ -69,6 +71,7 @@ impl Default for Settings {
             max_queue: 1024,
             max_queue_time: Duration::from_secs(300),
             prefix_cache: true,
+            speculation: true,
             overload: Overload::Queue,
             targets: Targets {
                 ttft: Duration::from_secs(2),

@@ -126,7 +126,7 @@ fn limits(live: &Live, now: Duration, minute: &Totals) -> Bars {
     };
     let mean = number(minute.mean_batch().unwrap_or(0.0));
     Bars::new(
-        format!("What limits the batch, of {mean} requests"),
+        format!("What limits the batch (mean size {mean})"),
         1.0,
         Limit::IN_WORDS.into_iter().zip(&live.limits).map(bar),
     )

@@ -209,6 +209,7 @@ fn usage(
     let Waste {
         padding,
         recomputed,
+        rejected,
         undelivered,
     } = receipt.wasted_flops_by_cause;
     api::Usage {
@@ -237,6 +238,7 @@ fn usage(
             wasted_flops_by_cause: Some(api::Waste {
                 padding,
                 recomputed,
+                rejected,
                 undelivered,
             }),
             saved_cost: receipt.saved_cost,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use brim_batcher::{Batcher, Budget, Ending, Event, Refusal, Request, RequestId};
+use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Refusal, Request, RequestId};
 use brim_meter::{Power, State, Tab};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
@@ -16,10 +16,10 @@ use tokio::sync::mpsc::Sender;
 use crate::Settings;
 use crate::books::Books;
 
-/// Tokens that a request may be ahead of its reader before it is paused.
-pub const READ_AHEAD: usize = 64;
-/// A step can give a request a token and its ending.
-const REPORTS_PER_STEP: usize = 2;
+/// A step can give a request a token for each draft, one more, and its ending.
+const REPORTS_PER_STEP: usize = MAX_DRAFTS + 2;
+/// A request is paused when it is 64 tokens ahead of its reader.
+pub const READ_AHEAD: usize = 63 + REPORTS_PER_STEP;
 /// How often an idle loop books its time and looks at paused readers.
 const IDLE_TICK: Duration = Duration::from_millis(10);
 
@@ -179,7 +179,7 @@ impl Desk<'_> {
                         at,
                         is_end,
                     });
-                    if relay.capacity() < REPORTS_PER_STEP {
+                    if relay.capacity() < REPORTS_PER_STEP && self.paused.last() != Some(&id) {
                         self.batcher.pause(id);
                         self.paused.push(id);
                         self.books.load(self.batcher.load());

@@ -48,6 +48,7 @@ amounts! {
         useful_flops,
         padding_flops,
         recomputed_flops,
+        rejected_flops,
         undelivered_flops,
         saved_flops,
         device_seconds,
@@ -77,6 +78,7 @@ impl Sums {
             useful_flops: receipt.useful_flops as f64,
             padding_flops: waste.padding as f64,
             recomputed_flops: waste.recomputed as f64,
+            rejected_flops: waste.rejected as f64,
             undelivered_flops: waste.undelivered as f64,
             saved_flops: receipt.saved_flops as f64,
             device_seconds: receipt.device_seconds,
@@ -93,7 +95,7 @@ impl Sums {
     }
 
     pub fn wasted_flops(&self) -> f64 {
-        self.padding_flops + self.recomputed_flops + self.undelivered_flops
+        self.padding_flops + self.recomputed_flops + self.rejected_flops + self.undelivered_flops
     }
 
     /// The same requests, all of one class, with either kind of price replaced.
@@ -152,6 +154,7 @@ impl Entry {
             receipt.useful_flops,
             waste.padding,
             waste.recomputed,
+            waste.rejected,
             waste.undelivered,
             receipt.saved_flops,
             receipt.device_seconds,
@@ -186,11 +189,12 @@ impl Entry {
         let waste = Waste {
             padding: row.get("padding_flops")?,
             recomputed: row.get("recomputed_flops")?,
+            rejected: row.get("rejected_flops")?,
             undelivered: row.get("undelivered_flops")?,
         };
         let receipt = Receipt {
             useful_flops: row.get("useful_flops")?,
-            wasted_flops: waste.padding + waste.recomputed + waste.undelivered,
+            wasted_flops: waste.padding + waste.recomputed + waste.rejected + waste.undelivered,
             wasted_flops_by_cause: waste,
             saved_flops: row.get("saved_flops")?,
             device_seconds: row.get("device_seconds")?,

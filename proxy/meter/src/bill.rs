@@ -17,10 +17,11 @@ pub struct Tab {
     /// When it first joined a batch.
     pub admitted: Option<Duration>,
     pub cached_tokens: usize,
-    /// Everything executed for it, the next two included.
+    /// Everything executed for it, the next three included.
     pub flops: u64,
     pub padding_flops: u64,
     pub recomputed_flops: u64,
+    pub rejected_flops: u64,
     pub device_seconds: f64,
     pub joules: f64,
     /// At the prices in force at each step.
@@ -61,6 +62,8 @@ pub struct Waste {
     pub padding: u64,
     /// After a preemption.
     pub recomputed: u64,
+    /// On guessed tokens that the model did not choose.
+    pub rejected: u64,
     /// Past a stop string, or for a caller who left.
     pub undelivered: u64,
 }
@@ -145,7 +148,11 @@ impl Biller<'_> {
             wasted_flops_by_cause: Waste {
                 padding: tab.padding_flops,
                 recomputed: tab.recomputed_flops,
-                undelivered: wasted_flops - tab.padding_flops - tab.recomputed_flops,
+                rejected: tab.rejected_flops,
+                undelivered: wasted_flops
+                    - tab.padding_flops
+                    - tab.recomputed_flops
+                    - tab.rejected_flops,
             },
             saved_flops: saved.flops(shape),
             device_seconds: tab.device_seconds,

@@ -131,7 +131,7 @@ impl Diagnosis {
             (
                 "precision",
                 "waiting for memory",
-                "serve at a lower precision",
+                "serve at a lower precision, such as int8",
                 a_second * t.memory_seconds / 2.0,
             ),
         ];

@@ -13,7 +13,7 @@ const SLOWEST: f64 = 4.0;
 pub struct Typical {
     mean: StepTime,
     seconds: f64,
-    /// Real time over predicted time. The live model discounts slow steps, but they are paid for.
+    /// Real time over the mean's prediction. The live model discounts slow steps, but they are paid for.
     bias: f64,
     variance: f64,
 }
@@ -35,9 +35,9 @@ impl Typical {
         for (mean, live) in self.mean.coefficients.iter_mut().zip(live.coefficients) {
             *mean += weight * (live - *mean);
         }
-        self.bias += weight * ((elapsed / predicted).min(SLOWEST) - self.bias);
-        self.variance +=
-            weight * ((predicted / self.mean.predict(work)).ln().powi(2) - self.variance);
+        let typical = self.mean.predict(work);
+        self.bias += weight * ((elapsed / typical).min(SLOWEST) - self.bias);
+        self.variance += weight * ((predicted / typical).ln().powi(2) - self.variance);
     }
 
     pub fn step_time(&self) -> StepTime {

@@ -48,7 +48,7 @@ impl Work {
 
     pub fn of_chunk(chunk: &Chunk) -> Self {
         Self {
-            samples: chunk.sampling.is_some().into(),
+            samples: chunk.sampled().count() as u64,
             ..Self::positions(chunk.start, chunk.tokens.len())
         }
     }

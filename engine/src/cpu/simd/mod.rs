@@ -102,4 +102,4 @@ macro_rules! intrinsics {
         }
     )*};
 }
-use intrinsics;
+pub(super) use intrinsics;

@@ -6,3 +6,4 @@ mod adaptive;
 mod behaviour;
 mod properties;
 mod rig;
+mod speculation;

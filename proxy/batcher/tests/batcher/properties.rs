@@ -17,6 +17,18 @@ enum Action {
     Configure(Settings),
 }
 
+/// The answer to the third quotes it.
+fn beginning(family: u32, len: usize) -> Vec<u32> {
+    match family {
+        3 => [QUOTE]
+            .into_iter()
+            .chain((1..=50).cycle())
+            .take(len)
+            .collect(),
+        _ => vec![family; len],
+    }
+}
+
 /// Prompts share one of three beginnings, so that the cache is hit often.
 fn any_request() -> impl Strategy<Value = Request> {
     let tail = prop::collection::vec(1..4u32, 0..20);
@@ -42,7 +54,7 @@ fn any_request() -> impl Strategy<Value = Request> {
                     },
                     min_tokens,
                     ignore_end,
-                    ..request(0, [vec![family; shared], tail].concat(), max_tokens)
+                    ..request(0, [beginning(family, shared), tail].concat(), max_tokens)
                 }
             },
         )
@@ -153,7 +165,9 @@ proptest! {
                 Ending::Expired | Ending::Displaced => prop_assert!(found.is_empty()),
                 _ => prop_assert_eq!(found, &expected),
             }
-            prop_assert!(rig.tab(request.id).flops >= rig.useful_flops(request));
+            let tab = rig.tab(request.id);
+let explained = rig.useful_flops(request) + tab.padding_flops + tab.recomputed_flops + tab.rejected_flops;
+prop_assert!(tab.flops == explained || (found.is_empty() && tab.flops > explained));
         }
         let tabs = || accepted.iter().map(|request| rig.tab(request.id));
         prop_assert_eq!(tabs().map(|tab| tab.flops).sum::<u64>(), rig.flops);

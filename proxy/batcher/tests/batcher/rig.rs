@@ -11,11 +11,13 @@ use brim_step::*;
 pub const END: TokenId = 0;
 /// A sequence that holds this token gets logits that are not finite.
 pub const POISON: TokenId = 99;
+/// After a prompt with this token, most of the answer counts up from 1, as such a prompt does.
+pub const QUOTE: TokenId = 98;
 
 pub struct FakeEngine {
     handshake: Handshake,
-    /// For each position, a hash of every token up to it, as real keys depend on all of them.
-    kv: Vec<[(u64, bool); BLOCK_TOKENS]>,
+    /// For each position, a hash of every token up to it, as real keys depend on all of them, and its own.
+    kv: Vec<[(u64, TokenId); BLOCK_TOKENS]>,
 }
 
 fn fold(hash: u64, token: TokenId) -> u64 {
@@ -24,8 +26,14 @@ fn fold(hash: u64, token: TokenId) -> u64 {
         .rotate_left(29)
 }
 
-fn next_token(hashes: impl Iterator<Item = u64>, may_end: bool) -> TokenId {
-    let token = (hashes.fold(0, u64::wrapping_add) >> 8) as TokenId % 60;
+fn next_token(kv: &[(u64, TokenId)], may_end: bool) -> TokenId {
+    let hashed = (kv.iter().map(|(hash, _)| *hash).fold(0, u64::wrapping_add) >> 8) as TokenId;
+    let is_quoting = kv.iter().any(|(_, token)| *token == QUOTE) && !hashed.is_multiple_of(23);
+    let token = if is_quoting {
+        kv[kv.len() - 1].1 % 50 + 1
+    } else {
+        hashed % 60
+    };
     if token == END && !may_end { 1 } else { token }
 }
 
@@ -36,9 +44,12 @@ pub fn expected_output(request: &Request, room: usize) -> Vec<TokenId> {
     while known.len() < room.min(start + request.max_tokens) {
         let hashes = known.iter().scan(0, |hash, &token| {
             *hash = fold(*hash, token);
-            Some(*hash)
+            Some((*hash, token))
         });
-        let token = next_token(hashes, known.len() - start >= request.min_tokens);
+        let token = next_token(
+            &hashes.collect::<Vec<_>>(),
+            known.len() - start >= request.min_tokens,
+        );
         known.push(token);
         if token == END && !request.ignore_end {
             break;
@@ -67,22 +78,23 @@ impl Engine for FakeEngine {
             let at = |p: usize| (table[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS);
             let read = |kv: &[[_; BLOCK_TOKENS]], p: usize| kv[at(p).0][at(p).1];
             for (position, &token) in (chunk.start..).zip(&step.tokens[chunk.tokens.clone()]) {
-                let (hash, poisoned) = position
-                    .checked_sub(1)
-                    .map_or((0, false), |p| read(&self.kv, p));
-                self.kv[at(position).0][at(position).1] =
-                    (fold(hash, token), poisoned || token == POISON);
+                let hash = position.checked_sub(1).map_or(0, |p| read(&self.kv, p).0);
+                self.kv[at(position).0][at(position).1] = (fold(hash, token), token);
             }
-            if let Some(sampling) = chunk.sampling {
-                let end = chunk.start + chunk.tokens.len();
-                let mut sampled = Sampled::default();
-                sampled.chosen.token =
-                    next_token((0..end).map(|p| read(&self.kv, p).0), sampling.may_end);
-                result
-                    .sampled
-                    .push((!read(&self.kv, end - 1).1).then_some(sampled));
+            for (_, end, sampling) in chunk.sampled() {
+                let (kv, mut sampled): (Vec<_>, _) = (
+                    (0..end).map(|p| read(&self.kv, p)).collect(),
+                    Sampled::default(),
+                );
+                sampled.chosen.token = next_token(&kv, sampling.may_end);
+                result.sampled.push(
+                    kv.iter()
+                        .all(|(_, token)| *token != POISON)
+                        .then_some(sampled),
+                );
             }
         }
+        assert!(result.sampled.len() <= capacity.step_sequences);
         let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
         result.flops = work.flops(&self.handshake.shape);
         result.elapsed = Duration::from_micros(1000 * work.rows.max(8) + work.kv_reads);
@@ -133,6 +145,7 @@ pub const SETTINGS: Settings = Settings {
     max_queue: 1000,
     max_queue_time: Duration::MAX,
     prefix_cache: true,
+    speculation: true,
     overload: Overload::Queue,
     targets: TARGETS,
     occupancy: Occupancy::Plateau,

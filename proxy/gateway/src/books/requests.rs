@@ -41,7 +41,7 @@ impl Outcome {
 
 const TOKENS: [&str; 3] = ["prompt", "cached", "output"];
 const FLOPS: [&str; 3] = ["useful", "wasted", "saved"];
-const CAUSES: [&str; 3] = ["padding", "recomputed", "undelivered"];
+const CAUSES: [&str; 4] = ["padding", "recomputed", "rejected", "undelivered"];
 
 pub struct RequestMetrics {
     requests: CounterVec,
@@ -139,35 +139,35 @@ impl RequestMetrics {
         self.requests
             .with_label_values(&[tenant, &entry.outcome])
             .inc();
-        for (family, kinds, amounts) in [
-            (
-                &self.flops,
-                FLOPS,
-                [sums.useful_flops, sums.wasted_flops(), sums.saved_flops],
-            ),
-            (
-                &self.waste,
-                CAUSES,
-                [
-                    sums.padding_flops,
-                    sums.recomputed_flops,
-                    sums.undelivered_flops,
-                ],
-            ),
-            (
-                &self.tokens,
-                TOKENS,
-                [
-                    sums.prompt_tokens - sums.cached_tokens,
-                    sums.cached_tokens,
-                    sums.completion_tokens,
-                ],
-            ),
-        ] {
-            for (kind, amount) in kinds.into_iter().zip(amounts) {
+        let add = |family: &CounterVec, kinds: &[&str], amounts: &[f64]| {
+            for (kind, &amount) in kinds.iter().zip(amounts) {
                 family.with_label_values(&[tenant, kind]).inc_by(amount);
             }
-        }
+        };
+        add(
+            &self.flops,
+            &FLOPS,
+            &[sums.useful_flops, sums.wasted_flops(), sums.saved_flops],
+        );
+        add(
+            &self.waste,
+            &CAUSES,
+            &[
+                sums.padding_flops,
+                sums.recomputed_flops,
+                sums.rejected_flops,
+                sums.undelivered_flops,
+            ],
+        );
+        add(
+            &self.tokens,
+            &TOKENS,
+            &[
+                sums.prompt_tokens - sums.cached_tokens,
+                sums.cached_tokens,
+                sums.completion_tokens,
+            ],
+        );
         for (family, amount) in [
             (&self.on_target, sums.targets_met),
             (&self.charge, sums.charge),

@@ -23,6 +23,8 @@ pub struct Writer {
     tokens_sent: usize,
     /// Where the next token starts in the answer, in characters.
     text_offset: usize,
+    /// What comes before and after a token's text, where nothing else differs between chunks.
+    frame: Option<(String, String)>,
 }
 
 impl Writer {
@@ -37,7 +39,8 @@ impl Writer {
         } else {
             "cmpl"
         };
-        Self {
+        let mut writer = Self {
+            frame: None,
             service,
             endpoint,
             shape,
@@ -47,7 +50,14 @@ impl Writer {
             prompt_tokens: generation.prompt_tokens,
             tokens_sent: 0,
             text_offset: 0,
+        };
+        if shape.streamed && !shape.logprobs && !shape.usage_in_every_chunk {
+            let chunk = writer.chunk(choice(writer.delta("\0".into()), Value::Null, None));
+            writer.frame = chunk
+                .rsplit_once(r#""\u0000""#)
+                .map(|(before, after)| (before.into(), after.into()));
         }
+        writer
     }
 
     pub fn whole(&mut self, tokens: &[Token], finish: &Finish) -> Value {
@@ -77,8 +87,15 @@ impl Writer {
                     chunks.push(self.chunk(choice(role, Value::Null, None)));
                 }
                 self.tokens_sent += 1;
-                let logprobs = self.logprobs(std::slice::from_ref(&token));
-                chunks.push(self.chunk(choice(self.delta(token.text), logprobs, None)));
+                chunks.push(match &self.frame {
+                    Some((before, after)) => {
+                        [before.as_str(), &Value::from(token.text).to_string(), after].concat()
+                    }
+                    None => {
+                        let logprobs = self.logprobs(std::slice::from_ref(&token));
+                        self.chunk(choice(self.delta(token.text), logprobs, None))
+                    }
+                });
             }
             Ok(Output::Finish(finish)) => {
                 chunks.push(self.chunk(choice(

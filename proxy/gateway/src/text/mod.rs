@@ -60,6 +60,11 @@ pub struct Text {
 
 impl Text {
     /// For a model with no tokenizer: prompts are token ids, and a token's text is its id.
+    /// With no special tokens and no limit.
+    pub fn tokens_of(&self, text: &str) -> Result<Vec<TokenId>> {
+        Ok(self.encode(text, false, usize::MAX >> 16, "text")?)
+    }
+
     pub fn ids_only(vocabulary: usize) -> Self {
         Self {
             tokenizer: None,

@@ -39,6 +39,7 @@ impl Default for Plan {
                 model_name: "owner/model".into(),
                 batching: brim_batcher::Settings {
                     max_queue: 100,
+                    speculation: false,
                     targets: Targets {
                         ttft: Duration::from_secs(600),
                         tpot: Duration::from_secs(60),

@@ -25,6 +25,7 @@ impl Report {
         let waste = [
             ("padding", requests.padding_flops),
             ("recomputed", requests.recomputed_flops),
+            ("rejected", requests.rejected_flops),
             ("undelivered", requests.undelivered_flops),
         ];
         let figures = [

@@ -1,0 +1,92 @@
+//! What a lower precision costs in quality: how far its predictions are from the exact model's.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use brim_step::{BLOCK_TOKENS, BlockId, Engine, Sampling, Step, TokenId};
+
+use crate::load::{Options, open};
+use crate::precision::Precision;
+
+/// The text is cut into windows, and the second half of each is scored, as llama.cpp's perplexity tool does.
+const WINDOW: usize = 512;
+
+/// An engine whose logits can be read, which serving never does.
+pub trait Inspected: Engine {
+    /// Of the rows that the step would sample.
+    fn logits(&mut self, step: &Step) -> Result<Vec<f32>>;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quality {
+    pub positions: usize,
+    /// In nats.
+    pub mean_kl_divergence: f64,
+    pub same_top_token: f64,
+}
+
+/// Of `options.precision`, on a text's tokens. It holds both forms of the model at once.
+pub fn quality(folder: &Path, options: &Options, tokens: &[TokenId]) -> Result<Quality> {
+    let pool_mib =
+        (WINDOW * crate::read_shape(folder)?.kv_bytes_per_position()).div_ceil(crate::MIB);
+    let options = Options {
+        kv_cache_mib: Some(pool_mib),
+        max_step_tokens: WINDOW,
+        max_sequences: WINDOW / 2,
+        ..options.clone()
+    };
+    let mut exact = open(
+        folder,
+        &Options {
+            precision: Precision::Exact,
+            ..options.clone()
+        },
+    )?;
+    let mut lower = open(folder, &options)?;
+    let shape = exact.handshake().shape;
+    let window = WINDOW.min(shape.context);
+    ensure!(
+        tokens.len() >= window,
+        "the text has {} tokens; judging quality needs {window}",
+        tokens.len()
+    );
+
+    let (table, mut quality) = (
+        Vec::from_iter(0..window.div_ceil(BLOCK_TOKENS) as BlockId),
+        Quality::default(),
+    );
+    for tokens in tokens.chunks_exact(window) {
+        let mut step = Step::default();
+        step.push(0, &tokens[..=window / 2], &table, Some(Sampling::GREEDY));
+        step.add_drafts(&tokens[window / 2 + 1..window - 1]);
+        let (exact, lower) = (exact.logits(&step)?, lower.logits(&step)?);
+        for (exact, lower) in exact
+            .chunks(shape.vocabulary)
+            .zip(lower.chunks(shape.vocabulary))
+        {
+            let [(exact_top, exact_total), (lower_top, lower_total)] =
+                [exact, lower].map(top_and_log_total);
+            let pairs = exact
+                .iter()
+                .zip(lower)
+                .map(|(&p, &q)| (f64::from(p) - exact_total, f64::from(q) - lower_total));
+            quality.mean_kl_divergence += pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            quality.same_top_token += f64::from(exact_top == lower_top);
+            quality.positions += 1;
+        }
+    }
+    quality.mean_kl_divergence /= quality.positions as f64;
+    quality.same_top_token /= quality.positions as f64;
+    Ok(quality)
+}
+
+fn top_and_log_total(logits: &[f32]) -> (usize, f64) {
+    let top = (0..logits.len())
+        .max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
+        .unwrap_or(0);
+    let total: f64 = logits
+        .iter()
+        .map(|&logit| f64::from((logit - logits[top]).exp()))
+        .sum();
+    (top, f64::from(logits[top]) + total.ln())
+}

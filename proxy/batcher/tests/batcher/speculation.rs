@@ -1,0 +1,55 @@
+//! The fake engine can copy: after a `QUOTE` token, its answer mostly follows its prompt.
+
+use brim_batcher::*;
+
+use crate::rig::*;
+
+fn quoting(id: RequestId, quoted: usize, max_tokens: usize) -> Request {
+    request(id, (1..=quoted as u32).chain([QUOTE]).collect(), max_tokens)
+}
+
+fn rig(speculation: bool, sequences: usize) -> Rig {
+    Rig::new(
+        capacity(640, 256, sequences),
+        Settings {
+            policy: Policy::Adaptive,
+            speculation,
+            ..SETTINGS
+        },
+    )
+}
+
+#[test]
+fn an_answer_that_quotes_its_prompt_is_the_same_in_fewer_steps_and_wrong_guesses_are_waste() {
+    let request = Request {
+        prompt: [&quoting(1, 50, 0).prompt[..], &[7; 20]].concat(),
+        ..quoting(1, 0, 70)
+    };
+    let [plain, guessing] = [false, true].map(|speculation| {
+        let mut rig = rig(speculation, 32);
+        rig.submit(request.clone()).unwrap();
+        rig.finish();
+        assert_eq!(rig.answers[&1].tokens, expected_output(&request, CONTEXT));
+        assert_eq!(
+            rig.tab(1).flops - rig.tab(1).rejected_flops,
+            rig.useful_flops(&request)
+        );
+        (rig.busy, rig.tab(1).rejected_flops)
+    });
+    assert!(
+        guessing.0 < plain.0.mul_f64(0.6) && plain.1 == 0 && guessing.1 > 0,
+        "{plain:?} {guessing:?}"
+    );
+}
+
+#[test]
+fn nothing_is_guessed_while_requests_wait_or_rows_are_not_cheap() {
+    for (seats, requests) in [(2, 3), (256, 60)] {
+        let mut rig = rig(true, seats);
+        (0..requests).for_each(|id| rig.submit(quoting(id, 20, 20)).unwrap());
+        for _ in 0..15 {
+            rig.step();
+            assert!(rig.step.chunks.iter().all(|chunk| chunk.drafts == 0));
+        }
+    }
+}

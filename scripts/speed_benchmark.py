@@ -1,0 +1,64 @@
+"""Times speculation and the proxy. A step prints its figures as JSON lines.
+
+cargo build --release --workspace --examples
+scripts/speed_benchmark.py --out results speculation proxy
+"""
+
+import json
+import os
+import statistics
+import time
+import urllib.request
+from pathlib import Path
+
+from bench import CONFIGS, Bench, Json, metric, run_steps, serving, show
+
+PASSAGES = [" ".join(text.split()) for text in (CONFIGS.parent / "LICENSE").read_text().split("\n\n")]
+QUESTIONS = ["Write a short story about a lighthouse.", "Explain how vaccines work.", "How do I bake bread?"]
+
+
+def complete(url: str, prompt: str) -> Json:
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 96}
+    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
+        return dict(json.load(response))
+
+
+def speculation(bench: Bench) -> None:
+    """One client asks each prompt of two servers in turn. A gain is in whole answers' time, prompts included."""
+    quoted = [f"Repeat this text exactly:\n\n{text}" for text in PASSAGES if 350 < len(text) < 700]
+    config = "[batching]\nprefix_cache = false\nspeculation = "
+    with bench.server(config + "true") as guessing, bench.server(config + "false", name="plain") as plain:
+        for task, prompts in (("quoting", quoted * 2), ("writing", QUESTIONS * 8)):
+            gains = []
+            for prompt in prompts:
+                times, answers = [], []
+                for url in (plain, guessing):
+                    started = time.perf_counter()
+                    answers.append(complete(url, prompt)["choices"])
+                    times.append(time.perf_counter() - started)
+                assert answers[0] == answers[1]
+                gains.append(times[0] / times[1])
+            show("speculation", task=task, median_gain=statistics.median(gains), range=[min(gains), max(gains)])
+
+
+def proxy(bench: Bench) -> None:
+    """The proxy has one core and the clients the other. The engine only waits, 20 ms a step."""
+    mock = str(Path(bench.brim).parent / "examples/mock_engine")
+    with serving(["taskset", "-c", "0", mock, "{port}", "20"]) as (url, process):
+        os.sched_setaffinity(0, {1})
+
+        def cpu_seconds() -> float:
+            threads = Path(f"/proc/{process.pid}/task").iterdir()
+            return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+        alone = bench.load(url, "--clients=1", "--requests=100", "--output-tokens=1", "--warm-up=0")
+        step_ms = 1e3 * metric(url, "device_seconds_total", "busy") / metric(url, "steps_total")
+        before = cpu_seconds()
+        crowd = bench.load(url, "--clients=1000", "--requests=1000", "--prompt-tokens=16", "--output-tokens=500")
+        microseconds = 1e6 * (cpu_seconds() - before) / crowd["completion_tokens"]
+    added = alone["ttft_ms"]["p50"] - step_ms
+    show("proxy", microseconds_a_token=microseconds, tpot_ms=crowd["tpot_ms"]["p50"], ms_added_to_ttft=added)
+
+
+if __name__ == "__main__":
+    run_steps(__doc__, [speculation, proxy])
