@@ -4,6 +4,7 @@ import json
 import random
 import sys
 import time
+from typing import Any
 
 import numpy
 import openvino
@@ -12,7 +13,7 @@ import openvino_genai as genai
 
 def run(pipeline: genai.ContinuousBatchingPipeline, prompt: int, output: int, clients: int, requests: int) -> float:
     generation = genai.GenerationConfig(max_new_tokens=output, ignore_eos=True)
-    started, running, left = time.perf_counter(), list[genai.GenerationHandle](), requests
+    started, running, left = time.perf_counter(), list[Any](), requests
     while running or left:
         while left and len(running) < clients:
             tokens = numpy.array([[random.randrange(300, 1000) for _ in range(prompt)]], dtype=numpy.int64)

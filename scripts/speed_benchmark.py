@@ -30,14 +30,14 @@ def speculation(bench: Bench) -> None:
     with bench.server(config + "true") as guessing, bench.server(config + "false", name="plain") as plain:
         for task, prompts in (("quoting", quoted * 2), ("writing", QUESTIONS * 8)):
             gains = []
-            for prompt in prompts:
-                times, answers = [], []
-                for url in (plain, guessing):
+            for turn, prompt in enumerate(prompts):
+                times, answers = {}, []
+                for url in (plain, guessing) if turn % 2 else (guessing, plain):
                     started = time.perf_counter()
                     answers.append(complete(url, prompt)["choices"])
-                    times.append(time.perf_counter() - started)
+                    times[url] = time.perf_counter() - started
                 assert answers[0] == answers[1]
-                gains.append(times[0] / times[1])
+                gains.append(times[plain] / times[guessing])
             show("speculation", task=task, median_gain=statistics.median(gains), range=[min(gains), max(gains)])
 
 

@@ -94,7 +94,7 @@ impl Report {
                 .find_map(value)
                 .map(|_| Bars::new(title, full, bars))
         };
-        let cost = format!("Cost per million output tokens ({})", self.price_note());
+        let cost = format!("A million output tokens ({})", self.price_note());
         let panels = [
             panel(
                 "Output tokens a second",

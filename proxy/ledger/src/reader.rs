@@ -37,6 +37,8 @@ pub(crate) struct Run {
 pub(crate) struct Summed<'a> {
     pub run: &'a Run,
     pub minute: i64,
+    /// Whether they are those of the whole UTC day that starts then.
+    pub is_day: bool,
     /// Tenant, class, user and tags.
     pub labels: [&'a str; 4],
     pub sums: Sums,
@@ -179,10 +181,11 @@ impl Ledgers {
             params![level as i64, minutes.start, minutes.end],
             |run, row| {
                 let text = |index| anyhow::Ok(row.get_ref(index)?.as_str()?);
-                let sums = Sums::try_from_fn(|index| row.get(index + 6))?;
+                let sums = Sums::try_from_fn(|index| row.get_ref_unwrap(index + 6).as_f64())?;
                 take(Summed {
                     run,
                     minute: row.get(1)?,
+                    is_day: level == Level::DetailedDay,
                     labels: [text(2)?, text(3)?, text(4)?, text(5)?],
                     sums,
                 })
@@ -218,6 +221,7 @@ impl Ledgers {
                     true => take(Summed {
                         run,
                         minute,
+                        is_day: false,
                         labels,
                         sums: Sums::of(bill),
                     }),

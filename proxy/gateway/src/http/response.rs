@@ -23,7 +23,7 @@ pub struct Writer {
     tokens_sent: usize,
     /// Where the next token starts in the answer, in characters.
     text_offset: usize,
-    /// What comes before and after a token's text, where nothing else differs between chunks.
+    /// What comes before and after a token's text, where chunks have no log-probabilities.
     frame: Option<(String, String)>,
 }
 
@@ -51,8 +51,13 @@ impl Writer {
             tokens_sent: 0,
             text_offset: 0,
         };
-        if shape.streamed && !shape.logprobs && !shape.usage_in_every_chunk {
-            let chunk = writer.chunk(choice(writer.delta("\0".into()), Value::Null, None));
+        if shape.streamed && !shape.logprobs {
+            let chunk = writer
+                .envelope(
+                    Some(choice(writer.delta("\0".into()), Value::Null, None)),
+                    None,
+                )
+                .to_string();
             writer.frame = chunk
                 .rsplit_once(r#""\u0000""#)
                 .map(|(before, after)| (before.into(), after.into()));
@@ -88,9 +93,7 @@ impl Writer {
                 }
                 self.tokens_sent += 1;
                 chunks.push(match &self.frame {
-                    Some((before, after)) => {
-                        [before.as_str(), &Value::from(token.text).to_string(), after].concat()
-                    }
+                    Some((before, after)) => self.framed(before, token.text, after),
                     None => {
                         let logprobs = self.logprobs(std::slice::from_ref(&token));
                         self.chunk(choice(self.delta(token.text), logprobs, None))
@@ -111,6 +114,25 @@ impl Writer {
             Err(error) => chunks.extend([failure::body(&error).to_string(), "[DONE]".into()]),
         }
         chunks
+    }
+
+    /// The same as [`Writer::chunk`], in a fraction of the time.
+    fn framed(&self, before: &str, text: String, after: &str) -> String {
+        let text = Value::from(text).to_string();
+        match after
+            .strip_suffix("null}")
+            .filter(|_| self.shape.usage_in_every_chunk)
+        {
+            Some(after) => {
+                let (prompt, output) = (self.prompt_tokens, self.tokens_sent);
+                let usage = format!(
+                    r#"{{"prompt_tokens":{prompt},"completion_tokens":{output},"total_tokens":{}}}}}"#,
+                    prompt + output
+                );
+                [before, &text, after, &usage].concat()
+            }
+            None => [before, &text, after].concat(),
+        }
     }
 
     fn delta(&self, text: String) -> (&'static str, Value) {

@@ -85,8 +85,14 @@ impl Dimension {
             Self::Class => class,
             Self::User => user,
             Self::Tag(Some(key)) if !tags.is_empty() => {
-                let mut tags: BTreeMap<Cow<str>, Cow<str>> = serde_json::from_str(tags)?;
-                return Ok(tags.remove(key.as_str()).unwrap_or_default());
+                // Borrowing is quicker, but works only where nothing is escaped.
+                if let Ok(mut tags) = serde_json::from_str::<BTreeMap<&str, &str>>(tags) {
+                    return Ok(tags.remove(key.as_str()).unwrap_or_default().into());
+                }
+                return Ok(serde_json::from_str::<BTreeMap<String, String>>(tags)?
+                    .remove(key)
+                    .unwrap_or_default()
+                    .into());
             }
             Self::Tag(_) => tags,
             Self::Model => &run.model,

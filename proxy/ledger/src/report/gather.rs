@@ -1,6 +1,6 @@
 //! Sums the ledgers into a report's groups, in memory that grows only with the groups.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use brim_meter::{PriceSource, Totals};
 use super::dimension::{Dimension, Slot};
 use super::{Kind, Line, Question};
 use crate::entry::Sums;
-use crate::reader::{Ledgers, Run};
+use crate::reader::{Ledgers, Run, Summed};
 use crate::schema::{Level, MS_A_MINUTE};
 
 /// These take about 150 MB.
@@ -21,6 +21,8 @@ pub struct Gathered<'a> {
     /// The question's, then the model, by which overheads are spread.
     by: Vec<Dimension>,
     slot: Slot,
+    /// The one before, since two may take turns.
+    other_slot: Slot,
     /// From a line's kind and values, each followed by a NUL, to its place.
     places: HashMap<Box<str>, usize>,
     key: String,
@@ -42,6 +44,7 @@ pub fn gather<'a>(ledgers: &Ledgers, question: &'a Question) -> Result<Gathered<
             .chain(question.spread.then_some(Dimension::Model))
             .collect(),
         slot: Slot::default(),
+        other_slot: Slot::default(),
         places: HashMap::new(),
         key: String::new(),
         words: HashSet::new(),
@@ -50,24 +53,10 @@ pub fn gather<'a>(ledgers: &Ledgers, question: &'a Question) -> Result<Gathered<
         has_example_price: false,
         covered_ms: None,
     };
-    let days_fit = !by.contains(&Dimension::Hour)
-        && (!by.contains(&Dimension::Day) || period.zone == jiff::tz::TimeZone::UTC);
-    let levels: &[Level] = match (by.iter().any(Dimension::is_detail), days_fit) {
-        (false, _) => &[Level::Quarter],
-        (true, false) => &[Level::DetailedQuarter],
-        (true, true) => &[Level::DetailedDay, Level::DetailedQuarter],
-    };
-    ledgers.requests(period.minutes(), levels, &mut |summed| {
-        let sums = summed
-            .sums
-            .at(question.prices, question.rates, summed.labels[1]);
-        gathered.add(
-            Kind::Requests,
-            summed.run,
-            summed.minute,
-            summed.labels,
-            sums,
-        )?;
+    gathered.add_requests(ledgers)?;
+    // A pass of its own, over far fewer totals than one by user has.
+    ledgers.requests(period.minutes(), &[Level::Quarter], &mut |summed| {
+        let sums = question.priced(&summed);
         gathered.add_time(
             Kind::InFlight,
             summed.run,
@@ -109,7 +98,66 @@ pub fn gather<'a>(ledgers: &Ledgers, question: &'a Question) -> Result<Gathered<
     Ok(gathered)
 }
 
+impl Question {
+    fn priced(&self, summed: &Summed) -> Sums {
+        summed.sums.at(self.prices, self.rates, summed.labels[1])
+    }
+}
+
 impl Gathered<'_> {
+    /// There are far fewer totals by day than by quarter hour. So a UTC day goes whole to the local day
+    /// that holds its middle, and only the quarters that lie outside that are then moved.
+    fn add_requests(&mut self, ledgers: &Ledgers) -> Result<()> {
+        let (question, day) = (self.question, Level::DetailedDay.minutes());
+        let levels: &[Level] = match (
+            question.by.iter().any(Dimension::is_detail),
+            question.by.contains(&Dimension::Hour),
+        ) {
+            (false, _) => &[Level::Quarter],
+            (true, true) => &[Level::DetailedQuarter],
+            (true, false) => &[Level::DetailedDay, Level::DetailedQuarter],
+        };
+        let mut days = BTreeSet::new();
+        ledgers.requests(question.period.minutes(), levels, &mut |summed| {
+            days.extend(summed.is_day.then_some(summed.minute));
+            let minute = summed.minute + if summed.is_day { day / 2 } else { 0 };
+            self.add(
+                Kind::Requests,
+                summed.run,
+                minute,
+                summed.labels,
+                question.priced(&summed),
+            )
+        })?;
+        for start in days {
+            let middle = start + day / 2;
+            self.move_to(middle)?;
+            for outside in [
+                start..self.slot.minutes.start,
+                self.slot.minutes.end..start + day,
+            ] {
+                ledgers.requests(outside, &[Level::DetailedQuarter], &mut |summed| {
+                    let sums = question.priced(&summed);
+                    self.add(
+                        Kind::Requests,
+                        summed.run,
+                        summed.minute,
+                        summed.labels,
+                        sums,
+                    )?;
+                    self.add(
+                        Kind::Requests,
+                        summed.run,
+                        middle,
+                        summed.labels,
+                        sums * -1.0,
+                    )
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     /// A replica is paid for from its first record. Past its last, it is paid for only up to the end
     /// of a period that it has records in.
     fn add_gaps(&mut self, ledgers: &Ledgers) -> Result<()> {
@@ -199,8 +247,10 @@ impl Gathered<'_> {
         self.key.push_str(kind.name());
         for dimension in &self.by {
             self.key.push('\0');
-            self.key
-                .extend(dimension.value(run, labels, &self.slot)?.split('\0'));
+            match dimension.value(run, labels, &self.slot)? {
+                value if value.contains('\0') => self.key.extend(value.split('\0')),
+                value => self.key.push_str(&value),
+            }
         }
         if let Some(&place) = self.places.get(&*self.key) {
             self.lines[place].sums += sums;
@@ -231,6 +281,9 @@ impl Gathered<'_> {
     }
 
     fn move_to(&mut self, minute: i64) -> Result<()> {
+        if !self.slot.minutes.contains(&minute) {
+            std::mem::swap(&mut self.slot, &mut self.other_slot);
+        }
         if !self.slot.minutes.contains(&minute) {
             self.slot = Slot::around(minute, &self.by, &self.question.period)?;
         }

@@ -109,7 +109,7 @@ impl Report {
                 .to
                 .unwrap_or(covered.end.div_euclid(MS_A_MINUTE) + 1);
         lines.retain(|Line { kind, sums, .. }| match kind {
-            Kind::Requests => true,
+            Kind::Requests => sums.requests > 0.0,
             Kind::EnergyCorrection => sums.joules != 0.0,
             _ => sums.device_seconds.abs() > NEGLIGIBLE_SECONDS,
         });

@@ -124,6 +124,43 @@ fn any_period_gives_what_its_rows_sum_to() {
         })
         .collect();
     write_run(&path, ("one", "small"), start, minutes, &entries);
+    for zone in [
+        "Asia/Kolkata",
+        "America/Los_Angeles",
+        "Pacific/Kiritimati",
+        "Etc/GMT+12",
+    ] {
+        let period = Period::new(None, None, zone).unwrap();
+        let mut expected = std::collections::HashMap::<_, f64>::new();
+        for entry in &entries {
+            let day = jiff::Timestamp::from_millisecond(entry.ended_ms)
+                .unwrap()
+                .to_zoned(period.zone.clone())
+                .date();
+            *expected
+                .entry((day.to_string(), &*entry.labels.user))
+                .or_default() += entry.bill.cost;
+        }
+        let report = json(
+            &[&path],
+            Question {
+                period,
+                ..question("user,day")
+            },
+        );
+        expected
+            .iter()
+            .for_each(|((day, user), cost)| assert_near(sum(&report, &[day, user], "cost"), *cost));
+        assert_eq!(
+            report["lines"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|line| line["line"] == "requests")
+                .count(),
+            expected.len()
+        );
+    }
     for round in 0..40 {
         let from = random.i64(0..minutes);
         let to = minutes.min(from + 1 + random.i64(0..[20, 200, minutes][round % 3]));
