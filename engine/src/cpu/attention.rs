@@ -8,12 +8,15 @@
 use std::array::from_fn;
 
 use brim_step::{BLOCK_TOKENS, BlockId};
+use half::f16;
 
 use super::kv::KvHead;
 use super::simd::Simd;
 use crate::checkpoint::MAX_HEAD_SIZE;
 
 pub const TILE_QUERIES: usize = 6;
+/// How far ahead a cold tile asks for its blocks.
+const BLOCKS_AHEAD: usize = 4;
 
 /// One head of one row.
 #[derive(Clone, Copy)]
@@ -33,6 +36,8 @@ pub struct Tile<'a> {
     pub scores: &'a mut [f32],
     /// Whether the blocks must come from memory, rather than from a tile just before.
     pub cold: bool,
+    /// The blocks of the tile that this thread is likely to take next.
+    pub next: (KvHead, &'a [BlockId]),
 }
 
 impl Tile<'_> {
@@ -118,6 +123,19 @@ impl Tile<'_> {
         }
     }
 
+    /// The half block that is read some time after this one. A tile reads its keys, then its values,
+    /// and then the next tile its keys, so memory is kept busy throughout.
+    #[inline(always)]
+    fn ahead(&self, index: usize, of_values: bool) -> *const f16 {
+        let ((next_kv, next_table), blocks) = (self.next, self.table.len());
+        match (index + BLOCKS_AHEAD).checked_sub(blocks) {
+            None if of_values => self.kv.values(self.table[index + BLOCKS_AHEAD]),
+            None => self.kv.keys(self.table[index + BLOCKS_AHEAD]),
+            Some(past) if of_values => next_kv.keys(next_table[past.min(next_table.len() - 1)]),
+            Some(past) => self.kv.values(self.table[past.min(blocks - 1)]),
+        }
+    }
+
     /// Scores `WIDE` vectors of positions, from vector `first`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
@@ -133,8 +151,10 @@ impl Tile<'_> {
             self.kv.keys(block).wrapping_add(position % BLOCK_TOKENS)
         };
         let keys: [_; WIDE] = from_fn(|i| keys_of(first + i));
-        let next_keys: [_; WIDE] = from_fn(|i| keys_of(first + i + 4 * BLOCK_TOKENS / S::LANES));
-        let to_values = BLOCK_TOKENS * self.kv.head_size;
+        let ahead: [_; WIDE] = from_fn(|i| match self.cold {
+            true => self.ahead((first + i) * S::LANES / BLOCK_TOKENS, false),
+            false => keys[i],
+        });
         let mut sums = [[s.splat(0.0); WIDE]; Q];
         // SAFETY: passed on to the caller.
         unsafe {
@@ -144,14 +164,10 @@ impl Tile<'_> {
                 for i in 0..WIDE {
                     key[i] = s.load_f16(keys[i].add(offset));
                 }
-                // A cache line holds two dimensions, so keys and values take turns.
-                if self.cold {
+                // A cache line holds two dimensions.
+                if self.cold && dimension % 2 == 0 {
                     for i in (0..WIDE).step_by(BLOCK_TOKENS / S::LANES) {
-                        let ahead = match dimension % 2 {
-                            0 => next_keys[i],
-                            _ => keys[i].wrapping_add(to_values),
-                        };
-                        s.prefetch(ahead.wrapping_add(offset));
+                        s.prefetch(ahead[i].wrapping_add(offset));
                     }
                 }
                 for q in 0..Q {
@@ -219,6 +235,14 @@ impl Tile<'_> {
                 let weights = self.scores.as_ptr().add(first * Q);
                 let block = self.kv.values(self.table[first / BLOCK_TOKENS]);
                 let mut values = block.add(first % BLOCK_TOKENS * size + dimension);
+                if self.cold && dimension == 0 {
+                    let ahead = self
+                        .ahead(first / BLOCK_TOKENS, true)
+                        .wrapping_add(first % BLOCK_TOKENS * size);
+                    for offset in (0..S::LANES * size).step_by(32) {
+                        s.prefetch(ahead.wrapping_add(offset));
+                    }
+                }
                 for lane in 0..S::LANES.min(reach - first) {
                     let mut value = [s.splat(0.0); WIDE];
                     for i in 0..WIDE {

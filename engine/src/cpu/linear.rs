@@ -136,8 +136,14 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
             },
             step: (2 * S::LANES * size_of::<W>()).div_ceil(tiles.max(1)),
         };
-        let widest = tile_rows::<S>(1) / tile_rows::<S>(input.rows);
         for first_row in (0..input.rows).step_by(input.tile_rows) {
+            let rows = input.tile_rows.min(input.rows - first_row);
+            // A short tile over one panel has too few sums to hide a multiply's latency.
+            let widest = if tiles > 1 && 4 * rows <= S::ACCUMULATORS {
+                2
+            } else {
+                1
+            };
             for panel in panels.clone().step_by(widest) {
                 let width = widest.min(panels.end - panel);
                 let ahead = Prefetch {
@@ -146,7 +152,7 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
                 };
                 macro_rules! shapes {
                     ($($panels:literal: $($rows:literal)*;)*) => {
-                        match (width, input.tile_rows.min(input.rows - first_row)) {
+                        match (width, rows) {
                             $($(($panels, $rows) if const { 2 * $panels * $rows <= S::ACCUMULATORS } => {
                                 self.simd.enter(
                                     #[inline(always)]

@@ -316,7 +316,9 @@ impl<S: Simd> Device for Cpu<S> {
 
         self.pool
             .for_each(batch.groups.len(), 1, |thread, claimed| {
-                for group in &batch.groups[claimed] {
+                for index in claimed {
+                    let group = &batch.groups[index];
+                    let next = batch.groups.get(index + 1).unwrap_or(group);
                     let query = |index: usize| {
                         let query = group.queries.start + index;
                         let row = query / sharing;
@@ -337,6 +339,10 @@ impl<S: Simd> Device for Cpu<S> {
                             table: &batch.blocks[group.table.clone()],
                             scores: scratch.part_mut(0, scratch.len()),
                             cold: group.first_of_chunk,
+                            next: (
+                                self.kv.head(layer, next.kv_head),
+                                &batch.blocks[next.table.clone()],
+                            ),
                         };
                         tile.attend(self.simd, group.queries.len(), query);
                     }
