@@ -29,6 +29,12 @@ def get(url: str) -> str:
         return str(response.read().decode())
 
 
+def post(url: str, body: Json) -> Json:
+    sent = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
+    with urllib.request.urlopen(sent, timeout=600) as response:
+        return dict(json.load(response))
+
+
 def metric(url: str, name: str, label: str = "") -> float:
     lines = re.findall(rf"^brim_{name}\{{(.*)\}} (\S+)$", get(f"{url}/metrics"), re.MULTILINE)
     return sum(float(value) for labels, value in lines if label in labels)
@@ -40,10 +46,16 @@ def tenant(name: str, key: str) -> str:
     return f'[[tenants]]\nname = "{name}"\napi_key_sha256 = "{hashlib.sha256(key.encode()).hexdigest()}"\n'
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
-def beside(*command: str) -> Iterator[subprocess.Popen[bytes]]:
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=os.environ | {"BRIM_LEDGER": "off"}) as process:
+def beside(*command: str, log: Path = Path(os.devnull)) -> Iterator[subprocess.Popen[bytes]]:
+    variables = os.environ | {"BRIM_LEDGER": "off"}
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=variables) as process:
         try:
             yield process
         finally:
@@ -51,13 +63,13 @@ def beside(*command: str) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def serving(command: list[str], health: str = "/health") -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def serving(
+    command: list[str], health: str = "/health", log: Path = Path(os.devnull)
+) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """In the command, "{port}" stands for a free port."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     url, command = f"http://127.0.0.1:{port}", [part.replace("{port}", str(port)) for part in command]
-    with beside(*command) as server:
+    with beside(*command, log=log) as server:
         for _ in range(3000):
             if server.poll() is not None:
                 sys.exit(f"the server stopped; run it to see why: {' '.join(command)}")

@@ -1,6 +1,6 @@
 """Holds brim's books, estimates, diagnoses and plans against what really happens.
 
-    scripts/books_benchmark.py --trace azure.csv --out results balance estimates overhead faults plan
+    python scripts/books_benchmark.py --trace azure.csv --out results balance estimates overhead faults plan
 
 A step prints its figures as JSON lines. `audit` needs LLAMA_SERVER and GGUF, a file of the default model.
 """

@@ -1,6 +1,6 @@
 """Checks the dashboard in Chromium, and the shipped queries and rules in a real Prometheus, under load.
 
-    scripts/check_monitoring.py target/release/brim [--screenshot FILE]
+    python scripts/check_monitoring.py target/release/brim [--screenshot FILE]
 
 It needs chromium, prometheus and promtool on PATH. A screenshot is of the real model, after 100 s.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from playwright.sync_api import Page, expect, sync_playwright
 
-from bench import CONFIGS, Bench, beside, get, serving, tenant
+from bench import CONFIGS, Bench, beside, free_port, get, serving, tenant
 
 MONITORING = CONFIGS / "monitoring"
 HOSTILE = ["=1+1", "<b>", "<img src=x onerror=console.error(1)>"]
@@ -41,7 +41,10 @@ def check_dashboard(page: Page, names: list[str]) -> None:
 def check_prometheus(bench: Bench, url: str, names: list[str]) -> None:
     subprocess.run(["promtool", "check", "config", MONITORING / "prometheus.yml"], check=True)
     subprocess.run(["promtool", "test", "rules", MONITORING / "alerts.test.yml"], check=True)
-    subprocess.run(["promtool", "check", "metrics"], input=get(f"{url}/metrics"), text=True, check=True)
+    # Routers poll for names with a colon, which Prometheus takes but its linter frowns on.
+    subprocess.run(
+        ["promtool", "check", "metrics"], input=get(f"{url}/metrics").replace("vllm:", "vllm_"), text=True, check=True
+    )
 
     config = (MONITORING / "prometheus.yml").read_text().replace("127.0.0.1:8000", url.removeprefix("http://"))
     config = config.replace("alerts.yml", str(MONITORING / "alerts.yml")).replace(": 5s", ": 1s")
@@ -84,8 +87,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright, ExitStack() as running:
         bench = Bench(arguments.brim, Path(folder))
-        url = running.enter_context(bench.server(config, *model, bench.new_ledger()))
-        load = [bench.brim, "load", f"--url={url}", f"--workload={bench.write('load.toml', workload)}"]
+        url = f"http://127.0.0.1:{free_port()}"
+        api = running.enter_context(bench.server(config, *model, bench.new_ledger(), f"--admin={url[7:]}"))
+        load = [bench.brim, "load", f"--url={api}", f"--workload={bench.write('load.toml', workload)}"]
         running.enter_context(beside(*load))
         time.sleep(100 if arguments.screenshot else 0)
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

@@ -1,6 +1,6 @@
 """Checks in Chromium that a report opens with no console message and shows a hostile name as text.
 
-scripts/check_report.py target/release/brim
+python scripts/check_report.py target/release/brim
 """
 
 import os

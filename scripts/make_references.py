@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 TOP = 5
@@ -47,7 +48,7 @@ def error(model: Any, case: dict[str, Any]) -> float:
 
 def real() -> None:
     """Prompts are stretches of this repository's licence and source, and a chat."""
-    sources = ["LICENSE", "proxy/batcher/src/batcher.rs", "scripts/make_references.py"]
+    sources = ["LICENSE", "proxy/batcher/src/batcher/mod.rs", "scripts/make_references.py"]
     for size in ["135M", "360M"]:
         name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -64,9 +65,9 @@ def real() -> None:
 
 
 def random_model(seed: int, **settings: Any) -> Any:
-    """Weights are large enough that attention is peaked and no norm is 1, so mistakes show."""
+    """Weights are large enough that attention is peaked and no norm is 1 and no bias 0, so mistakes show."""
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": "llama"} | settings))
     with torch.no_grad():
         for weights in model.parameters():
             if weights.dim() == 1:
@@ -74,6 +75,18 @@ def random_model(seed: int, **settings: Any) -> Any:
             else:
                 weights.normal_(std=1.5 / weights.shape[1] ** 0.5)
     return model
+
+
+@torch.no_grad()
+def counted_flops(model: Any, tokens: int) -> int:
+    """For one prompt and its first token. Plain attention multiplies every pair, masked or not."""
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, tokens, dtype=torch.long), logits_to_keep=1)
+    counts = counter.get_flop_counts()
+    # The table of angles is made by a matrix product too.
+    angles = sum(sum(count.values()) for name, count in counts.items() if name.endswith("rotary_emb"))
+    return int(counter.get_total_flops() - angles)
 
 
 def tiny() -> None:
@@ -87,6 +100,14 @@ def tiny() -> None:
         "f16-wide-heads": (torch.float16, "1GB", {"head_dim": 64, "num_key_value_heads": 1, "rope_parameters": llama3}),
         "f32-sharded": (torch.float32, "40KB", {"rope_parameters": linear, "rms_norm_eps": 0.01}),
     }
+    families: dict[str, dict[str, Any]] = {
+        "mistral": {"sliding_window": 37},
+        "qwen2": {"tie_word_embeddings": True},
+        "qwen3": {"head_dim": 32},
+        "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    }
+    for family, more in families.items():
+        variants[family] = (torch.bfloat16, "1GB", {"model_type": family, "num_key_value_heads": 1, **more})
     for seed, (name, (dtype, shard_size, settings)) in enumerate(variants.items()):
         folder = ROOT / "engine/tests/checkpoints" / name
         shutil.rmtree(folder, ignore_errors=True)
@@ -95,7 +116,8 @@ def tiny() -> None:
         prompts = [torch.randint(shape["vocab_size"], (length,)).tolist() for length in (1, 16, 45, 150)]
         cases = [greedy_case(model, prompt) for prompt in prompts]
         narrow = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-        write(folder / "reference.json", {"bf16_error": max(error(narrow, case) for case in cases), "cases": cases})
+        reference = {"bf16_error": max(error(narrow, case) for case in cases), "cases": cases}
+        write(folder / "reference.json", reference | {"flops_of_150_tokens": counted_flops(model, 150)})
 
 
 TEMPLATES = {

@@ -1,7 +1,7 @@
 """Times brim beside its peers: same cores, weights and prompts, in turns, with one up at a time.
 
-    scripts/peer_benchmark.py --gguf F16.gguf --llama-server PATH --openvino
-    scripts/peer_benchmark.py --gguf Q8_0.gguf --llama-server PATH --openvino --precision int8
+    python scripts/peer_benchmark.py --gguf F16.gguf --llama-server PATH --openvino
+    python scripts/peer_benchmark.py --gguf Q8_0.gguf --llama-server PATH --openvino --precision int8
 
 Build llama.cpp for this CPU (-DGGML_NATIVE=ON): a generic build is several times slower. --openvino needs the
 openvino-genai package. It runs in a process of its own with no HTTP, which favours it a little.

@@ -1,6 +1,6 @@
 """Holds the adaptive policy against fixed ones, in the simulator and on the real engine.
 
-    scripts/policy_benchmark.py --trace azure.csv --out results grid confirm overload flex flood contention
+    python scripts/policy_benchmark.py --trace azure.csv --out results grid confirm overload flex flood contention
 
 grid first serves some traffic to save a profile, unless the folder has one. The other steps
 need the results of grid. A step prints its figures as JSON lines.

@@ -1,26 +1,24 @@
-"""Times speculation and the proxy. A step prints its figures as JSON lines.
+"""Times speculation, the proxy and an engine in its own process. A step prints its figures as JSON lines.
 
 cargo build --release --workspace --examples
-scripts/speed_benchmark.py --out results speculation proxy
+python scripts/speed_benchmark.py --out results speculation proxy process
 """
 
-import json
 import os
 import statistics
 import time
-import urllib.request
 from pathlib import Path
 
-from bench import CONFIGS, Bench, Json, metric, run_steps, serving, show
+from bench import CONFIGS, Bench, Json, metric, post, run_steps, serving, show
 
 PASSAGES = [" ".join(text.split()) for text in (CONFIGS.parent / "LICENSE").read_text().split("\n\n")]
+STATES = ["stalled", "busy"]
 QUESTIONS = ["Write a short story about a lighthouse.", "Explain how vaccines work.", "How do I bake bread?"]
 
 
 def complete(url: str, prompt: str) -> Json:
     body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 96}
-    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
-        return dict(json.load(response))
+    return post(f"{url}/v1/chat/completions", body)
 
 
 def speculation(bench: Bench) -> None:
@@ -60,5 +58,26 @@ def proxy(bench: Bench) -> None:
     show("proxy", microseconds_a_token=microseconds, tpot_ms=crowd["tpot_ms"]["p50"], ms_added_to_ttft=added)
 
 
+def process(bench: Bench) -> None:
+    """Two servers take turns. The seam's cost is also plain in the share of time between steps."""
+    with bench.server() as same, bench.server("", "--engine-process=child", name="child") as child:
+        for clients in (1, 16):
+            flags = [f"--clients={clients}", f"--requests={clients}", "--prompt-tokens=32", "--output-tokens=64"]
+            before = {url: [metric(url, "device_seconds_total", state) for state in STATES] for url in (same, child)}
+            ratios = []
+            for turn in range(16):
+                seconds = {
+                    url: bench.load(url, *flags, "--warm-up=0")["seconds"] for url in (same, child)[:: (-1) ** turn]
+                }
+                ratios.append(seconds[same] / seconds[child])
+            between = []
+            for url, earlier in before.items():
+                stalled, busy = (
+                    metric(url, "device_seconds_total", s) - t for s, t in zip(STATES, earlier, strict=True)
+                )
+                between.append(stalled / (stalled + busy))
+            show("process", clients=clients, child_over_same=statistics.median(ratios), between_steps=between)
+
+
 if __name__ == "__main__":
-    run_steps(__doc__, [speculation, proxy])
+    run_steps(__doc__, [speculation, proxy, process])

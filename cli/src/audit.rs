@@ -11,7 +11,7 @@ use brim_step::{Ceilings, Counter, DeviceKind, RatedCard};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::{Amount, Card, Config, Milliseconds, Positive, Within};
-use crate::serve::stop_signal;
+use crate::signals::stop_signal;
 use crate::{device, hardware, prices, settings};
 
 const EXAMPLES: &str = "Example:

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use brim_batcher::Policy;
-use brim_gateway::Model;
+use brim_gateway::{Model, Stop};
 use brim_loadtest::{Connection, Target, Valuation};
 use tokio::sync::oneshot;
 
@@ -109,21 +109,21 @@ async fn measure(
 ) -> Result<Model> {
     let mut settings = settings::settings(config, model.engine.handshake())?;
     // The server is private to this command, so it needs no keys.
-    settings.tenants.clear();
+    (settings.access, settings.tls) = Default::default();
     settings.batching.policy = policy;
     settings.batching.max_queue = settings
         .batching
         .max_queue
         .max(measurement.session.workload.clients.unwrap_or(0));
-    let listeners = listen("127.0.0.1:0", "127.0.0.1:0").await?;
+    let listeners = listen("127.0.0.1:0", "127.0.0.1:0", None)?;
     let connection = Connection::to(&listeners.http.local_addr()?.to_string());
-    let (running, stop) = oneshot::channel::<()>();
+    let (running, stop) = oneshot::channel();
     let server = brim_gateway::serve(
         model,
         settings,
         listeners,
         futures::stream::empty(),
-        async { drop(stop.await) },
+        futures::stream::once(async { stop.await.unwrap_or(Stop::Now) }),
     );
     let load = async {
         let _running = running;

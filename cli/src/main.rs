@@ -1,12 +1,16 @@
 //! The `brim` binary: flags, config and wiring.
 
+mod access;
 mod audit;
 mod check;
 mod compare;
 mod config;
 mod device;
+mod engine;
 mod hardware;
+mod key;
 mod load;
+mod logs;
 mod measure;
 mod model;
 mod plan;
@@ -15,15 +19,14 @@ mod reload;
 mod report;
 mod serve;
 mod settings;
+mod signals;
 mod simulate;
 mod workload;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// An LLM inference server that batches continuously and gives every request a receipt.
 #[derive(Parser)]
@@ -31,6 +34,17 @@ use tracing_subscriber::EnvFilter;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// How to write the log
+    #[arg(
+        long,
+        global = true,
+        env = "BRIM_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true,
+        value_name = "FORMAT",
+        help_heading = "Log"
+    )]
+    log_format: logs::Format,
 }
 
 #[derive(Subcommand)]
@@ -44,31 +58,40 @@ enum Command {
     Plan(plan::Plan),
     Audit(audit::Audit),
     Check(check::Check),
+    Key(key::Key),
+    Engine(engine::Engine),
+    /// Print a shell's completions
+    #[command(
+        after_help = "Example:\n  brim completions bash > ~/.local/share/bash-completion/completions/brim"
+    )]
+    Completions {
+        /// The shell to write them for
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse().command) {
+    match run(Arguments::parse()) {
         Ok(status) => status,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            logs::last_error(&error);
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(command: Command) -> Result<ExitCode> {
+fn run(
+    Arguments {
+        command,
+        log_format,
+    }: Arguments,
+) -> Result<ExitCode> {
     let quiet = match command {
         Command::Serve(_) => "warn,brim=info",
         _ => "warn,brim=info,brim_gateway=warn",
     };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(
-            std::env::var("BRIM_LOG").unwrap_or(quiet.into()),
-        )?)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+    logs::start(log_format, quiet)?;
 
     // Each stream is a socket, and the usual limit of 1,024 is a soft one.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
@@ -92,6 +115,17 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Report(report) => report.run().map(|()| ExitCode::SUCCESS),
             Command::Plan(plan) => plan.run().await.map(|()| ExitCode::SUCCESS),
             Command::Audit(audit) => audit.run().await.map(|()| ExitCode::SUCCESS),
+            Command::Engine(engine) => engine.run().await.map(|()| ExitCode::SUCCESS),
+            Command::Key(key) => {
+                key.run();
+                Ok(ExitCode::SUCCESS)
+            }
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "brim", &mut script);
+                std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+                Ok(ExitCode::SUCCESS)
+            }
             Command::Check(check) => check.run().map(|()| ExitCode::SUCCESS),
         }
     })

@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
 use crate::config::Within;
-use crate::serve::stop_signal;
+use crate::signals::stop_signal;
 
 const THRESHOLD_BROKEN: u8 = 3;
 const INTERRUPTED: u8 = 130;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use brim_gateway::{Model, Text};
+use brim_gateway::{Knobs, Model, Text};
 use brim_hub::Hub;
 
 use brim_step::{BLOCK_TOKENS, Handshake};
 
-use crate::config::{Config, KvCacheMib, Precision, Sequences, StepTokens};
+use crate::config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens};
 use crate::device::{self, DeviceFlags};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -31,6 +31,9 @@ pub struct ModelFlags {
     /// exact or int8 [default: exact]
     #[arg(long, env = "BRIM_PRECISION")]
     precision: Option<Precision>,
+    /// Where the engine runs: same, child (supervised), or the URL of a `brim engine` [default: same]
+    #[arg(long, env = "BRIM_ENGINE_PROCESS", value_name = "WHERE")]
+    engine_process: Option<Process>,
     /// The size of the KV pool
     #[arg(long, env = "BRIM_KV_CACHE_MIB", value_name = "MIB")]
     kv_cache_mib: Option<KvCacheMib>,
@@ -55,6 +58,7 @@ impl ModelFlags {
         server.model = self.model.clone().or(server.model.take());
         engine.random_weights = self.random_weights.or(engine.random_weights);
         engine.precision = self.precision.or(engine.precision);
+        engine.process = self.engine_process.clone().or(engine.process.take());
         engine.kv_cache_mib = self.kv_cache_mib.or(engine.kv_cache_mib);
         batching.max_sequences = self.max_sequences.or(batching.max_sequences);
         batching.max_step_tokens = self.max_step_tokens.or(batching.max_step_tokens);
@@ -70,13 +74,6 @@ pub fn name(config: &Config) -> &str {
 pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
     let (hub, name) = (Hub::from_environment()?, name(config));
     let random_weights = config.engine.random_weights.unwrap_or(false);
-    let folder = match random_weights {
-        true => hub.config_only(name).await?,
-        false => {
-            hub.folder(name, |folder| brim_engine::read_shape(folder).map(drop))
-                .await?
-        }
-    };
     let target = device::target(config);
     let room = |limit: Option<usize>, least: usize| limit.unwrap_or(0).max(least);
     let options = brim_engine::Options {
@@ -95,16 +92,25 @@ pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
         random_weights,
         dcgm_url: config.engine.dcgm_url.clone(),
     };
+    let folder = match random_weights {
+        true => hub.config_only(name).await?,
+        false if matches!(config.engine.process, Some(Process::Url(_))) => {
+            hub.without_weights(name).await?
+        }
+        false => {
+            hub.folder(name, |folder| brim_engine::check_fit(folder, &options))
+                .await?
+        }
+    };
     Ok((folder, options))
 }
 
 pub async fn load(config: &Config) -> Result<Model> {
-    let ((folder, options), name) = (find(config).await?, name(config));
-    let started = Instant::now();
+    let (name, started) = (name(config), Instant::now());
+    let (folder, mut engine) = crate::engine::open(config).await?;
     let text = Text::is_in(&folder)
         .then(|| Text::load(&folder))
         .transpose()?;
-    let mut engine = brim_engine::load(&folder, &options)?;
     let step_time = (brim_batcher::calibrate(&mut *engine).map_err(|error| anyhow!(error)))
         .context("the engine failed its first steps")?;
 
@@ -116,7 +122,7 @@ pub async fn load(config: &Config) -> Result<Model> {
     } = engine.handshake();
     tracing::info!(
         "loaded {name}{} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens",
-        if options.random_weights {
+        if config.engine.random_weights == Some(true) {
             " with random weights"
         } else {
             ""
@@ -138,5 +144,6 @@ pub async fn load(config: &Config) -> Result<Model> {
         engine,
         step_time,
         text: Arc::new(text),
+        defaults: Knobs::of_model(&folder)?,
     })
 }

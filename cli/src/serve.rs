@@ -11,10 +11,11 @@ use tokio::net::TcpListener;
 
 use crate::config::{Config, Policy};
 use crate::model::{self, ModelFlags};
-use crate::{prices, reload, report, settings};
+use crate::{access, prices, reload, report, settings, signals};
 
 /// Longer than a billing month and its disputes.
 const KEEP_DAYS: f64 = 90.0;
+const BACKLOG: i32 = 4096;
 
 /// Serves a model over HTTP (OpenAI's API) and gRPC.
 #[derive(clap::Args)]
@@ -30,6 +31,9 @@ pub struct Serve {
     /// [default: 127.0.0.1:50051]
     #[arg(long, env = "BRIM_GRPC", value_name = "ADDR")]
     grpc: Option<String>,
+    /// An address of their own for the dashboard and the metrics [default: that of --http]
+    #[arg(long, env = "BRIM_ADMIN", value_name = "ADDR")]
+    admin: Option<String>,
     /// The name that clients use [default: the value of --model]
     #[arg(long, env = "BRIM_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
@@ -93,7 +97,7 @@ impl Serve {
         let triggers = reload::triggers(self.model.device.config.clone())?;
         let config = self.config()?;
         let server = &config.server;
-        settings::tenants(&config)?;
+        access::access(&config).and(settings::tls(&config))?;
         prices::configured(&config.cost).and(prices::rates(&config))?;
 
         // Before the model loads, so that a taken port is reported at once.
@@ -106,8 +110,8 @@ impl Serve {
                 .as_deref()
                 .or(server.grpc.as_deref())
                 .unwrap_or("127.0.0.1:50051"),
-        )
-        .await?;
+            self.admin.as_deref().or(server.admin.as_deref()),
+        )?;
         let ledger = self.ledger(&config, listeners.http.local_addr()?.port())?;
         let model = model::load(&config).await?;
         let engine = model.engine.handshake().clone();
@@ -123,6 +127,7 @@ impl Serve {
             settings::settings(
                 &Config {
                     server: config.server.clone(),
+                    engine: config.engine.clone(),
                     ledger: config.ledger.clone(),
                     ..new
                 },
@@ -135,9 +140,20 @@ impl Serve {
                 "costs use an example price of ${price:.2} an hour; set cost.usd_per_hour to yours"
             );
         }
-        let stop = stop_signal()?;
+        let stop = signals::stops()?;
+        let scheme = if settings.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        if let Some(admin) = &listeners.admin {
+            tracing::info!(
+                "the dashboard and the metrics are at {scheme}://{}",
+                admin.local_addr()?
+            );
+        }
         tracing::info!(
-            "ready at http://{}/v1 and grpc://{}",
+            "ready at {scheme}://{}/v1 and grpc://{}",
             listeners.http.local_addr()?,
             listeners.grpc.local_addr()?
         );
@@ -147,32 +163,21 @@ impl Serve {
     }
 }
 
-pub async fn listen(http: &str, grpc: &str) -> Result<Listeners> {
-    let bind = async |address: &str, flag: &str| {
-        let listener = TcpListener::bind(address).await;
-        listener.with_context(|| {
-            format!("can't listen on {address}; give another host:port with {flag}")
-        })
-    };
+pub fn listen(http: &str, grpc: &str, admin: Option<&str>) -> Result<Listeners> {
     Ok(Listeners {
-        http: bind(http, "--http").await?,
-        grpc: bind(grpc, "--grpc").await?,
+        http: bind(http, "--http")?,
+        grpc: bind(grpc, "--grpc")?,
+        admin: admin.map(|admin| bind(admin, "--admin")).transpose()?,
     })
 }
 
-#[cfg(unix)]
-pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-    })
-}
-
-#[cfg(not(unix))]
-pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
+pub fn bind(address: &str, flag: &str) -> Result<TcpListener> {
+    let bind = || {
+        let listener = std::net::TcpListener::bind(address)?;
+        listener.set_nonblocking(true)?;
+        // The usual 128 would make the rest of a burst of connections wait a second to try again.
+        socket2::SockRef::from(&listener).listen(BACKLOG)?;
+        TcpListener::from_std(listener)
+    };
+    bind().with_context(|| format!("can't listen on {address}; give another host:port with {flag}"))
 }

@@ -1,18 +1,12 @@
 //! From a config to the settings that can change while a server runs.
 
-use std::collections::HashMap;
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
-use brim_batcher::Tenant;
-use brim_gateway::{KeyHash, Settings};
+use anyhow::{Result, bail, ensure};
+use brim_gateway::{Limits, Settings, Tls};
 use brim_meter::Targets;
 use brim_step::{Capacity, DeviceKind, Handshake};
 
 use crate::config::Config;
-use crate::{model, prices};
-
-const MAX_NAME_CHARACTERS: usize = 128;
+use crate::{access, model, prices};
 
 pub fn targets(Config { targets, .. }: &Config) -> Targets {
     let defaults = brim_batcher::Settings::default().targets;
@@ -47,48 +41,34 @@ pub fn batching(config: &Config, is_gpu: bool) -> brim_batcher::Settings {
     }
 }
 
-pub fn tenants(config: &Config) -> Result<HashMap<KeyHash, Tenant>> {
-    let mut tenants: HashMap<KeyHash, Tenant> = HashMap::new();
-    let mut weights = HashMap::new();
-    for (number, listed) in (1..).zip(&config.tenants) {
-        let name = listed
-            .name
-            .as_deref()
-            .map(str::trim)
-            .filter(|name| !name.is_empty());
-        let name = name.with_context(|| format!("[[tenants]] number {number} has no name"))?;
-        ensure!(
-            name.chars().count() <= MAX_NAME_CHARACTERS,
-            "the name of [[tenants]] number {number} is over the limit of {MAX_NAME_CHARACTERS} characters"
-        );
-        let key = listed
-            .api_key_sha256
-            .with_context(|| format!("the tenant {name} has no api_key_sha256"))?;
-        // A tenant may be listed once for each of its keys.
-        let weight = listed
-            .weight
-            .map(f64::from)
-            .or(weights.get(name).copied())
-            .unwrap_or(1.0);
-        ensure!(
-            *weights.entry(name).or_insert(weight) == weight,
-            "the tenant {name} is listed with two weights"
-        );
-        if let Some(other) = tenants.insert(
-            key.0,
-            Tenant {
-                name: name.into(),
-                weight,
-            },
-        ) {
-            ensure!(
-                *other.name == *name,
-                "the tenants {} and {name} have the same key",
-                other.name
-            );
-        }
+pub fn limits(Config { server, engine, .. }: &Config) -> Limits {
+    let defaults = Limits::default();
+    Limits {
+        connections: server
+            .max_connections
+            .map_or(defaults.connections, Into::into),
+        header_timeout: server
+            .header_timeout_ms
+            .map_or(defaults.header_timeout, Into::into),
+        body_timeout: server
+            .body_timeout_ms
+            .map_or(defaults.body_timeout, Into::into),
+        reader_timeout: server
+            .reader_timeout_ms
+            .map_or(defaults.reader_timeout, Into::into),
+        step_timeout: engine
+            .step_timeout_ms
+            .map_or(defaults.step_timeout, Into::into),
+        drain: server.drain_ms.map_or(defaults.drain, Into::into),
     }
-    Ok(tenants)
+}
+
+pub fn tls(Config { server, .. }: &Config) -> Result<Option<Tls>> {
+    match (&server.tls_cert, &server.tls_key) {
+        (Some(certificates), Some(key)) => Tls::load(certificates, key).map(Some),
+        (None, None) => Ok(None),
+        _ => bail!("TLS needs both server.tls_cert and server.tls_key"),
+    }
 }
 
 /// Fails if a step could be larger than the engine's buffers.
@@ -130,9 +110,8 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
             .ledger
             .on_failure
             .is_some_and(|choice| choice.refuses),
-        tenants: tenants(config)?,
-        reader_timeout: server
-            .reader_timeout_ms
-            .map_or(Duration::from_secs(60), Into::into),
+        access: access::access(config)?,
+        limits: limits(config),
+        tls: tls(config)?,
     })
 }

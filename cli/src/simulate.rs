@@ -63,18 +63,13 @@ impl Simulate {
         if let Some(usd) = self.usd_per_hour {
             device.set_price(usd.into());
         }
-        let tenants = settings::tenants(&config)?;
+        let tenants = crate::access::access(&config)?;
         let keys = workload
             .groups()
             .iter()
             .filter_map(|group| group.api_key.clone());
         let tenants = keys
-            .filter_map(|key| {
-                Some((
-                    key.clone(),
-                    tenants.get(&brim_gateway::hash_key(&key))?.clone(),
-                ))
-            })
+            .filter_map(|key| Some((key.clone(), tenants.account_of(&key)?.tenant.clone())))
             .collect();
         let mut base = settings::batching(&config, device.is_gpu());
         base.max_queue = base.max_queue.max(workload.clients.unwrap_or(0));

@@ -14,6 +14,13 @@ groups:
         annotations:
           summary: The ledger can't be written. Free its disk before brim stops, or the receipts in memory are lost.
 
+      - alert: BrimEngineFailing
+        expr: brim_engine_up == 0 or increase(brim_engine_restarts_total[15m]) > 2
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: The engine is down, or keeps being lost. See the server's log.
+
       - alert: BrimMissingTargets
         expr: |
           sum by (instance, model) (rate(brim_requests_on_target_total[5m]))

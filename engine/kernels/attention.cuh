@@ -23,6 +23,7 @@ struct Attention {
     int fewest_splits;
     int most_splits;
     int heads;
+    int window;  // the most positions that a query sees
     float* partials;
     bf16* output;
 
@@ -35,6 +36,12 @@ struct Attention {
     }
 
     __device__ Row last_row(Tile tile) const { return rows[row(tile.first_query + tile.queries - 1)]; }
+    __device__ int first_block(Tile tile) const {
+        return max(0, rows[row(tile.first_query)].position + 1 - window) / BLOCK_TOKENS;
+    }
+    __device__ int block_count(Tile tile) const {
+        return last_row(tile).position / BLOCK_TOKENS + 1 - first_block(tile);
+    }
     __device__ int splits(int block_count) const {
         const int wanted = max(fewest_splits, (block_count + BLOCKS_PER_SPLIT - 1) / BLOCKS_PER_SPLIT);
         return min(wanted, min(most_splits, block_count));
@@ -55,7 +62,7 @@ __device__ __forceinline__ void attend(const Attention& a) {
     const int tile_index = warp % a.tile_count, split = warp / a.tile_count;
     const Tile tile = a.tiles[tile_index];
     const Row last = a.last_row(tile);
-    const int block_count = last.position / BLOCK_TOKENS + 1, splits = a.splits(block_count);
+    const int first_block = a.first_block(tile), block_count = a.block_count(tile), splits = a.splits(block_count);
     if (split >= splits) return;
 
     // A lane holds columns `column` and `column + 1` of every 8, for two of the tile's queries. A
@@ -78,13 +85,13 @@ __device__ __forceinline__ void attend(const Attention& a) {
                       narrow(numbers[1][8 * s + 4])};
 
     const int per_split = (block_count + splits - 1) / splits;
-    const int end = min(block_count, (split + 1) * per_split);
+    const int end = first_block + min(block_count, (split + 1) * per_split);
 
     // Scores are kept in base 2. The highest starts finite, so that an empty split has weight zero.
     const float scale = 1.44269504f / sqrtf(float(HEAD_SIZE));
     float highest[2] = {-1e30f, -1e30f}, total[2] = {0.0f, 0.0f};
     float sums[2 * STEPS][4] = {};
-    for (int block = split * per_split; block < end; block++) {
+    for (int block = first_block + split * per_split; block < end; block++) {
         const size_t offset = keys_offset(a.blocks[last.table + block], a.kv_head(), a.kv_heads(), HEAD_SIZE);
         const uint4* stored = reinterpret_cast<const uint4*>(a.kv + offset) + lane;
         // The whole block is asked for before any of it is used, to keep memory busy.
@@ -107,7 +114,8 @@ __device__ __forceinline__ void attend(const Attention& a) {
             float own[4], top = highest[r];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const bool visible = block * BLOCK_TOKENS + i / 2 * 8 + column + i % 2 <= position[r];
+                const int distance = position[r] - (block * BLOCK_TOKENS + i / 2 * 8 + column + i % 2);
+                const bool visible = unsigned(distance) < unsigned(a.window);
                 own[i] = visible ? scores[i / 2][2 * r + i % 2] * scale : -INFINITY;
                 top = fmaxf(top, own[i]);
             }
@@ -160,9 +168,9 @@ __device__ __forceinline__ void attend(const Attention& a) {
 
 #define ATTENTION_PARAMETERS                                                                                \
     const Row *rows, const Tile *tiles, const int *blocks, const float *qkv, const bf16 *kv, int tile_count, \
-        int fewest_splits, int most_splits, int heads, float *partials, bf16 *output
+        int fewest_splits, int most_splits, int heads, int window, float *partials, bf16 *output
 #define ATTENTION_ARGUMENTS \
-    Attention{rows, tiles, blocks, qkv, kv, tile_count, fewest_splits, most_splits, heads, partials, output}
+    Attention{rows, tiles, blocks, qkv, kv, tile_count, fewest_splits, most_splits, heads, window, partials, output}
 
 // The grid is (warps / 4, KV heads). Three blocks must fit a multiprocessor: the host counts on it.
 #define ATTEND(HEAD_SIZE)                                                                                         \
@@ -181,7 +189,7 @@ extern "C" __global__ void merge_splits(ATTENTION_PARAMETERS, int head_size) {
     const Attention a = ATTENTION_ARGUMENTS;
     const Tile tile = tiles[blockIdx.x];
     const int in_tile = blockIdx.z, dimension = threadIdx.x, stride = head_size + 2;
-    const int splits = a.splits(a.last_row(tile).position / BLOCK_TOKENS + 1);
+    const int splits = a.splits(a.block_count(tile));
     if (splits == 1 || in_tile >= tile.queries || dimension >= head_size) return;
 
     const float* first = a.partial(blockIdx.x, in_tile, 0, head_size);

@@ -41,6 +41,22 @@ extern "C" __global__ void gate(const float* __restrict__ input, int width, bf16
         pack_bf16(silu(g.x) * up.x, silu(g.y) * up.y), pack_bf16(silu(g.z) * up.z, silu(g.w) * up.w)};
 }
 
+// Adds a bias, and then norms the heads of queries and keys. Either may be null. A block is one warp,
+// and takes head blockIdx.y.
+extern "C" __global__ void adjust_heads(const float* bias, const float* norms, int heads, int kv_heads,
+                                        int head_size, float epsilon, float* qkv) {
+    const int head = blockIdx.y;
+    float* numbers = qkv + (size_t(blockIdx.x) * gridDim.y + head) * head_size;
+    float squares = 0.0f;
+    for (int i = threadIdx.x; i < head_size; i += WARP) {
+        if (bias) numbers[i] += bias[head * head_size + i];
+        squares += numbers[i] * numbers[i];
+    }
+    if (!norms || head >= heads + kv_heads) return;
+    const float scale = 1.0f / sqrtf(sum_lanes(squares) / head_size + epsilon);
+    for (int i = threadIdx.x; i < head_size; i += WARP) numbers[i] *= scale * norms[(head >= heads) * head_size + i];
+}
+
 // Rotates queries in place, and stores rotated keys and plain values. A thread takes one pair of
 // dimensions of one head.
 extern "C" __global__ void rotate_and_store(const Row* rows, const float* frequencies, int heads, int kv_heads,

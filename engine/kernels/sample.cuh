@@ -97,7 +97,7 @@ struct Weights {
 
 extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
     sample(const Sampler* samplers, float* all_logits, int stride, int vocabulary, const int* end_tokens,
-           int end_count, Choice* choices) {
+           int end_count, const Adjustment* all_adjustments, const unsigned* masks, Choice* choices) {
     const Sampler sampler = samplers[blockIdx.x];
     float* logits = all_logits + size_t(blockIdx.x) * stride;
     Choice* choice = choices + blockIdx.x;
@@ -121,8 +121,26 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
             if (threadIdx.x == 0) choice->top[rank] = {next.token, next.logprob - log_total};
         }
     }
-    if (!sampler.may_end) {
-        for (int i = threadIdx.x; i < end_count; i += SAMPLE_THREADS) logits[end_tokens[i]] = -INFINITY;
+    const auto choose = [&](int token, float logit) {
+        choice->chosen = {token, sampler.logprobs >= 0 ? logit - log_total : 0.0f};
+    };
+    if (sampler.forced >= 0) {
+        if (threadIdx.x == 0) choose(sampler.forced, logits[sampler.forced]);
+        return;
+    }
+
+    const Adjustment* adjustments = all_adjustments + sampler.first_adjustment;
+    if (!sampler.may_end || sampler.adjustment_count > 0 || sampler.mask >= 0) {
+        for (int i = threadIdx.x; i < sampler.adjustment_count; i += SAMPLE_THREADS) {
+            const Adjustment a = adjustments[i];
+            const float logit = logits[a.token];
+            logits[a.token] = a.shift + (logit > 0.0f ? logit / a.damping : logit * a.damping);
+        }
+        __syncthreads();
+        for (int token = threadIdx.x; sampler.mask >= 0 && token < vocabulary; token += SAMPLE_THREADS)
+            if (!(masks[sampler.mask + token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+        for (int i = threadIdx.x; !sampler.may_end && i < end_count; i += SAMPLE_THREADS)
+            logits[end_tokens[i]] = -INFINITY;
         __syncthreads();
         best = best_below(logits, vocabulary, above_all);
     }
@@ -132,7 +150,16 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
         Weights weights = {logits, vocabulary, best.logprob, sampler.sharpness, 0.0f};
         if (sampler.top_k > 0) weights.keep(float(sampler.top_k), true);
         if (sampler.top_p < 1.0f) weights.keep(sampler.top_p * weights.total(), false);
+        weights.cutoff = fmaxf(weights.cutoff, sampler.min_p);
         token = weights.pick(sampler.draw);
     }
-    if (threadIdx.x == 0) choice->chosen = {token, sampler.logprobs >= 0 ? logits[token] - log_total : 0.0f};
+
+    // A log-probability is of the model's own logit, so the token's adjustment is undone.
+    if (threadIdx.x == 0) choose(token, logits[token]);
+    __syncthreads();
+    for (int i = threadIdx.x; i < sampler.adjustment_count; i += SAMPLE_THREADS) {
+        const Adjustment a = adjustments[i];
+        const float damped = logits[token] - a.shift;
+        if (a.token == token) choose(token, damped > 0.0f ? damped * a.damping : damped / a.damping);
+    }
 }

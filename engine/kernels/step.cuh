@@ -26,6 +26,17 @@ struct Sampler {
     float draw;    // negative for a greedy choice
     int logprobs;  // alternatives to report, or negative for no log-probabilities
     int may_end;
+    float min_p;
+    int forced;  // a token that is only scored, or negative
+    int first_adjustment;
+    int adjustment_count;
+    int mask;  // where its mask starts, or negative
+};
+
+struct Adjustment {
+    int token;
+    float damping;  // divides a positive logit, and multiplies a negative one
+    float shift;
 };
 
 struct Scored {

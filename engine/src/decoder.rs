@@ -1,14 +1,15 @@
-//! The Llama decoder, written once for every device.
+//! The decoder, written once for every device and model family.
 
 use anyhow::Result;
 use brim_step::{Chunk, Counters, Engine, EngineError, Handshake, Step, StepResult};
+use candle_core::Tensor;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Family};
 use crate::counters::Monitor;
 use crate::device::{Device, Select, Setup, Write};
 use crate::precision::Precision;
 use crate::quality::Inspected;
-use crate::validate::validate;
+use crate::validate::Validator;
 
 pub struct Decoder<D: Device> {
     device: D,
@@ -16,6 +17,7 @@ pub struct Decoder<D: Device> {
     buffers: Buffers<D>,
     handshake: Handshake,
     monitor: Monitor,
+    validator: Validator,
 }
 
 struct Weights<D: Device> {
@@ -29,6 +31,8 @@ struct Weights<D: Device> {
 struct Layer<D: Device> {
     attention_norm: D::Gains,
     qkv: D::Matrix,
+    qkv_bias: Option<D::Gains>,
+    head_norms: Option<D::Gains>,
     attention_out: D::Matrix,
     mlp_norm: D::Gains,
     gate_up: D::Matrix,
@@ -50,6 +54,13 @@ fn forward<D: Device>(device: &mut D, weights: &Weights<D>, b: &mut Buffers<D>) 
     for (index, layer) in weights.layers.iter().enumerate() {
         device.norm(Select::All, &b.hidden, &layer.attention_norm, &mut b.normed)?;
         device.linear(&b.normed, &layer.qkv, Write::Replace, &mut b.qkv)?;
+        if layer.qkv_bias.is_some() || layer.head_norms.is_some() {
+            device.adjust_heads(
+                layer.qkv_bias.as_ref(),
+                layer.head_norms.as_ref(),
+                &mut b.qkv,
+            )?;
+        }
         device.rotate_and_store(index, &mut b.qkv)?;
         device.attend(index, &b.qkv, &mut b.attended)?;
         device.linear(&b.attended, &layer.attention_out, Write::Add, &mut b.hidden)?;
@@ -74,7 +85,7 @@ impl<D: Device> Engine for Decoder<D> {
     }
 
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        validate(step, &self.handshake)?;
+        self.validator.check(step, &self.handshake)?;
         let executed = self.device.run(step, |device| {
             forward(device, &self.weights, &mut self.buffers)?;
             device.sample(&mut self.buffers.logits)
@@ -95,7 +106,7 @@ impl<D: Device> Engine for Decoder<D> {
 
 impl<D: Device> Inspected for Decoder<D> {
     fn logits(&mut self, step: &Step) -> Result<Vec<f32>> {
-        validate(step, &self.handshake)?;
+        self.validator.check(step, &self.handshake)?;
         self.device.run(step, |device| {
             forward(device, &self.weights, &mut self.buffers)
         })?;
@@ -135,6 +146,7 @@ impl<D: Device> Decoder<D> {
             device,
             weights,
             buffers,
+            validator: Validator::new(capacity.kv_blocks),
             monitor: Monitor::start(&info.kind, dcgm_url)?,
             handshake: Handshake {
                 shape,
@@ -177,7 +189,31 @@ impl<D: Device> Layer<D> {
         let tensor = |name: &str, dims: &[usize]| {
             checkpoint.tensor(&format!("model.layers.{index}.{name}"), dims)
         };
+        let bias = |name: &str, len| {
+            checkpoint.bias(&format!("model.layers.{index}.self_attn.{name}"), len)
+        };
+        let mut joined = |parts: &[Tensor]| device.gains(&Tensor::cat(parts, 0)?).map(Some);
+        let (qkv_bias, head_norms) = match checkpoint.model.family {
+            Family::Qwen2 => (
+                joined(&[
+                    bias("q_proj", queries)?,
+                    bias("k_proj", keys)?,
+                    bias("v_proj", keys)?,
+                ])?,
+                None,
+            ),
+            Family::Qwen3 => (
+                None,
+                joined(&[
+                    tensor("self_attn.q_norm", &[shape.head_size])?,
+                    tensor("self_attn.k_norm", &[shape.head_size])?,
+                ])?,
+            ),
+            Family::Llama | Family::Mistral | Family::SmolLm3 => (None, None),
+        };
         Ok(Self {
+            qkv_bias,
+            head_norms,
             attention_norm: device.gains(&tensor("input_layernorm", &[hidden])?)?,
             qkv: device.matrix(&[
                 tensor("self_attn.q_proj", &[queries, hidden])?,

@@ -100,6 +100,14 @@ pub trait Device: Sized + Send + 'static {
         matrix: &Self::Matrix,
         output: &mut Self::Operand,
     ) -> Result<()>;
+    /// Adds `bias`, and then gives each query and key head an RMS norm. `norms` holds one head's
+    /// gains for queries, and then for keys.
+    fn adjust_heads(
+        &mut self,
+        bias: Option<&Self::Gains>,
+        norms: Option<&Self::Gains>,
+        qkv: &mut Self::Rows,
+    ) -> Result<()>;
     /// Rotates the queries in place, and stores the rotated keys and the values in the KV blocks.
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Self::Rows) -> Result<()>;
     /// Causal attention of each row's queries over its sequence's KV blocks.

@@ -13,11 +13,13 @@ mod draw;
 #[cfg(any(feature = "cuda", feature = "emulator"))]
 mod gpu;
 mod load;
+mod memory;
 mod precision;
 mod quality;
 mod reference;
 mod rotary;
 mod self_test;
+mod steering;
 mod target;
 mod validate;
 
@@ -25,7 +27,7 @@ pub use check::{Check, check};
 pub use checkpoint::read_dimensions;
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
-pub use load::{Options, load, read_shape};
+pub use load::{Options, check_fit, load, read_shape};
 pub use precision::Precision;
 pub use quality::{Quality, quality};
 pub use self_test::KernelCheck;

@@ -2,23 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
-use brim_step::{BLOCK_TOKENS, Capacity, Engine, ModelShape};
+use anyhow::{Result, bail};
+use brim_step::{Capacity, Engine, ModelShape};
 
-use crate::MIB;
-use crate::checkpoint::{Checkpoint, Model, read_config};
+use crate::checkpoint::{Checkpoint, read_config};
 use crate::decoder::Decoder;
 use crate::device::{Device, Setup, WithDevice};
+use crate::memory::{Free, kv_blocks};
 use crate::precision::Precision;
 use crate::quality::Inspected;
 use crate::self_test::Case;
 use crate::target::Target;
 
-const CPU_KV_MIB: usize = 1024;
-/// Left free on a GPU, for cuBLAS, graphs and the start-up probe.
-const GPU_RESERVE: usize = 2048 * MIB;
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Options {
     pub target: Target,
     pub precision: Precision,
@@ -48,6 +44,18 @@ pub fn read_shape(folder: &Path) -> Result<ModelShape> {
     Ok(read_config(folder)?.shape)
 }
 
+/// From `config.json` alone, so that nothing is downloaded for a model that can't be served here.
+pub fn check_fit(folder: &Path, options: &Options) -> Result<()> {
+    let mut model = read_config(folder)?;
+    if options.precision == Precision::Int8 {
+        model.shape.weight_bytes = 1;
+    }
+    match options.target {
+        Target::Cpu { .. } => kv_blocks(&model, options, Free::on_host()).map(drop),
+        _ => Ok(()),
+    }
+}
+
 struct Load<'a>(Checkpoint, &'a Options);
 
 impl WithDevice for Load<'_> {
@@ -66,10 +74,11 @@ impl WithDevice for Load<'_> {
             Precision::Int8 => 1,
         };
 
-        let case = Case {
+        let mut case = Case {
             precision: options.precision,
             ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
         };
+        case.shape.window = shape.window.map(|_| 21);
         if let Some(check) = case
             .call(&open, free_bytes)?
             .iter()
@@ -84,7 +93,11 @@ impl WithDevice for Load<'_> {
         }
 
         let capacity = Capacity {
-            kv_blocks: kv_blocks(&model, options, free_bytes)?,
+            kv_blocks: kv_blocks(
+                &model,
+                options,
+                free_bytes.map_or_else(Free::on_host, Free::Gpu),
+            )?,
             step_tokens: options.max_step_tokens,
             step_sequences: options.max_sequences.min(options.max_step_tokens),
         };
@@ -103,58 +116,11 @@ impl WithDevice for Load<'_> {
     }
 }
 
-fn kv_blocks(model: &Model, options: &Options, free_bytes: Option<usize>) -> Result<usize> {
-    let shape = &model.shape;
-    let block_bytes = BLOCK_TOKENS * shape.kv_bytes_per_position();
-    let bytes = match (options.kv_cache_mib, free_bytes) {
-        (None, Some(free)) => {
-            let needed = weight_bytes(model) + buffer_bytes(shape, options) + GPU_RESERVE;
-            ensure!(
-                free >= needed + block_bytes,
-                "this model needs {} MiB before its KV pool, and the GPU has {} MiB free",
-                needed / MIB,
-                free / MIB
-            );
-            // A tiny model would get more blocks than the prefix cache could usefully keep track of.
-            (free - needed).min(block_bytes << 20)
-        }
-        (mib, _) => mib.unwrap_or(CPU_KV_MIB).saturating_mul(MIB),
-    };
-    ensure!(
-        bytes >= block_bytes,
-        "engine.kv_cache_mib is {}, but one KV block of this model takes {} MiB; raise it",
-        bytes / MIB,
-        block_bytes.div_ceil(MIB)
-    );
-    Ok(bytes / block_bytes)
-}
-
-fn weight_bytes(
-    Model {
-        shape,
-        tied_embeddings,
-        ..
-    }: &Model,
-) -> usize {
-    let matrices = shape.layer_weights() + shape.head_weights();
-    match shape.weight_bytes {
-        // With their scales, and the embedding in 16 bits.
-        1 => matrices + matrices / 16 + 2 * shape.head_weights(),
-        bytes => (matrices + usize::from(!tied_embeddings) * shape.head_weights()) * bytes,
-    }
-}
-
-/// Rounded up: every activation is counted as f32.
-fn buffer_bytes(shape: &ModelShape, options: &Options) -> usize {
-    let row = 2 * shape.hidden
-        + 2 * (shape.heads + shape.kv_heads) * shape.head_size
-        + 3 * shape.intermediate;
-    (options.max_step_tokens * row + options.max_sequences * shape.vocabulary) * size_of::<f32>()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::MIB;
+    use crate::memory::weight_bytes;
     use crate::reference::Reference;
 
     fn options() -> Options {
@@ -177,9 +143,9 @@ mod tests {
         let model = read_config(Path::new("../configs/shapes/llama-3.1-8b")).unwrap();
         // The published count of parameters, less the norms.
         assert_eq!(weight_bytes(&model), 2 * (8_030_261_248 - 65 * 4096));
-        let pool_mib = 2 * kv_blocks(&model, &options(), Some(80_000 * MIB)).unwrap();
+        let pool_mib = 2 * kv_blocks(&model, &options(), Free::Gpu(80_000 * MIB)).unwrap();
         assert!((62_000..62_640).contains(&pool_mib), "{pool_mib}");
-        let error = kv_blocks(&model, &options(), Some(16_000 * MIB))
+        let error = kv_blocks(&model, &options(), Free::Gpu(16_000 * MIB))
             .unwrap_err()
             .to_string();
         assert!(

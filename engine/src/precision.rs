@@ -6,7 +6,7 @@ const LARGEST: f32 = 127.0;
 /// Scales that are tried for a group, each a little coarser than the last.
 const TRIES: usize = 8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Precision {
     /// The checkpoint's own weights.
     #[default]

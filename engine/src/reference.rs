@@ -9,11 +9,13 @@ use candle_core::{DType, Tensor};
 use crate::checkpoint::Model;
 use crate::device::{Device, Executed, Select, Setup, Write};
 use crate::draw::draw;
+use crate::steering::Steering;
 
 type Table = Vec<Vec<f32>>;
 
 pub struct Reference {
     model: Model,
+    step: Step,
     rows: Vec<Row>,
     /// By layer, block and position in the block: the keys, then the values.
     kv: HashMap<(usize, BlockId, usize), Vec<f32>>,
@@ -41,6 +43,7 @@ impl Reference {
     pub fn new(setup: &Setup) -> Self {
         Self {
             model: setup.model.clone(),
+            step: Step::default(),
             rows: Vec::new(),
             kv: HashMap::new(),
             sampled: Vec::new(),
@@ -61,10 +64,28 @@ fn softmax(scores: &[f64]) -> Vec<f64> {
     scores.iter().map(|s| (s - highest).exp() / total).collect()
 }
 
+/// A token for each sampled row of the step.
+pub fn sample_step<'a>(
+    step: &Step,
+    logits: impl Iterator<Item = &'a [f32]>,
+    end_tokens: &[TokenId],
+) -> Vec<Option<Sampled>> {
+    let wanted = step
+        .chunks
+        .iter()
+        .flat_map(|chunk| chunk.sampled().map(move |sampled| (chunk, sampled)));
+    (wanted.zip(logits))
+        .map(|((chunk, (row, position, sampling)), logits)| {
+            let steering = Steering::new(&step.rules(chunk, row), &step.adjustments, &step.masks);
+            sample(logits, (&sampling, steering), position, end_tokens)
+        })
+        .collect()
+}
+
 /// Chooses the token at `position` by sorting the whole vocabulary.
-pub fn sample(
+fn sample(
     logits: &[f32],
-    sampling: &Sampling,
+    (sampling, steering): (&Sampling, Steering),
     position: usize,
     end_tokens: &[TokenId],
 ) -> Option<Sampled> {
@@ -89,6 +110,26 @@ pub fn sample(
         *entry = scored(token);
     }
 
+    if let Some(token) = steering.forced {
+        return Some(Sampled {
+            chosen: scored(token as usize),
+            ..sampled
+        });
+    }
+    let mut logits = logits.to_vec();
+    for adjustment in steering.adjustments {
+        let logit = &mut logits[adjustment.token as usize];
+        *logit = adjustment.shift
+            + if *logit > 0.0 {
+                *logit / adjustment.damping
+            } else {
+                *logit * adjustment.damping
+            };
+    }
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    order.retain(|&token| {
+        steering.mask.is_empty() || steering.mask[token / 32] & (1 << (token % 32)) != 0
+    });
     order.retain(|&token| sampling.may_end || !end_tokens.contains(&(token as TokenId)));
     let Some(draw) = draw(sampling, position) else {
         sampled.chosen = scored(order[0]);
@@ -111,6 +152,8 @@ pub fn sample(
     }
     let last = order[first_past(chances(&order), sampling.top_p)];
     order.retain(|&token| logits[token] >= logits[last]);
+    let best = logits[order[0]];
+    order.retain(|&token| ((logits[token] - best) / sampling.temperature).exp() >= sampling.min_p);
     order.sort_unstable();
     sampled.chosen = scored(order[first_past(chances(&order), draw)]);
     Some(sampled)
@@ -153,6 +196,7 @@ impl Device for Reference {
     }
 
     fn run(&mut self, step: &Step, pass: impl FnOnce(&mut Self) -> Result<()>) -> Result<Executed> {
+        self.step.clone_from(step);
         self.rows.clear();
         for chunk in &step.chunks {
             self.rows.extend(
@@ -234,10 +278,45 @@ impl Device for Reference {
         Ok(())
     }
 
+    fn adjust_heads(
+        &mut self,
+        bias: Option<&Vec<f32>>,
+        norms: Option<&Vec<f32>>,
+        qkv: &mut Table,
+    ) -> Result<()> {
+        let (shape, size) = (&self.model.shape, self.model.shape.head_size);
+        for qkv in &mut qkv[..self.rows.len()] {
+            qkv.iter_mut()
+                .zip(bias.into_iter().flatten())
+                .for_each(|(value, bias)| *value += bias);
+            let Some(norms) = norms else { continue };
+            for (index, head) in qkv
+                .chunks_mut(size)
+                .take(shape.heads + shape.kv_heads)
+                .enumerate()
+            {
+                let root = (dot(head, head) / size as f64 + f64::from(self.model.norm_epsilon))
+                    .sqrt() as f32;
+                let gains = if index < shape.heads {
+                    &norms[..size]
+                } else {
+                    &norms[size..]
+                };
+                head.iter_mut()
+                    .zip(gains)
+                    .for_each(|(value, gain)| *value *= gain / root);
+            }
+        }
+        Ok(())
+    }
+
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Table) -> Result<()> {
         let shape = &self.model.shape;
         let size = shape.head_size;
-        let frequencies = self.model.rotary.frequencies(size);
+        let mut frequencies = self.model.rotary.frequencies(size);
+        if self.model.unrotated_layers.contains(&layer) {
+            frequencies.clear();
+        }
         for (row, qkv) in self.rows.iter().zip(qkv) {
             for head in qkv.chunks_mut(size).take(shape.heads + shape.kv_heads) {
                 for (i, frequency) in frequencies.iter().enumerate() {
@@ -262,6 +341,7 @@ impl Device for Reference {
         output.clear();
         for (row, qkv) in self.rows.iter().zip(qkv) {
             let past: Vec<_> = (0..=row.position)
+                .filter(|p| shape.window.is_none_or(|window| row.position - p < window))
                 .map(|p| &self.kv[&row.slot(layer, p)])
                 .collect();
             let mut attended = Vec::new();
@@ -284,15 +364,11 @@ impl Device for Reference {
     }
 
     fn sample(&mut self, logits: &mut Table) -> Result<()> {
-        let wanted = self
-            .rows
-            .iter()
-            .filter_map(|row| Some((row.sampling?, row.position + 1)));
-        self.sampled = (wanted.zip(logits))
-            .map(|((sampling, position), logits)| {
-                sample(logits, &sampling, position, &self.model.end_tokens)
-            })
-            .collect();
+        self.sampled = sample_step(
+            &self.step,
+            logits.iter().map(Vec::as_slice),
+            &self.model.end_tokens,
+        );
         Ok(())
     }
 

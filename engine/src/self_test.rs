@@ -4,22 +4,23 @@
 //! after each operation, so the first check that fails names the kernel at fault.
 
 use anyhow::Result;
-use brim_step::{BLOCK_TOKENS, BlockId, Capacity, ModelShape, Sampled, Sampling, Step};
+use brim_step::{Adjustment, BLOCK_TOKENS, BlockId, Capacity, ModelShape, Sampled, Sampling, Step};
 use candle_core::{DType, Tensor};
 use fastrand::Rng;
 
-use crate::checkpoint::Model;
+use crate::checkpoint::{Family, Model};
 use crate::device::{Device, Select, Setup, WithDevice, Write};
 use crate::precision::Precision;
 use crate::reference::{self, Reference};
 use crate::rotary::{Rotary, Scaling};
 
-const KERNELS: [&str; 7] = [
+const KERNELS: [&str; 8] = [
     "embedding",
     "norm",
     "matrix product",
     "rotary",
     "attention",
+    "head bias and norm",
     "gated product",
     "output head",
 ];
@@ -120,6 +121,7 @@ impl Case {
                 head_size,
                 vocabulary: 203,
                 context: 4096,
+                window: None,
                 weight_bytes: 2,
             },
             dtype: DType::BF16,
@@ -153,6 +155,7 @@ impl Case {
                     let sampling =
                         (count == 1 || random.bool()).then(|| random_sampling(&mut random));
                     step.push(*start, &tokens, table, sampling);
+                    steer_at_random(step, &self.shape, &mut random);
                     *start += count;
                 }
             }
@@ -160,6 +163,8 @@ impl Case {
         let setup = Setup {
             model: Model {
                 shape: self.shape,
+                family: Family::Llama,
+                unrotated_layers: Vec::new(),
                 norm_epsilon: 1e-5,
                 rotary: Rotary {
                     theta: 10_000.0,
@@ -213,6 +218,8 @@ impl Case {
         let from_attended = d.matrix(&[weights(width, queries)?])?;
         let gate_up = d.gated_matrix(weights(inner, width)?, weights(inner, width)?)?;
         let down = d.matrix(&[weights(width, inner)?])?;
+        let bias = d.gains(&weights(1, queries + 2 * keys)?.squeeze(0)?)?;
+        let head_norms = d.gains(&(weights(1, 2 * shape.head_size)?.squeeze(0)? + 1.0)?)?;
         let unchanged = d.matrix(&[identity(width)?])?;
         let mut hidden = d.rows(capacity.step_tokens, width)?;
         let mut shown = d.rows(capacity.step_tokens, width)?;
@@ -246,6 +253,9 @@ impl Case {
                 d.attend(layer, &qkv, &mut attended)?;
                 d.linear(&attended, &from_attended, Write::Add, &mut hidden)?;
                 values.push(d.read(&hidden, rows)?);
+                d.linear(&normed, &to_qkv, Write::Replace, &mut qkv)?;
+                d.adjust_heads(Some(&bias), Some(&head_norms), &mut qkv)?;
+                values.push(d.read(&qkv, rows)?);
                 d.gated_linear(&normed, &gate_up, &mut gated)?;
                 d.linear(&gated, &down, Write::Add, &mut hidden)?;
                 values.push(d.read(&hidden, rows)?);
@@ -267,9 +277,28 @@ fn random_sampling(random: &mut Rng) -> Sampling {
         temperature: [0.0, 1e-4, 0.7, 1.0, 2.0][random.usize(..5)],
         top_k: [0, 0, 1, 5, 40, 100_000][random.usize(..6)],
         top_p: [1.0, 1.0, 0.9, 0.5, 1e-9][random.usize(..5)],
+        min_p: [0.0, 0.0, 0.05, 1.0][random.usize(..4)],
         seed: random.u64(..),
         logprobs: [None, Some(0), Some(5), Some(20)][random.usize(..4)],
         may_end: random.bool(),
+    }
+}
+
+fn steer_at_random(step: &mut Step, shape: &ModelShape, random: &mut Rng) {
+    let tokens = (0..shape.vocabulary as u32).step_by(random.usize(2..400));
+    let adjust = |token| Adjustment {
+        token,
+        damping: 0.5 + random.f32(),
+        shift: 6.0 * (random.f32() - 0.5),
+    };
+    let adjustments: Vec<_> = tokens.skip(1).map(adjust).collect();
+    let mask: Vec<_> = (0..shape.mask_words() * random.usize(..2))
+        .map(|_| random.u32(..))
+        .collect();
+    match random.u8(..8) {
+        0 => step.score(1, Some(random.u32(..shape.vocabulary as u32))),
+        1..4 => step.steer(&adjustments, &mask),
+        _ => {}
     }
 }
 
@@ -292,13 +321,10 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 
 fn sampling_error(step: &Step, trace: &Trace, model: &Model) -> f32 {
     let logits = trace.values[KERNELS.len() - 1].chunks(model.shape.vocabulary);
-    let wanted = (step.chunks.iter()).filter_map(|c| Some((c.sampling?, c.start + c.tokens.len())));
     worst(
-        wanted
-            .zip(logits)
+        (reference::sample_step(step, logits, &model.end_tokens).into_iter())
             .enumerate()
-            .map(|(row, ((sampling, position), logits))| {
-                let expected = reference::sample(logits, &sampling, position, &model.end_tokens);
+            .map(|(row, expected)| {
                 let (Some(Some(found)), Some(expected)) = (trace.sampled.get(row), expected) else {
                     return f32::INFINITY;
                 };
@@ -332,10 +358,9 @@ pub mod tests {
         let steps = vec![step(), step(), vec![1; sequences]];
         let heads = kv_heads * [1, 2, 3, 4, 7, 8][random.usize(..6)];
         let head_size = head_sizes[random.usize(..head_sizes.len())];
-        Case {
-            seed,
-            ..Case::new(heads, kv_heads, head_size, steps)
-        }
+        let mut case = Case::new(heads, kv_heads, head_size, steps);
+        case.shape.window = [None, None, Some(1), Some(16), Some(21), Some(50)][random.usize(..6)];
+        Case { seed, ..case }
     }
 
     fn assert_passes(case: &Case, threads: usize) {

@@ -8,7 +8,7 @@ use crate::device::WithDevice;
 use crate::gpu;
 
 /// A CPU's output never depends on the batch. `deterministic` makes that so on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Target {
     Cpu {
         instruction_set: InstructionSet,

@@ -12,7 +12,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL: [&str; 4] = [
+const OPTIONAL: [&str; 5] = [
+    "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -77,15 +78,7 @@ impl Hub {
         if Path::new(model).is_dir() {
             return Ok(folder);
         }
-        // These two come last, here and in transformers, so a cache with both has the optional files
-        // that exist.
-        let has = |file: &str| folder.join(file).exists();
-        if !(has("tokenizer.json") && (has(WEIGHTS) || has(SHARD_INDEX))) {
-            for file in OPTIONAL {
-                self.fetch(model, file).await?;
-            }
-        }
-        self.required(model, "tokenizer.json").await?;
+        self.text_files(model, &folder).await?;
         if folder.join(SHARD_INDEX).exists() || self.fetch(model, WEIGHTS).await?.is_none() {
             let index = self.fetch(model, SHARD_INDEX).await?;
             let index = index.with_context(|| {
@@ -96,6 +89,27 @@ impl Hub {
             }
         }
         Ok(folder)
+    }
+
+    /// For a proxy whose engine is elsewhere.
+    pub async fn without_weights(&self, model: &str) -> Result<PathBuf> {
+        let folder = self.config_only(model).await?;
+        if !Path::new(model).is_dir() {
+            self.text_files(model, &folder).await?;
+        }
+        Ok(folder)
+    }
+
+    async fn text_files(&self, model: &str, folder: &Path) -> Result<()> {
+        // These two come last, here and in transformers, so a cache with both has the optional files
+        // that exist.
+        let has = |file: &str| folder.join(file).exists();
+        if !(has("tokenizer.json") && (has(WEIGHTS) || has(SHARD_INDEX))) {
+            for file in OPTIONAL {
+                self.fetch(model, file).await?;
+            }
+        }
+        self.required(model, "tokenizer.json").await.map(drop)
     }
 
     async fn required(&self, model: &str, file: &str) -> Result<PathBuf> {

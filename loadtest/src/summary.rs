@@ -236,6 +236,7 @@ fn flops(usage: &Usage, shape: &ModelShape) -> f64 {
         cached: usage.cached_tokens().min(prompt),
         output,
     })
+    .within(shape.window)
     .flops(shape) as f64
 }
 

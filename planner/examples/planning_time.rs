@@ -19,6 +19,7 @@ const LLAMA_8B: ModelShape = ModelShape {
     head_size: 128,
     vocabulary: 128_256,
     context: 8192,
+    window: None,
     weight_bytes: 2,
 };
 
@@ -54,6 +55,7 @@ fn main() -> Result<()> {
                 min_tokens: 0,
                 ignore_end: true,
                 sampling: Sampling::GREEDY,
+                extras: Default::default(),
                 arrived: now,
                 targets: settings.targets,
                 class: Class::Default,

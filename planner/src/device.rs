@@ -348,7 +348,7 @@ impl Engine for Virtual<'_> {
     }
 
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
+        let work = Work::of_step(step, &self.handshake().shape);
         let spread = self.device.step_error / NORMAL_MEDIAN_DEVIATION;
         let [deviations, wander]: [f64; 2] =
             [(); 2].map(|()| StandardNormal.sample(&mut self.noise));

@@ -186,6 +186,7 @@ impl World<'_> {
             min_tokens: 0,
             ignore_end: true,
             sampling: Sampling::GREEDY,
+            extras: Default::default(),
             arrived,
             targets: group.targets,
             class: group
@@ -219,6 +220,7 @@ impl World<'_> {
 
     fn take(&mut self, id: RequestId, event: Event) {
         match event {
+            Event::Scored(_) => {}
             Event::Token { at, .. } => {
                 if let Some(request) = self.in_flight.get_mut(&id) {
                     request.pace.token(at);
@@ -267,7 +269,7 @@ impl World<'_> {
             let biller = Biller {
                 shape: &handshake.shape,
                 prices,
-                limits: settings.limits(handshake.capacity),
+                limits: settings.limits(&handshake),
                 step_time: self.batcher.step_time(),
             };
             Usage::billed(&biller.bill(tokens, &tab, (&pace, targets), Class::Default.name()))

@@ -48,6 +48,14 @@ pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
             .nth(line(&error) - 1)
             .unwrap_or_default()
             .trim();
+        // A key may have been pasted in place of its hash.
+        let typed = typed
+            .split_inclusive("sha256")
+            .next()
+            .unwrap_or_default()
+            .split("brim-")
+            .next()
+            .unwrap_or_default();
         anyhow!("line {}: {typed:.80}: {}", line(&error), error.message())
     })?;
     serde_path_to_error::deserialize(document).map_err(|error| {

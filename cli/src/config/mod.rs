@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 pub use file::text;
 pub use values::{
-    Amount, Card, Device, Instructions, KeyHash, Milliseconds, Occupancy, OnFailure, Overload,
-    Policy, Positive, Precision, Pue, Within, YearlyRate,
+    Amount, Card, Class, Device, Instructions, KeyHash, Milliseconds, Occupancy, OnFailure,
+    Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
 };
 
 pub type Threads = Within<1, 1024>;
@@ -31,6 +31,7 @@ pub struct Config {
     pub cost: Cost,
     pub rates: Rates,
     pub ledger: Ledger,
+    pub keys: Keys,
     pub tenants: Vec<Tenant>,
 }
 
@@ -41,12 +42,21 @@ pub struct Server {
     pub served_model_name: Option<String>,
     pub http: Option<String>,
     pub grpc: Option<String>,
+    pub admin: Option<String>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub max_connections: Option<Within<1, 1_000_000>>,
+    pub header_timeout_ms: Option<Milliseconds>,
+    pub body_timeout_ms: Option<Milliseconds>,
     pub reader_timeout_ms: Option<Milliseconds>,
+    pub drain_ms: Option<Milliseconds>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Engine {
+    pub process: Option<Process>,
+    pub step_timeout_ms: Option<Milliseconds>,
     pub device: Option<Device>,
     pub precision: Option<Precision>,
     pub threads: Option<Threads>,
@@ -116,8 +126,22 @@ pub struct Ledger {
 #[serde(deny_unknown_fields, expecting = "a [[tenants]] section")]
 pub struct Tenant {
     pub name: Option<String>,
-    pub api_key_sha256: Option<KeyHash>,
+    pub api_key_sha256: Option<Several<KeyHash>>,
     pub weight: Option<Positive>,
+    pub requests_per_minute: Option<Positive>,
+    pub max_concurrent: Option<Within<0, 1_000_000>>,
+    pub max_usd_per_day: Option<Amount>,
+    pub max_usd_per_month: Option<Amount>,
+    pub classes: Option<Several<Class>>,
+    pub min_ttft_ms: Option<Milliseconds>,
+    pub min_tpot_ms: Option<Milliseconds>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [section]")]
+pub struct Keys {
+    pub admin_sha256: Option<Several<KeyHash>>,
+    pub gateway_sha256: Option<Several<KeyHash>>,
 }
 
 impl file::Keys for Config {

@@ -192,9 +192,9 @@ impl FromStr for KeyHash {
     fn from_str(text: &str) -> Result<Self, String> {
         // sha256sum prints a dash after the digits. What was typed may be the key itself, so it isn't shown.
         let digits = text.trim_end_matches([' ', '-']).trim();
-        hex::FromHex::from_hex(digits)
-            .map(Self)
-            .map_err(|_| "must be the 64 hex digits that `printf %s KEY | sha256sum` prints".into())
+        hex::FromHex::from_hex(digits).map(Self).map_err(|_| {
+            "must be the 64 hex digits that `brim key` or `printf %s KEY | sha256sum` prints".into()
+        })
     }
 }
 
@@ -235,6 +235,70 @@ impl FromStr for Device {
     }
 }
 
+#[derive(Clone, Debug)]
+pub enum Process {
+    Same,
+    Child,
+    Url(String),
+}
+
+impl FromStr for Process {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text
+            .trim()
+            .to_lowercase()
+            .split_once("://")
+            .unwrap_or(("", &text.trim().to_lowercase()))
+        {
+            ("", "same") => Ok(Self::Same),
+            ("", "child") => Ok(Self::Child),
+            ("" | "http" | "grpc", address) if address.contains(':') => {
+                Ok(Self::Url(format!("http://{address}")))
+            }
+            _ => Err(format!(
+                "must be same, child, or an engine's http://HOST:PORT, not {text}"
+            )),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Class(pub brim_batcher::Class);
+
+impl FromStr for Class {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose(
+            text,
+            &brim_batcher::Class::ALL.map(|class| (class.name(), Self(class))),
+        )
+    }
+}
+
+/// A list, or a string with commas between its items.
+#[derive(Debug, Serialize)]
+pub struct Several<T>(pub Vec<T>);
+
+impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Several<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let values = match toml::Value::deserialize(deserializer)? {
+            toml::Value::Array(values) => values,
+            one => vec![one],
+        };
+        let items = values
+            .iter()
+            .flat_map(|value| value.as_str().unwrap_or(value.type_str()).split(','));
+        items
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+            .map_err(D::Error::custom)
+    }
+}
+
 fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices
         .iter()
@@ -266,4 +330,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device, Process, Class);

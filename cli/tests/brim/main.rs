@@ -5,6 +5,8 @@
 mod books;
 mod commands;
 mod invariance;
+#[cfg(unix)]
+mod isolation;
 mod numerics;
 mod openai;
 mod planning;

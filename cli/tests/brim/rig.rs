@@ -1,5 +1,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use brim_grpc::inference_client::InferenceClient;
 use brim_grpc::{GenerateRequest, GenerateResponse};
@@ -29,6 +31,8 @@ pub struct Server {
     /// Ends in `/v1`.
     pub http: String,
     pub grpc: String,
+    pub log: Arc<std::sync::Mutex<String>>,
+    pub log_reader: Option<JoinHandle<()>>,
     _machine: MutexGuard<'static, ()>,
 }
 
@@ -48,17 +52,22 @@ impl Server {
             process: command.spawn().unwrap(),
             http: String::new(),
             grpc: String::new(),
+            log: Arc::default(),
+            log_reader: None,
             _machine: machine,
         };
         let log = BufReader::new(server.process.stderr.take().unwrap()).lines();
-        let mut log = log.map_while(Result::ok);
+        let kept = server.log.clone();
+        let mut log = log
+            .map_while(Result::ok)
+            .inspect(move |line| *kept.lock().unwrap() += &format!("{line}\n"));
         let urls = log.find_map(|line| {
             println!("{line}");
             let (http, grpc) = line.split_once("ready at ")?.1.split_once(" and ")?;
-            Some((http.to_owned(), grpc.to_owned()))
+            Some((http.to_owned(), grpc.split('"').next()?.to_owned()))
         });
         (server.http, server.grpc) = urls.expect("the server stopped before it was ready");
-        std::thread::spawn(move || log.count());
+        server.log_reader = Some(std::thread::spawn(move || log.for_each(drop)));
         server
     }
 
@@ -86,6 +95,25 @@ impl Server {
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         }
         panic!("the metrics never had {words}");
+    }
+
+    /// One with no labels but the model.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let metrics = self.metrics().await;
+        let line = metrics
+            .lines()
+            .find(|line| line.starts_with(&format!("brim_{name}{{")));
+        line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
+    pub async fn until_metric(&self, name: &str, value: f64) {
+        for _ in 0..6000 {
+            if self.metric(name).await == value {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        panic!("{name} never became {value}");
     }
 
     pub async fn metrics(&self) -> String {

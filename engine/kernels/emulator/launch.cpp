@@ -119,6 +119,7 @@ const std::map<std::string, Kernel> KERNELS = {
     KERNEL(attend_16), KERNEL(attend_32),  KERNEL(attend_64),    KERNEL(attend_80),
     KERNEL(attend_96), KERNEL(attend_128), KERNEL(merge_splits), KERNEL(sample),
     KERNEL(fill_noise), KERNEL(read_all), KERNEL(multiply_bytes), KERNEL(widen_bytes),
+    KERNEL(adjust_heads),
 };
 
 }  // namespace

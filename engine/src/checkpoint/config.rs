@@ -9,10 +9,9 @@ use brim_step::{ModelShape, TokenId};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Model, read_json};
+use super::{Family, Model, read_json};
 use crate::rotary::{Rotary, Scaling};
 
-const ARCHITECTURE: &str = "LlamaForCausalLM";
 const COUNTABLE: [&str; 9] = [
     "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma", "granite", "olmo2",
 ];
@@ -50,6 +49,19 @@ struct Llama {
     rope_parameters: Option<Rope>,
     partial_rotary_factor: Option<f32>,
     eos_token_id: Option<EndTokens>,
+    /// `null` is no window, but for Mistral leaving it out is not.
+    #[serde(default = "usual_window")]
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+    /// In spite of its name, 1 for a layer that is rotated.
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: Option<usize>,
+}
+
+fn usual_window() -> Option<usize> {
+    Some(4096)
 }
 
 #[derive(Default, Deserialize)]
@@ -83,11 +95,11 @@ enum EndTokens {
 pub fn read(folder: &Path) -> Result<Model> {
     let path = folder.join("config.json");
     let in_config = || format!("can't serve {}", path.display());
-    read_json::<Identity>(&path)?
-        .check()
+    let family = read_json::<Identity>(&path)?
+        .family()
         .with_context(in_config)?;
     let llama: Llama = read_json(&path)?;
-    let mut model = llama.model().with_context(in_config)?;
+    let mut model = llama.model(family).with_context(in_config)?;
 
     let generation = folder.join("generation_config.json");
     let more = match generation.exists() {
@@ -125,15 +137,12 @@ pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
 }
 
 impl Identity {
-    fn check(self) -> Result<()> {
+    fn family(self) -> Result<Family> {
         let named = self
             .architectures
             .and_then(|names| names.into_iter().next());
         let name = named.or(self.model_type).unwrap_or("not stated".into());
-        ensure!(
-            name == ARCHITECTURE || name == "llama",
-            "its architecture is {name}; brim supports {ARCHITECTURE}"
-        );
+        let family = Family::named(&name)?;
         if let Some(quantization) = self.quantization_config {
             bail!(
                 "it has a quantization_config ({}); brim supports bf16, f16 and f32 weights, so use the unquantised model",
@@ -142,13 +151,13 @@ impl Identity {
                     .unwrap_or("unnamed method")
             );
         }
-        Ok(())
+        Ok(family)
     }
 }
 
 impl Llama {
-    /// Defaults are those of transformers' `LlamaConfig`.
-    fn model(&self) -> Result<Model> {
+    /// Defaults are those of transformers' configs.
+    fn model(&self, family: Family) -> Result<Model> {
         let activation = self.hidden_act.as_deref().unwrap_or("silu");
         ensure!(
             matches!(activation, "silu" | "swish"),
@@ -158,15 +167,59 @@ impl Llama {
             ("attention_bias", self.attention_bias),
             ("mlp_bias", self.mlp_bias),
         ] {
-            ensure!(bias != Some(true), "{key} is true; brim supports no biases");
+            ensure!(
+                bias != Some(true),
+                "{key} is true; brim supports no biases but Qwen2's"
+            );
         }
+        let shape = self.shape()?;
+        let is_unrotated = |&layer: &usize| match &self.no_rope_layers {
+            _ if family != Family::SmolLm3 => false,
+            Some(rotated) => rotated.get(layer) == Some(&0),
+            None => (layer + 1).is_multiple_of(self.no_rope_layer_interval.unwrap_or(4)),
+        };
         Ok(Model {
-            shape: self.shape()?,
+            shape: ModelShape {
+                window: self
+                    .window(family)?
+                    .filter(|&window| window < shape.context),
+                ..shape
+            },
+            family,
             norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
-            rotary: self.rotary()?,
-            tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
+            rotary: self.rotary(family)?,
+            unrotated_layers: (0..shape.layers).filter(is_unrotated).collect(),
+            tied_embeddings: self
+                .tie_word_embeddings
+                .unwrap_or(family == Family::SmolLm3),
             end_tokens: Vec::new(),
         })
+    }
+
+    fn window(&self, family: Family) -> Result<Option<usize>> {
+        let layers = self.num_hidden_layers;
+        let sliding = match (family, &self.layer_types) {
+            (Family::Llama, _) => 0,
+            (_, Some(kinds)) => kinds
+                .iter()
+                .filter(|kind| *kind != "full_attention")
+                .count(),
+            (Family::Mistral, None) => layers,
+            _ if self.use_sliding_window == Some(true) => {
+                layers.saturating_sub(self.max_window_layers.unwrap_or(28))
+            }
+            _ => 0,
+        };
+        let window = self.sliding_window.filter(|_| sliding > 0);
+        ensure!(
+            window != Some(0),
+            "sliding_window is 0; brim supports 1 or more, or null"
+        );
+        ensure!(
+            window.is_none() || sliding == layers,
+            "{sliding} of its {layers} layers have a sliding window; brim supports all or none"
+        );
+        Ok(window)
     }
 
     fn shape(&self) -> Result<ModelShape> {
@@ -180,6 +233,7 @@ impl Llama {
             head_size: self.head_dim.unwrap_or(self.hidden_size / heads.max(1)),
             vocabulary: self.vocab_size,
             context: self.max_position_embeddings.unwrap_or(2048),
+            window: None,
             weight_bytes: 2,
         };
         for (key, value, multiple, most) in [
@@ -209,7 +263,7 @@ impl Llama {
         Ok(shape)
     }
 
-    fn rotary(&self) -> Result<Rotary> {
+    fn rotary(&self, family: Family) -> Result<Rotary> {
         let unset = Rope::default();
         let given = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
         let rope = given.unwrap_or(&unset);
@@ -242,7 +296,10 @@ impl Llama {
             _ => bail!("its rotary scaling is {kind}; brim supports default, linear and llama3"),
         };
         Ok(Rotary {
-            theta: rope.rope_theta.or(self.rope_theta).unwrap_or(10_000.0),
+            theta: rope
+                .rope_theta
+                .or(self.rope_theta)
+                .unwrap_or(if family == Family::SmolLm3 { 2e6 } else { 1e4 }),
             scaling,
         })
     }

@@ -1,6 +1,7 @@
 //! A model's folder, as transformers saves it.
 
 mod config;
+mod family;
 mod random;
 mod tensors;
 
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::rotary::Rotary;
 pub use config::{MAX_HEAD_SIZE, read as read_config, read_dimensions};
+pub use family::Family;
 use random::RandomWeights;
 use tensors::TensorFiles;
 
@@ -20,8 +22,10 @@ use tensors::TensorFiles;
 #[derive(Clone, Debug)]
 pub struct Model {
     pub shape: ModelShape,
+    pub family: Family,
     pub norm_epsilon: f32,
     pub rotary: Rotary,
+    pub unrotated_layers: Vec<usize>,
     pub tied_embeddings: bool,
     pub end_tokens: Vec<TokenId>,
 }
@@ -59,6 +63,13 @@ impl Checkpoint {
             model,
             weights: Weights::Random(RandomWeights::new(widest_row)),
         })
+    }
+
+    pub fn bias(&self, module: &str, len: usize) -> Result<Tensor> {
+        match &self.weights {
+            Weights::Saved(files) => files.load(&format!("{module}.bias"), &[len]),
+            Weights::Random(random) => random.tensor(module, &[len]),
+        }
     }
 
     /// The weight of the module called `module`, which must have these dimensions.

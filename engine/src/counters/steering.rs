@@ -91,6 +91,7 @@ fn sizes(
                 targets: loose,
                 class,
                 tenant: Tenant::default(),
+                extras: Default::default(),
             };
             batcher.submit(request, now).unwrap();
         }

@@ -22,7 +22,8 @@ const BLOCKS_AHEAD: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
     pub values: &'a [f32],
-    /// Positions that it attends to, itself included.
+    /// The positions of the tile's table that it attends to. The last is its own.
+    pub from: usize,
     pub reach: usize,
     pub output: super::rows::OperandRow,
     /// The column of the output at which the head starts.
@@ -109,7 +110,12 @@ impl Tile<'_> {
 
             let mut totals = [0.0; Q];
             for (index, total) in totals.iter_mut().enumerate() {
-                *total = self.exponentiate::<S, Q>(s, index, queries[index].reach, vectors);
+                *total = self.exponentiate::<S, Q>(
+                    s,
+                    index,
+                    queries[index].from..queries[index].reach,
+                    vectors,
+                );
             }
 
             let mut dimension = 0;
@@ -192,14 +198,14 @@ impl Tile<'_> {
         &mut self,
         s: S,
         query: usize,
-        reach: usize,
+        seen: std::ops::Range<usize>,
         vectors: usize,
     ) -> f32 {
         let scores = self.scores.as_mut_ptr();
         let at = |vector: usize| scores.wrapping_add((vector * Q + query) * S::LANES);
         // SAFETY: passed on to the caller.
         unsafe {
-            for position in reach..vectors * S::LANES {
+            for position in (0..seen.start).chain(seen.end..vectors * S::LANES) {
                 *at(position / S::LANES).add(position % S::LANES) = f32::NEG_INFINITY;
             }
             let mut highest = s.splat(f32::NEG_INFINITY);

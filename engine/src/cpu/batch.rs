@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use brim_step::{BLOCK_TOKENS, BlockId, Sampling, Step, TokenId};
+use brim_step::{Adjustment, BLOCK_TOKENS, BlockId, Rules, Sampling, Step, TokenId};
 
 use super::attention::TILE_QUERIES;
 use crate::device::Setup;
@@ -18,6 +18,7 @@ pub struct Row {
 pub struct SampledRow {
     pub row: usize,
     pub sampling: Sampling,
+    pub rules: Rules,
     pub draw: Option<f32>,
 }
 
@@ -26,8 +27,9 @@ pub struct QueryGroup {
     pub kv_head: usize,
     /// Query `q` is row `q / heads_per_kv_head`, and the remainder picks its head.
     pub queries: Range<usize>,
-    /// A range of [`Batch::blocks`].
+    /// A range of [`Batch::blocks`], without those that lie before every query's window.
     pub table: Range<usize>,
+    pub first_position: usize,
     pub first_of_chunk: bool,
 }
 
@@ -36,8 +38,13 @@ pub struct Batch {
     pub sampled: Vec<SampledRow>,
     pub groups: Vec<QueryGroup>,
     pub blocks: Vec<BlockId>,
+    pub adjustments: Vec<Adjustment>,
+    pub masks: Vec<u32>,
+    /// The turn of a layer that is not rotated.
+    pub no_turn: Vec<f32>,
     /// For each row, the cosines and then the sines of its rotation.
     pub turns: Vec<f32>,
+    pub window: usize,
     frequencies: Vec<f32>,
     kv_heads: usize,
     heads_per_kv_head: usize,
@@ -57,8 +64,14 @@ impl Batch {
             sampled: Vec::with_capacity(capacity.step_sequences),
             groups: Vec::with_capacity(most_groups),
             blocks: Vec::with_capacity(capacity.kv_blocks),
+            adjustments: Vec::new(),
+            masks: Vec::new(),
+            no_turn: [1.0, 0.0]
+                .map(|value| vec![value; shape.head_size / 2])
+                .concat(),
             turns: Vec::with_capacity(capacity.step_tokens * shape.head_size),
             frequencies: model.rotary.frequencies(shape.head_size),
+            window: shape.window.unwrap_or(usize::MAX),
             kv_heads: shape.kv_heads,
             heads_per_kv_head: shape.heads / shape.kv_heads,
         }
@@ -70,6 +83,8 @@ impl Batch {
         self.groups.clear();
         self.turns.clear();
         self.blocks.clone_from(&step.blocks);
+        self.adjustments.clone_from(&step.adjustments);
+        self.masks.clone_from(&step.masks);
         for chunk in &step.chunks {
             let table = &step.blocks[chunk.blocks.clone()];
             for (position, &token) in (chunk.start..).zip(&step.tokens[chunk.tokens.clone()]) {
@@ -86,6 +101,7 @@ impl Batch {
                 .extend(chunk.sampled().map(|(row, position, sampling)| SampledRow {
                     row,
                     sampling,
+                    rules: step.rules(chunk, row),
                     draw: draw(&sampling, position),
                 }));
         }
@@ -95,11 +111,16 @@ impl Batch {
                 let first = chunk.tokens.start * self.heads_per_kv_head;
                 let end = chunk.tokens.end * self.heads_per_kv_head;
                 self.groups
-                    .extend((first..end).step_by(TILE_QUERIES).map(|start| QueryGroup {
-                        kv_head,
-                        queries: start..end.min(start + TILE_QUERIES),
-                        table: chunk.blocks.clone(),
-                        first_of_chunk: start == first,
+                    .extend((first..end).step_by(TILE_QUERIES).map(|start| {
+                        let reach = self.rows[start / self.heads_per_kv_head].position + 1;
+                        let skipped = reach.saturating_sub(self.window) / BLOCK_TOKENS;
+                        QueryGroup {
+                            kv_head,
+                            queries: start..end.min(start + TILE_QUERIES),
+                            table: chunk.blocks.start + skipped..chunk.blocks.end,
+                            first_position: skipped * BLOCK_TOKENS,
+                            first_of_chunk: start == first,
+                        }
                     }));
             }
         }

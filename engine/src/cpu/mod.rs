@@ -9,6 +9,7 @@ mod kv;
 mod linear;
 mod matrix;
 mod memory;
+mod norm;
 mod operations;
 mod pool;
 mod probe;
@@ -27,7 +28,7 @@ use operations::Cpu;
 #[cfg(target_arch = "x86_64")]
 use simd::x86::{Avx2, Avx512};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum InstructionSet {
     Avx512,
     Avx2,

@@ -20,10 +20,11 @@ use super::pool::Pool;
 use super::rows::{Operand, Rows};
 use super::simd::{MAX_LANES, Simd};
 use super::starvation::Starvation;
-use super::{probe, sample};
+use super::{norm, probe, sample};
 use crate::MIB;
 use crate::device::{Device, Executed, Select, Setup, Write};
 use crate::precision::{GROUP, Precision};
+use crate::steering::Steering;
 
 /// Rows of light work that are worth handing to another thread.
 const ROW_GRAIN: usize = 4;
@@ -239,12 +240,7 @@ impl<S: Simd> Device for Cpu<S> {
                 s.enter(
                     #[inline(always)]
                     || {
-                        let mut squares = s.splat(0.0);
-                        for vector in from.chunks_exact(S::LANES) {
-                            squares = s.mul_add(s.read(vector), s.read(vector), squares);
-                        }
-                        let mean = s.sum_lanes(squares) / from.len() as f32;
-                        let scale = s.splat((mean + epsilon).sqrt().recip());
+                        let scale = s.splat(norm::scale(s, from, epsilon));
                         for column in (0..from.len()).step_by(S::LANES) {
                             let normed = s.mul(s.read(&from[column..]), scale);
                             let value = s.mul(normed, s.read(&gains[column..]));
@@ -286,13 +282,43 @@ impl<S: Simd> Device for Cpu<S> {
         Ok(())
     }
 
+    fn adjust_heads(
+        &mut self,
+        bias: Option<&Vec<f32>>,
+        norms: Option<&Vec<f32>>,
+        qkv: &mut Rows,
+    ) -> Result<()> {
+        let (s, model) = (self.simd, &self.setup.model);
+        self.pool
+            .for_each(self.batch.rows.len(), ROW_GRAIN, |_, claimed| {
+                for row in claimed {
+                    // SAFETY: the pool gives each row to one thread.
+                    let row = unsafe { qkv.padded_row_mut(row) };
+                    s.enter(
+                        #[inline(always)]
+                        || norm::adjust_heads(s, model, bias, norms, row),
+                    );
+                }
+            });
+        Ok(())
+    }
+
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
         let (s, batch, kv) = (self.simd, &self.batch, &self.kv);
         let size = self.setup.model.shape.head_size;
+        let no_turn = self
+            .setup
+            .model
+            .unrotated_layers
+            .contains(&layer)
+            .then_some(&batch.no_turn[..]);
         self.pool
             .for_each(batch.rows.len(), ROW_GRAIN, |_, claimed| {
                 for row in claimed {
-                    let (slot, turn) = (batch.rows[row].slot, &batch.turns[row * size..][..size]);
+                    let (slot, turn) = (
+                        batch.rows[row].slot,
+                        no_turn.unwrap_or(&batch.turns[row * size..][..size]),
+                    );
                     s.enter(
                         #[inline(always)]
                         // SAFETY: the step's blocks were validated, each row has a slot of its own, and
@@ -311,7 +337,11 @@ impl<S: Simd> Device for Cpu<S> {
         let (size, sharing) = (shape.head_size, shape.heads / shape.kv_heads);
         assert!(output.width == shape.heads * size);
         output.reshape(batch.rows.len(), tile_rows::<S>(batch.rows.len()));
-        let pairs: usize = batch.rows.iter().map(|row| row.position + 1).sum();
+        let pairs: usize = batch
+            .rows
+            .iter()
+            .map(|row| batch.window.min(row.position + 1))
+            .sum();
         self.flops += (4 * pairs * output.width) as u64;
 
         self.pool
@@ -323,9 +353,11 @@ impl<S: Simd> Device for Cpu<S> {
                         let query = group.queries.start + index;
                         let row = query / sharing;
                         let column = (group.kv_head * sharing + query % sharing) * size;
+                        let reach = batch.rows[row].position + 1 - group.first_position;
                         Query {
                             values: &qkv.row(row)[column..][..size],
-                            reach: batch.rows[row].position + 1,
+                            from: reach.saturating_sub(batch.window),
+                            reach,
                             output: output.row(row),
                             column,
                         }
@@ -361,7 +393,12 @@ impl<S: Simd> Device for Cpu<S> {
                     let scratch = self.scratch[thread].part_mut(0, logits.stride);
                     (logits.padded_row_mut(row), scratch)
                 };
-                let how = (&wanted[row].sampling, wanted[row].draw);
+                let steering = Steering::new(
+                    &wanted[row].rules,
+                    &self.batch.adjustments,
+                    &self.batch.masks,
+                );
+                let how = (&wanted[row].sampling, steering, wanted[row].draw);
                 let sampled = s.enter(
                     #[inline(always)]
                     || sample::sample(s, values, logits.width, how, end_tokens, scratch),

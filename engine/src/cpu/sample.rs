@@ -2,9 +2,10 @@
 //!
 //! Top-k and top-p come down to one cutoff on a token's weight. Tokens that tie with it are kept.
 
-use brim_step::{Sampled, Sampling, Scored, TokenId};
+use brim_step::{Adjustment, Sampled, Sampling, Scored, TokenId};
 
 use super::simd::{MAX_LANES, Simd};
+use crate::steering::Steering;
 
 /// `logits` is padded to whole vectors past `vocabulary`, and `scratch` is as long as it.
 #[inline(always)]
@@ -12,7 +13,7 @@ pub fn sample<S: Simd>(
     s: S,
     logits: &mut [f32],
     vocabulary: usize,
-    (sampling, draw): (&Sampling, Option<f32>),
+    (sampling, steering, draw): (&Sampling, Steering, Option<f32>),
     end_tokens: &[TokenId],
     scratch: &mut [f32],
 ) -> Option<Sampled> {
@@ -29,6 +30,15 @@ pub fn sample<S: Simd>(
         sampled.top_len = usize::from(alternatives).min(vocabulary);
         rank(logits, &mut sampled.top[..sampled.top_len], log_total);
     }
+    let scored = |token: usize, logit: f32| Scored {
+        token: token as TokenId,
+        logprob: sampling.logprobs.map_or(0.0, |_| logit - log_total),
+    };
+    if let Some(token) = steering.forced {
+        sampled.chosen = scored(token as usize, logits[token as usize]);
+        return Some(sampled);
+    }
+    steer(logits, steering);
     if !sampling.may_end {
         for &token in end_tokens {
             logits[token as usize] = f32::NEG_INFINITY;
@@ -43,14 +53,52 @@ pub fn sample<S: Simd>(
             let cutoff = cutoff(&mut scratch[..vocabulary], total, sampling);
             // Finding the cutoff reordered the weights.
             weigh(s, logits, highest, sampling.temperature.recip(), scratch);
-            pick(&scratch[..vocabulary], cutoff, draw)?
+            pick(&scratch[..vocabulary], cutoff.max(sampling.min_p), draw)?
         }
     };
-    sampled.chosen = Scored {
-        token: token as TokenId,
-        logprob: sampling.logprobs.map_or(0.0, |_| logits[token] - log_total),
-    };
+    sampled.chosen = scored(token, unsteered(logits[token], token, steering));
     Some(sampled)
+}
+
+#[inline(always)]
+fn steer(logits: &mut [f32], steering: Steering) {
+    for Adjustment {
+        token,
+        damping,
+        shift,
+    } in steering.adjustments
+    {
+        let logit = &mut logits[*token as usize];
+        *logit = shift
+            + if *logit > 0.0 {
+                *logit / damping
+            } else {
+                *logit * damping
+            };
+    }
+    for (logits, word) in logits.chunks_mut(32).zip(steering.mask) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 {
+                *logit
+            } else {
+                f32::NEG_INFINITY
+            };
+        }
+    }
+}
+
+/// The model's own logit, which is what a log-probability reports.
+fn unsteered(logit: f32, token: usize, steering: Steering) -> f32 {
+    let adjustment = steering
+        .adjustments
+        .iter()
+        .find(|adjustment| adjustment.token as usize == token);
+    adjustment.map_or(logit, |Adjustment { damping, shift, .. }| {
+        match logit - shift {
+            damped if damped > 0.0 => damped * damping,
+            damped => damped / damping,
+        }
+    })
 }
 
 #[inline(always)]

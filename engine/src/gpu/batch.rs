@@ -3,7 +3,8 @@
 
 use anyhow::Result;
 use brim_step::{
-    BLOCK_TOKENS, BlockId, MAX_TOP_LOGPROBS, Sampled, Sampling, Scored, Step, TokenId,
+    BLOCK_TOKENS, BlockId, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, Rules, Sampled, Sampling, Scored,
+    Step, TokenId,
 };
 use bytemuck::{Pod, Zeroable};
 
@@ -39,6 +40,19 @@ pub struct Sampler {
     draw: f32,
     logprobs: i32,
     may_end: u32,
+    min_p: f32,
+    forced: i32,
+    first_adjustment: u32,
+    adjustment_count: u32,
+    mask: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Adjustment {
+    token: TokenId,
+    damping: f32,
+    shift: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -81,7 +95,10 @@ pub struct Batch {
     pub decode_tiles: usize,
     pub samplers: Mirrored<Sampler>,
     pub blocks: Mirrored<BlockId>,
+    pub adjustments: Mirrored<Adjustment>,
+    pub masks: Mirrored<u32>,
     pub choices: Mirrored<Choice>,
+    pub window: usize,
     /// Rows at the end that only fill a graph's size.
     pub padding: usize,
     /// Positions attended by the rows that are not padding.
@@ -111,6 +128,9 @@ impl Batch {
             decode_tiles: 0,
             samplers: Mirrored::new(driver, sequences)?,
             blocks: Mirrored::new(driver, sequences * longest_table)?,
+            adjustments: Mirrored::new(driver, sequences * MAX_ADJUSTMENTS.min(shape.vocabulary))?,
+            masks: Mirrored::new(driver, sequences * shape.mask_words())?,
+            window: shape.window.unwrap_or(shape.context),
             choices: Mirrored::new(driver, sequences)?,
             padding: 0,
             pairs: 0,
@@ -125,6 +145,20 @@ impl Batch {
         self.tiles.list.clear();
         self.samplers.list.clear();
         self.blocks.list.clear();
+        self.adjustments.list.clear();
+        let adjustments = step.adjustments.iter();
+        self.adjustments.list.extend(adjustments.map(
+            |&brim_step::Adjustment {
+                 token,
+                 damping,
+                 shift,
+             }| Adjustment {
+                token,
+                damping,
+                shift,
+            },
+        ));
+        self.masks.list.clone_from(&step.masks);
         self.decode_tiles = 0;
         self.padding = padding;
         for chunk in &step.chunks {
@@ -132,20 +166,27 @@ impl Batch {
                 &step.tokens[chunk.tokens.clone()],
                 &step.blocks[chunk.blocks.clone()],
             );
-            self.push(chunk.start, tokens, table, chunk.sampled());
+            self.push(
+                chunk.start,
+                tokens,
+                table,
+                chunk.sampled().map(|(row, position, sampling)| {
+                    (row, position, sampling, step.rules(chunk, row))
+                }),
+            );
         }
         self.pairs = self
             .rows
             .list
             .iter()
-            .map(|row| row.position as usize + 1)
+            .map(|row| self.window.min(row.position as usize + 1))
             .sum();
         for _ in 0..padding {
             self.push(
                 0,
                 &[0],
                 &[self.spare_block],
-                [(self.rows.list.len(), 1, Sampling::GREEDY)],
+                [(self.rows.list.len(), 1, Sampling::GREEDY, Rules::default())],
             );
         }
     }
@@ -155,7 +196,7 @@ impl Batch {
         start: usize,
         tokens: &[TokenId],
         table: &[BlockId],
-        sampled: impl IntoIterator<Item = (usize, usize, Sampling)>,
+        sampled: impl IntoIterator<Item = (usize, usize, Sampling, Rules)>,
     ) {
         let (first_query, end) = (self.rows.list.len() * self.sharing, start + tokens.len());
         self.rows
@@ -186,7 +227,7 @@ impl Batch {
 
         self.samplers
             .list
-            .extend(sampled.into_iter().map(|(row, position, sampling)| {
+            .extend(sampled.into_iter().map(|(row, position, sampling, rules)| {
                 Sampler {
                     row: row as u32,
                     sharpness: sampling.temperature.recip(),
@@ -200,6 +241,15 @@ impl Batch {
                     logprobs: (sampling.logprobs)
                         .map_or(-1, |count| usize::from(count).min(self.vocabulary) as i32),
                     may_end: sampling.may_end.into(),
+                    min_p: sampling.min_p,
+                    forced: rules.forced.map_or(-1, |token| token as i32),
+                    first_adjustment: rules.adjustments.start as u32,
+                    adjustment_count: rules.adjustments.len() as u32,
+                    mask: if rules.mask.is_empty() {
+                        -1
+                    } else {
+                        rules.mask.start as i32
+                    },
                 }
             }));
     }
@@ -208,6 +258,8 @@ impl Batch {
         self.rows.upload(driver)?;
         self.tiles.upload(driver)?;
         self.samplers.upload(driver)?;
+        self.adjustments.upload(driver)?;
+        self.masks.upload(driver)?;
         self.blocks.upload(driver)
     }
 

@@ -74,6 +74,7 @@ pub struct Gpu<D: Driver> {
     pub gates: Rows,
     /// Part of an 8-bit matrix, in bf16.
     pub widened: Address,
+    /// Then as many zeros, for layers that are not rotated.
     pub frequencies: Address,
     pub end_tokens: Address,
     /// Which rows the last norm took, and so the products after it.
@@ -139,7 +140,11 @@ impl<D: Driver> Gpu<D> {
             },
             frequencies: upload_new(
                 &mut driver,
-                &setup.model.rotary.frequencies(shape.head_size),
+                &[
+                    setup.model.rotary.frequencies(shape.head_size),
+                    vec![0.0; shape.head_size / 2],
+                ]
+                .concat(),
             )?,
             end_tokens: upload_new(&mut driver, &setup.model.end_tokens)?,
             setup: setup.clone(),

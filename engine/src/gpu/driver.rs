@@ -44,8 +44,8 @@ impl From<f32> for Argument {
 }
 
 /// The list of pointers that a launch takes. They point into `arguments`.
-pub fn pointers_to(arguments: &[Argument]) -> [*mut c_void; 12] {
-    let mut pointers = [std::ptr::null_mut(); 12];
+pub fn pointers_to(arguments: &[Argument]) -> [*mut c_void; 16] {
+    let mut pointers = [std::ptr::null_mut(); 16];
     for (index, argument) in arguments.iter().enumerate() {
         pointers[index] = match argument {
             Argument::Pointer(value) => std::ptr::from_ref(value) as *mut c_void,

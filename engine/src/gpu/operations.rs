@@ -80,6 +80,7 @@ impl<D: Driver> Gpu<D> {
             fewest.into(),
             most.into(),
             shape.heads.into(),
+            batch.window.into(),
             self.partials.into(),
             output.into(),
             shape.head_size.into(),
@@ -91,7 +92,7 @@ impl<D: Driver> Gpu<D> {
                 grid,
                 threads: 32 * ATTENTION_WARPS,
             },
-            &arguments[..11],
+            &arguments[..12],
         )?;
         if most > 1 {
             let grid = [count, shape.kv_heads, queries.min(TILE_QUERIES)];
@@ -286,11 +287,44 @@ impl<D: Driver> Device for Gpu<D> {
         )
     }
 
+    fn adjust_heads(
+        &mut self,
+        bias: Option<&Address>,
+        norms: Option<&Address>,
+        qkv: &mut Rows,
+    ) -> Result<()> {
+        let shape = &self.setup.model.shape;
+        let arguments = [
+            bias.copied().unwrap_or_default().into(),
+            norms.copied().unwrap_or_default().into(),
+            shape.heads.into(),
+            shape.kv_heads.into(),
+            shape.head_size.into(),
+            self.setup.model.norm_epsilon.into(),
+            qkv.address.into(),
+        ];
+        let grid = [self.row_count(), shape.heads + 2 * shape.kv_heads, 1];
+        self.driver.launch(
+            Launch {
+                kernel: c"adjust_heads",
+                grid,
+                threads: 32,
+            },
+            &arguments,
+        )
+    }
+
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
         let shape = &self.setup.model.shape;
         let arguments = [
             self.batch.rows.address.into(),
-            self.frequencies.into(),
+            self.frequencies
+                .skip::<f32>(
+                    usize::from(self.setup.model.unrotated_layers.contains(&layer))
+                        * shape.head_size
+                        / 2,
+                )
+                .into(),
             shape.heads.into(),
             shape.kv_heads.into(),
             shape.head_size.into(),
@@ -323,6 +357,8 @@ impl<D: Driver> Device for Gpu<D> {
             logits.width.into(),
             self.end_tokens.into(),
             self.setup.model.end_tokens.len().into(),
+            self.batch.adjustments.address.into(),
+            self.batch.masks.address.into(),
             self.batch.choices.address.into(),
         ];
         self.driver.launch(

@@ -53,6 +53,7 @@ fn every_checkpoint_matches_transformers_on_every_instruction_set() {
             let mut engine = brim_engine::load(&folder, &options(cpu(set, 2))).unwrap();
             let error = error_against_transformers(&mut *engine, &folder);
             assert!(error < TOLERANCE, "{folder:?} on {set:?}: {error}");
+            assert_flops_match_torch(&mut *engine, &folder);
         }
     }
 }
@@ -71,6 +72,38 @@ fn rotary_settings_in_the_old_form_give_the_same_output() {
         let unscaled = json!({"rope_parameters": null, "rope_theta": theta});
         assert!(error_of(&with_config(checkpoint, &unscaled)) > 10.0 * TOLERANCE);
     }
+}
+
+#[test]
+fn no_family_matches_without_what_sets_it_apart() {
+    let as_llama = json!({"architectures": ["LlamaForCausalLM"]});
+    for (checkpoint, changes) in [
+        ("mistral", json!({"sliding_window": null})),
+        ("mistral", json!({"sliding_window": 38})),
+        ("qwen2", as_llama.clone()),
+        ("qwen3", as_llama),
+        ("smollm3", json!({"no_rope_layers": [1, 1]})),
+    ] {
+        assert!(
+            error_of(&with_config(checkpoint, &changes)) > 10.0 * TOLERANCE,
+            "{checkpoint} {changes}"
+        );
+    }
+}
+
+#[test]
+fn a_model_too_large_for_memory_is_refused_from_its_config_with_both_sizes() {
+    let huge = with_config(
+        "bf16-tied",
+        &json!({"hidden_size": 65_536, "intermediate_size": 262_144, "num_hidden_layers": 4000}),
+    );
+    let error = brim_engine::check_fit(huge.path(), &options(cpu(InstructionSet::widest(), 1)))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("needs 393") && error.contains("MiB free"),
+        "{error}"
+    );
 }
 
 #[test]

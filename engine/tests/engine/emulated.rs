@@ -24,6 +24,7 @@ fn every_checkpoint_is_within_twice_the_error_of_transformers_own_bf16() {
             .unwrap() as f32;
         println!("{folder:?}: {error}, against {theirs}");
         assert!(error <= 2.0 * theirs);
+        assert_flops_match_torch(&mut *engine, &folder);
     }
 }
 

@@ -4,7 +4,15 @@ use brim_engine::{InstructionSet, Options, Target};
 use brim_step::*;
 use serde_json::Value;
 
-pub const CHECKPOINTS: [&str; 3] = ["bf16-tied", "f16-wide-heads", "f32-sharded"];
+pub const CHECKPOINTS: [&str; 7] = [
+    "bf16-tied",
+    "f16-wide-heads",
+    "f32-sharded",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+];
 
 pub const SCORED: Sampling = Sampling {
     logprobs: Some(MAX_TOP_LOGPROBS as u8),
@@ -85,4 +93,22 @@ pub fn error_against_transformers(engine: &mut dyn Engine, folder: &Path) -> f32
         }
     }
     worst
+}
+
+/// The FLOPs that the kernels report for a prompt must be the meter's, and torch's less the masked pairs.
+pub fn assert_flops_match_torch(engine: &mut dyn Engine, folder: &Path) {
+    let (shape, mut step) = (engine.handshake().shape, Step::default());
+    step.push(0, &[0; 150], &Vec::from_iter(0..10), Some(SCORED));
+    let attended: usize = (1..=150)
+        .map(|position| shape.window.unwrap_or(150).min(position))
+        .sum();
+    let masked = 4 * (150 * 150 - attended) * shape.layers * shape.heads * shape.head_size;
+    let counted = read_json(&folder.join("reference.json"))["flops_of_150_tokens"]
+        .as_u64()
+        .unwrap();
+    let ours = [
+        run(engine, &step).flops,
+        brim_meter::Work::of_step(&step, &shape).flops(&shape),
+    ];
+    assert_eq!(ours, [counted - masked as u64; 2], "{folder:?}");
 }

@@ -198,6 +198,7 @@ fn a_step_that_would_reach_outside_the_engines_memory_is_refused() {
         (step(16, &[1], &[0]), "room for 16"),
         (step(256, &[1], &[0; 17]), "room for 256"),
         (uncovered, "cover"),
+        (step(0, &[1; 17], &[3, 3]), "twice to block 3"),
     ] {
         let error = engine
             .run(&step, &mut StepResult::default())
@@ -205,4 +206,54 @@ fn a_step_that_would_reach_outside_the_engines_memory_is_refused() {
             .to_string();
         assert!(error.contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_scrambled_step_is_run_or_refused_and_never_breaks_the_engine() {
+    let (mut engine, mut random) = (
+        load(&folder("bf16-tied")).unwrap(),
+        fastrand::Rng::with_seed(1),
+    );
+    let mut ran = 0;
+    for _ in 0..20_000 {
+        let mut step = Step::default();
+        step.push(14, &[1, 2, 3], &[0, 1], Some(SCORED));
+        step.push(0, &[4], &[2], Some(SCORED));
+        let number = random
+            .choice([0, 1, 2, 3, 4, 16, 255, 256, 1 << 31, usize::MAX])
+            .unwrap();
+        let real = random
+            .choice([0.0, -1.0, 1e-30, 0.5, 1e30, f32::NAN, f32::INFINITY])
+            .unwrap();
+        let chunk = &mut step.chunks[random.usize(..2)];
+        match random.u8(..9) {
+            0 => chunk.start = number,
+            1 => chunk.tokens.start = number,
+            2 => chunk.tokens.end = number,
+            3 => chunk.blocks.start = number,
+            4 => chunk.blocks.end = number,
+            5 => chunk.drafts = number,
+            6 => step.blocks[random.usize(..3)] = number as BlockId,
+            7 => {
+                chunk.sampling = Some(Sampling {
+                    temperature: real,
+                    top_k: number as u32,
+                    ..SCORED
+                })
+            }
+            _ => {
+                chunk.sampling = Some(Sampling {
+                    temperature: 1.0,
+                    top_p: real,
+                    logprobs: Some(number as u8),
+                    ..SCORED
+                })
+            }
+        }
+        match engine.run(&step, &mut StepResult::default()) {
+            Ok(()) => ran += 1,
+            Err(error) => assert!(error.is::<InvalidStep>(), "{error}"),
+        }
+    }
+    assert!((2000..18_000).contains(&ran), "{ran}");
 }

@@ -14,6 +14,7 @@ async fn a_price_and_a_shape_give_cost_and_mfu_for_a_server_with_no_receipts() {
         head_size: 1,
         vocabulary: 5,
         context: 100,
+        window: None,
         weight_bytes: 2,
     };
     let valuation = Valuation {

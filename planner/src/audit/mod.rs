@@ -185,7 +185,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         return Ok(totals);
     }
     let fitted = calibrate(&mut device.engine(0)).map_err(|error| anyhow!(error))?;
-    let (model, mut limits) = (fitted.current(), settings.limits(engine.capacity));
+    let (model, mut limits) = (fitted.current(), settings.limits(&engine));
     let [fresh, cached, output] = [
         counted.prompt_tokens,
         counted.cached_tokens,
@@ -199,11 +199,13 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
     let prompt = Work {
         samples: 1,
         ..Work::positions(cached as usize % engine.shape.context, whole(fresh))
-    };
+    }
+    .within(engine.shape.window);
     let decode = Work {
         samples: 1,
         ..Work::positions(whole(cached + fresh + output / 2.0) - 1, 1)
-    };
+    }
+    .within(engine.shape.window);
     let sequences = (batch.round() as usize).min(1 << 16);
     // Each kind of step, the requests in it, and how many such steps there were.
     let kinds = [

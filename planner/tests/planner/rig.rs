@@ -15,6 +15,7 @@ pub const LLAMA_8B: ModelShape = ModelShape {
     head_size: 128,
     vocabulary: 128_256,
     context: 8192,
+    window: None,
     weight_bytes: 2,
 };
 

@@ -4,3 +4,8 @@ tonic::include_proto!("brim.v1");
 
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// The private service between a proxy and its engine.
+pub mod engine {
+    tonic::include_proto!("brim.engine");
+}

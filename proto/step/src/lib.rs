@@ -6,6 +6,7 @@
 
 mod cards;
 mod counters;
+mod sampling;
 mod shape;
 
 use std::ops::Range;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cards::{CARDS, RatedCard};
 pub use counters::{Counter, Counters, Reading};
+pub use sampling::{Adjustment, MAX_ADJUSTMENTS, Rules, Sampling};
 pub use shape::ModelShape;
 
 pub type TokenId = u32;
@@ -29,6 +31,18 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 /// A failure of the whole engine, after which its KV blocks can't be trusted.
 pub type EngineError = Box<dyn std::error::Error + Send + Sync>;
 
+/// The [`EngineError`] of a step that was refused before it could touch anything.
+#[derive(Debug)]
+pub struct InvalidStep(pub String);
+
+impl std::fmt::Display for InvalidStep {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for InvalidStep {}
+
 pub trait Engine: Send {
     fn handshake(&self) -> &Handshake;
 
@@ -39,10 +53,16 @@ pub trait Engine: Send {
     fn counters(&mut self) -> Counters {
         Counters::default()
     }
+
+    /// Changes whenever the KV blocks have been lost. `None`, after a short wait, while the engine is
+    /// down. A step that fails and leaves this unchanged is the end of the engine.
+    fn epoch(&mut self) -> Option<u64> {
+        Some(0)
+    }
 }
 
 /// What the proxy must know about an engine before it plans a step.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Handshake {
     pub shape: ModelShape,
     /// Any of these ends an answer.
@@ -60,7 +80,7 @@ pub struct Capacity {
     pub step_sequences: usize,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub name: String,
     pub kind: DeviceKind,
@@ -77,7 +97,7 @@ impl DeviceInfo {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceKind {
     Cpu { threads: usize },
     Gpu { uuid: String },
@@ -91,16 +111,18 @@ pub struct Ceilings {
 }
 
 /// One forward pass over a ragged batch.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     /// Their token ranges follow one another and cover `tokens`.
     pub chunks: Vec<Chunk>,
     pub tokens: Vec<TokenId>,
     pub blocks: Vec<BlockId>,
+    pub adjustments: Vec<Adjustment>,
+    pub masks: Vec<u32>,
 }
 
 /// Consecutive positions of one sequence: a piece of a prompt, or a single decode.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chunk {
     /// The position of the first token. Every earlier position is in the KV blocks already.
     pub start: usize,
@@ -112,6 +134,10 @@ pub struct Chunk {
     pub sampling: Option<Sampling>,
     /// This many of its last tokens are guesses. A token is chosen in place of each, and after them.
     pub drafts: usize,
+    /// Those tokens are a prompt's instead, and are only scored.
+    pub scores: bool,
+    /// For the token that follows the chunk.
+    pub rules: Rules,
 }
 
 impl Chunk {
@@ -133,6 +159,36 @@ impl Step {
         self.chunks.clear();
         self.tokens.clear();
         self.blocks.clear();
+        self.adjustments.clear();
+        self.masks.clear();
+    }
+
+    /// For the token that follows one of a chunk's sampled rows.
+    pub fn rules(&self, chunk: &Chunk, row: usize) -> Rules {
+        match row + 1 < chunk.tokens.end {
+            true => Rules {
+                forced: chunk.scores.then(|| self.tokens[row + 1]),
+                ..Rules::default()
+            },
+            false => chunk.rules.clone(),
+        }
+    }
+
+    /// The last chunk's choice.
+    pub fn steer(&mut self, adjustments: &[Adjustment], mask: &[u32]) {
+        if let Some(Chunk { rules, .. }) = self.chunks.last_mut() {
+            rules.adjustments = self.adjustments.len()..self.adjustments.len() + adjustments.len();
+            rules.mask = self.masks.len()..self.masks.len() + mask.len();
+            self.adjustments.extend_from_slice(adjustments);
+            self.masks.extend_from_slice(mask);
+        }
+    }
+
+    /// Scores the tokens after the last chunk's last `rows` rows. With no `follower`, the very last is chosen.
+    pub fn score(&mut self, rows: usize, follower: Option<TokenId>) {
+        if let Some(chunk) = self.chunks.last_mut() {
+            (chunk.drafts, chunk.scores, chunk.rules.forced) = (rows - 1, true, follower);
+        }
     }
 
     pub fn push(
@@ -148,6 +204,8 @@ impl Step {
             blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
             sampling,
             drafts: 0,
+            scores: false,
+            rules: Rules::default(),
         });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
@@ -163,33 +221,7 @@ impl Step {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
-    /// Zero is greedy.
-    pub temperature: f32,
-    /// Zero keeps every token.
-    pub top_k: u32,
-    pub top_p: f32,
-    /// Randomness is a function of this and the position, so batching can't change it.
-    pub seed: u64,
-    /// How many alternatives to report, or `None` to skip log-probabilities.
-    pub logprobs: Option<u8>,
-    /// Whether an end token may be chosen.
-    pub may_end: bool,
-}
-
-impl Sampling {
-    pub const GREEDY: Self = Self {
-        temperature: 0.0,
-        top_k: 0,
-        top_p: 1.0,
-        seed: 0,
-        logprobs: None,
-        may_end: true,
-    };
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepResult {
     /// One for each sampled row, in order. `None` fails that sequence alone: its logits were
     /// not finite.
@@ -207,7 +239,7 @@ pub struct StepResult {
 }
 
 /// A chosen token. Log-probabilities are the model's own, before temperature or any filter.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
     pub chosen: Scored,
     /// The first `top_len` are the likeliest tokens, in order.
@@ -215,7 +247,7 @@ pub struct Sampled {
     pub top_len: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scored {
     pub token: TokenId,
     pub logprob: f32,

@@ -13,6 +13,9 @@ pub struct ModelShape {
     pub vocabulary: usize,
     /// The most tokens in a prompt and its answer together.
     pub context: usize,
+    /// The most positions that one attends to, itself included.
+    #[serde(default)]
+    pub window: Option<usize>,
     /// Bytes in one weight as the device stores it.
     pub weight_bytes: usize,
 }
@@ -27,6 +30,10 @@ impl ModelShape {
     /// In the output head, and again in the embeddings unless the two are tied.
     pub fn head_weights(&self) -> usize {
         self.hidden * self.vocabulary
+    }
+
+    pub fn mask_words(&self) -> usize {
+        self.vocabulary.div_ceil(32)
     }
 
     /// Keys and values are 16 bits on every device.

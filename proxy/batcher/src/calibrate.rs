@@ -24,7 +24,7 @@ pub fn calibrate(engine: &mut dyn Engine) -> Result<StepTimeModel, EngineError> 
             engine.run(&step, &mut StepResult::default())?;
         }
         let elapsed = median_time(engine, &step)?;
-        measurements.push((step.chunks.iter().map(Work::of_chunk).sum(), elapsed));
+        measurements.push((Work::of_step(&step, &handshake.shape), elapsed));
         Ok::<_, EngineError>(elapsed)
     };
 

@@ -65,11 +65,12 @@ pub fn charge(
         let busy = scale * share(part);
         roster.shares.charge(sequence.account, sequence.class, busy);
         let padding = (padding_to(row + part.rows) - padding_to(row)) as u64;
-        let again = Work::positions(
-            sequence.computed,
-            end.min(sequence.furthest).saturating_sub(sequence.computed),
-        )
-        .flops(shape);
+        let again = sequence
+            .positions(
+                sequence.computed,
+                end.min(sequence.furthest).saturating_sub(sequence.computed),
+            )
+            .flops(shape);
         let tab = &mut sequence.tab;
         tab.device_seconds += busy;
         tab.joules += busy * power.watts;

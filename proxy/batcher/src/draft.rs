@@ -58,6 +58,8 @@ pub struct Draft {
     pub work: Work,
     chunks: usize,
     seats: usize,
+    /// The most rows that the engine can sample or score.
+    samples: usize,
     /// Each bound is kept with its cause, and only ever tightens.
     seconds: (f64, Limit),
     rows: (usize, Limit),
@@ -65,12 +67,13 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(model: StepTime, limits: &BatchLimits, seats: usize) -> Self {
+    pub fn new(model: StepTime, limits: &BatchLimits, seats: usize, samples: usize) -> Self {
         Self {
             model,
             work: Work::default(),
             chunks: 0,
             seats,
+            samples,
             seconds: (f64::INFINITY, Limit::Demand),
             rows: (limits.step_tokens, Limit::MaxStepTokens),
             limit: None,
@@ -134,6 +137,9 @@ impl Draft {
         }
         let wanted = sequence.known.len() - sequence.computed;
         let mut rows = wanted.min(self.rows.0 - self.work.rows as usize);
+        if !sequence.unscored.is_empty() {
+            rows = rows.min(self.samples - self.work.samples as usize);
+        }
         if !self.fits(sequence.chunk(rows)) {
             self.stop(self.seconds.1);
             let (mut too_many, fewest) = (rows, usize::from(self.chunks == 0));
@@ -184,7 +190,8 @@ impl Draft {
     }
 
     fn has_seat(&mut self) -> bool {
-        (self.chunks < self.seats || self.refuse(Limit::MaxSequences))
+        ((self.chunks < self.seats && (self.work.samples as usize) < self.samples)
+            || self.refuse(Limit::MaxSequences))
             && ((self.work.rows as usize) < self.rows.0 || self.refuse(self.rows.1))
     }
 

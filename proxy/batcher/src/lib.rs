@@ -23,11 +23,14 @@ mod sequence;
 mod settings;
 mod shares;
 mod speculation;
+mod steering;
+mod suspicion;
 
 pub use accuracy::Accuracy;
 pub use batcher::{Batcher, Impossible, Load};
 pub use calibrate::calibrate;
 pub use draft::{Budget, Limit};
-pub use request::{Class, Ending, Event, Refusal, Request, RequestId, Tenant};
+pub use request::{Class, Ending, Event, Extras, Refusal, Request, RequestId, Tenant};
 pub use settings::{Occupancy, Overload, Policy, Settings};
 pub use speculation::MAX_DRAFTS;
+pub use steering::{Mask, Steering};

@@ -6,6 +6,8 @@ use std::time::Duration;
 use brim_meter::{Tab, Targets};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampled, Sampling, TokenId};
 
+use crate::steering::Steering;
+
 /// Later requests have higher ids.
 pub type RequestId = u64;
 
@@ -66,6 +68,17 @@ pub struct Request {
     pub targets: Targets,
     pub class: Class,
     pub tenant: Tenant,
+    pub extras: Extras,
+}
+
+/// What most requests do without.
+#[derive(Clone, Debug, Default)]
+pub struct Extras {
+    pub steering: Steering,
+    /// Gives an [`Event::Scored`] for each prompt token but the first.
+    pub scores_prompt: bool,
+    /// Others with this prompt will follow, so its blocks are offered even with the prefix cache off.
+    pub shares_prompt: bool,
 }
 
 impl Request {
@@ -122,10 +135,13 @@ pub enum Ending {
     Displaced,
     /// The model gave logits that were not finite.
     Failed,
+    /// The engine died twice with this request alone in the step.
+    Crashed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event {
+    Scored(Sampled),
     Token {
         sampled: Sampled,
         at: Duration,
@@ -133,5 +149,8 @@ pub enum Event {
         is_end: bool,
     },
     /// The last event of a request.
-    Ended { ending: Ending, tab: Tab },
+    Ended {
+        ending: Ending,
+        tab: Tab,
+    },
 }

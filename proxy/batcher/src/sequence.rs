@@ -1,5 +1,6 @@
 //! One request's progress.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use brim_meter::{Tab, Targets, Work};
@@ -11,6 +12,8 @@ use crate::queue::LaneId;
 use crate::request::{Class, Ending, Request, RequestId};
 use crate::shares::AccountId;
 use crate::speculation::Quote;
+use crate::steering::Steerer;
+use crate::suspicion::Suspicion;
 
 pub struct Sequence {
     pub id: RequestId,
@@ -28,6 +31,7 @@ pub struct Sequence {
     pub drafts: Vec<TokenId>,
     pub quote: Option<Quote>,
     pub was_in_last_step: bool,
+    pub suspicion: Suspicion,
     pub table: BlockTable,
     pub tab: Tab,
     pub deadlines: Deadlines,
@@ -37,6 +41,11 @@ pub struct Sequence {
     /// The device time that it was expected to take. Flex claims none.
     pub claim: Duration,
     pub prompt_len: usize,
+    /// Positions whose next token is yet to be scored.
+    pub unscored: Range<usize>,
+    pub shares_prompt: bool,
+    pub steerer: Option<Box<Steerer>>,
+    pub window: Option<usize>,
     min_len: usize,
     max_len: usize,
     ignore_end: bool,
@@ -55,19 +64,29 @@ impl Sequence {
         // The last token is never computed, so it needs no room in the pool.
         let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
         let table = BlockTable::of(account);
+        let unscored = if request.extras.scores_prompt {
+            0
+        } else {
+            prompt_len - 1
+        }..prompt_len - 1;
         Self {
             id: request.id,
             class: request.class,
             account,
             computed: 0,
             furthest: pool
-                .cached(&table, &request.prompt[..prompt_len - 1])
+                .cached(&table, &request.prompt[..unscored.start])
                 .count()
                 * BLOCK_TOKENS,
             planned: 0,
             drafts: Vec::new(),
             quote: None,
             was_in_last_step: false,
+            suspicion: Suspicion::default(),
+            unscored,
+            shares_prompt: request.extras.shares_prompt,
+            steerer: Steerer::new(request.extras.steering, &request.prompt),
+            window: engine.shape.window,
             known: request.prompt,
             table,
             tab: Tab::default(),
@@ -107,9 +126,20 @@ impl Sequence {
             self.furthest
         };
         Work {
-            samples: 1,
-            ..Work::positions(start, self.known.len() - start)
+            samples: 1 + self.unscored.len() as u64,
+            ..self.positions(start, self.known.len() - start)
         }
+    }
+
+    pub fn positions(&self, start: usize, count: usize) -> Work {
+        Work::positions(start, count).within(self.window)
+    }
+
+    /// How many of its next `rows` positions score a token of the prompt.
+    pub fn scored_rows(&self, rows: usize) -> usize {
+        (self.computed + rows)
+            .min(self.unscored.end)
+            .saturating_sub(self.unscored.start)
     }
 
     /// The work of its next `rows` positions.
@@ -117,8 +147,9 @@ impl Sequence {
         match rows {
             0 => Work::default(),
             _ => Work {
-                samples: (self.computed + rows == self.known.len()).into(),
-                ..Work::positions(self.computed, rows)
+                samples: self.scored_rows(rows) as u64
+                    + u64::from(self.computed + rows == self.known.len()),
+                ..self.positions(self.computed, rows)
             },
         }
     }
@@ -127,12 +158,15 @@ impl Sequence {
     pub fn with_drafts(&self, drafts: usize) -> Work {
         Work {
             samples: self.chunk(self.planned).samples + drafts as u64,
-            ..Work::positions(self.computed, self.planned + drafts)
+            ..self.positions(self.computed, self.planned + drafts)
         }
     }
 
     /// All of a chunk's tokens are sampled alike, so drafts stop where the answer may begin to end.
     pub fn room_for_drafts(&self) -> usize {
+        if self.steerer.is_some() {
+            return 0;
+        }
         let end = if self.known.len() < self.min_len {
             self.min_len.min(self.max_len)
         } else {
@@ -145,7 +179,7 @@ impl Sequence {
     pub fn decode(&self) -> Work {
         Work {
             samples: 1,
-            ..Work::positions(self.known.len() - 1, 1)
+            ..self.positions(self.known.len() - 1, 1)
         }
     }
 
@@ -155,7 +189,7 @@ impl Sequence {
         // never reached aren't taken from the cache, so that its cached tokens stay one prefix.
         let first_time = self.tab.admitted.is_none();
         let reusable = if first_time {
-            self.known.len() - 1
+            self.unscored.start
         } else {
             self.furthest
         };
@@ -180,12 +214,14 @@ impl Sequence {
     pub fn evict(&mut self, pool: &mut BlockPool) {
         pool.release(&mut self.table);
         (self.computed, self.planned) = (0, 0);
+        self.drafts.clear();
     }
 
     /// Adds its planned positions.
     pub fn write(&self, step: &mut Step) {
         let end = self.computed + self.planned;
-        let sampling = (end == self.known.len()).then_some(Sampling {
+        let (scored, follower) = (self.scored_rows(self.planned), self.known.get(end).copied());
+        let sampling = (follower.is_none() || scored > 0).then_some(Sampling {
             may_end: self.known.len() >= self.min_len,
             ..self.sampling
         });
@@ -197,6 +233,12 @@ impl Sequence {
             sampling,
         );
         step.add_drafts(&self.drafts);
+        if scored > 0 {
+            step.score(scored + usize::from(follower.is_none()), follower);
+        }
+        if let (Some(steerer), None) = (&self.steerer, follower) {
+            steerer.write(step);
+        }
     }
 
     pub fn append(
@@ -206,6 +248,9 @@ impl Sequence {
         now: Duration,
     ) -> Option<Ending> {
         self.known.push(token);
+        self.steerer
+            .iter_mut()
+            .for_each(|steerer| steerer.answered(token));
         self.latest_start = Duration::ZERO;
         self.deadlines.token(now.as_secs_f64());
         if !self.ignore_end && end_tokens.contains(&token) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brim_meter::{BatchLimits, Targets};
-use brim_step::{BLOCK_TOKENS, Capacity};
+use brim_step::{BLOCK_TOKENS, Handshake};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -84,7 +84,12 @@ impl Default for Settings {
 
 impl Settings {
     /// What bounds a full batch, whichever policy is running.
-    pub fn limits(&self, capacity: Capacity) -> BatchLimits {
+    pub fn limits(
+        &self,
+        Handshake {
+            capacity, shape, ..
+        }: &Handshake,
+    ) -> BatchLimits {
         let step_tokens = self.max_step_tokens.min(capacity.step_tokens);
         BatchLimits {
             sequences: self
@@ -94,6 +99,7 @@ impl Settings {
             step_tokens,
             kv_positions: capacity.kv_blocks * BLOCK_TOKENS,
             step_time: self.targets.tpot,
+            window: shape.window,
         }
     }
 }

@@ -47,6 +47,7 @@ async fn main() -> Result<()> {
             head_size: 16,
             vocabulary: 1000,
             context: 8192,
+            window: None,
             weight_bytes: 2,
         },
         end_tokens: Vec::new(),
@@ -68,27 +69,30 @@ async fn main() -> Result<()> {
     let model = Model {
         step_time: StepTimeModel::fit(&[1, 64, 4096].map(|rows| (Work::positions(0, rows), step))),
         text: Arc::new(Text::ids_only(handshake.shape.vocabulary)),
+        defaults: Default::default(),
         engine: Box::new(Waiting(handshake, step)),
     };
     let settings = Settings {
         model_name: "mock".into(),
         batching: brim_batcher::Settings::default(),
         prices: Prices::rented(1.0, PriceSource::Example, [1.0; 2]),
-        tenants: Default::default(),
-        reader_timeout: Duration::from_secs(60),
+        access: Default::default(),
+        limits: Default::default(),
+        tls: None,
         ledger: None,
         needs_ledger: false,
     };
     let listeners = Listeners {
         http: TcpListener::bind(format!("127.0.0.1:{port}")).await?,
         grpc: TcpListener::bind("127.0.0.1:0").await?,
+        admin: None,
     };
     brim_gateway::serve(
         model,
         settings,
         listeners,
         futures::stream::empty(),
-        std::future::pending(),
+        futures::stream::empty(),
     )
     .await
     .map(drop)

@@ -23,7 +23,8 @@ const FOOTER: &str = "TTFT is the time to the first token, and TPOT the mean tim
     the same work would take in full batches, over wall time. MFU and MBU are useful arithmetic and memory traffic as \
     shares of the device's peaks. For a longer period, run brim report.";
 
-pub fn page(service: &Service) -> Result<String> {
+/// Single receipts are left out where one tenant could see another's.
+pub fn page(service: &Service, shows_receipts: bool) -> Result<String> {
     let (live, now, settings) = (
         service.books.snapshot(),
         service.books.now(),
@@ -89,7 +90,10 @@ pub fn page(service: &Service) -> Result<String> {
             latency(&live, settings.batching.targets),
         ],
         charts: charts(&live, now, &minute, (peaks, peaks_source))?,
-        tables: vec![tenants(&live, &price), receipts(&live, &price)],
+        tables: [tenants(&live, &price)]
+            .into_iter()
+            .chain(shows_receipts.then(|| receipts(&live, &price)))
+            .collect(),
         footer: FOOTER.into(),
         is_live: true,
         ..Page::default()

@@ -10,9 +10,15 @@ pub enum Kind {
     UnknownModel,
     NotFound,
     Unauthorized,
+    NotAdmin,
+    Forbidden,
+    TimedOut,
+    Crowded,
     QueueFull,
-    /// With the seconds after which to try again.
+    /// These three have the seconds after which to try again.
     Overloaded(u64),
+    RateLimited(u64),
+    OverBudget(u64),
     Expired,
     LedgerFailing,
     Failed,
@@ -49,6 +55,19 @@ impl Error {
         Self::in_field(Kind::Invalid, field, problem)
     }
 
+    pub fn stopping() -> Self {
+        Self::new(Kind::Stopping, "the server is stopping")
+    }
+
+    pub fn crowded(connections: usize) -> Self {
+        Self::new(
+            Kind::Crowded,
+            format!(
+                "the server is at its limit of {connections} connections, server.max_connections"
+            ),
+        )
+    }
+
     pub fn refused(field: &str, refusal: Refusal) -> Self {
         match refusal {
             Refusal::QueueFull { .. } => Self::new(Kind::QueueFull, refusal.to_string()),
@@ -60,5 +79,21 @@ impl Error {
             }
             Refusal::Empty | Refusal::UnknownToken { .. } => Self::invalid(field, refusal),
         }
+    }
+}
+
+/// NaN is within no range.
+pub fn within<T: PartialOrd + std::fmt::Display>(
+    field: &str,
+    value: Option<T>,
+    range: impl std::ops::RangeBounds<T>,
+    in_words: &str,
+) -> Result<Option<T>, Error> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(Error::invalid(
+            field,
+            format!("must be {in_words}, not {value}"),
+        )),
+        _ => Ok(value),
     }
 }

@@ -3,46 +3,118 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use axum::Router;
+use axum::extract::State;
+use axum::middleware::{Next, from_fn_with_state};
 use brim_grpc as api;
-use brim_grpc::inference_server::{Inference, InferenceServer};
+use brim_grpc::inference_server::{Inference, InferenceServer, SERVICE_NAME};
 use brim_meter::{Bill, Waste};
-use brim_step::Scored;
+use brim_step::{Sampled, Scored};
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::net::TcpListener;
 use tokio::time::{Instant, timeout_at};
-use tonic::transport::{Server, server::TcpIncoming};
 use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
 
+use crate::access::Caller;
+use crate::answer::{Generation, Output, Whole};
+use crate::body;
 use crate::error::{Error, Kind};
-use crate::service::{Finish, Generate, Input, MAX_REQUEST_BYTES, Output, Service, Token};
-use crate::text::{Message, Text};
+use crate::limits::{GRPC_MESSAGE_BYTES, MESSAGES, SCHEMA_BYTES};
+use crate::listener::Routes;
+use crate::prepare::{Generate, Input};
+use crate::sampling::{Choosing, Knobs};
+use crate::service::Service;
+use crate::text::{Chat, Form, Message, Text};
 
-pub async fn serve(
-    service: Arc<Service>,
-    listener: TcpListener,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
+const HEALTH_PERIOD: Duration = Duration::from_millis(50);
+
+/// The future keeps the health service true.
+pub fn routes(service: &Arc<Service>) -> Result<(Routes, impl Future<Output = ()>)> {
     let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_serving::<InferenceServer<Api>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    Server::builder()
-        .add_service(
-            InferenceServer::new(Api(service)).max_decoding_message_size(MAX_REQUEST_BYTES),
-        )
+    let usual = tonic::service::Routes::new(InferenceServer::new(Api(service.clone())))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop)
-        .await
-        .context("the gRPC server failed")
+        .prepare()
+        .into_axum_router()
+        .layer(from_fn_with_state(service.clone(), receive));
+    let connections = service.settings().limits.connections;
+    let crowded =
+        Router::new().fallback(move || async move { refusal(Error::crowded(connections)) });
+    let report = async move {
+        let mut last = None;
+        loop {
+            let status = service
+                .check_ready()
+                .map_or(ServingStatus::NotServing, |()| ServingStatus::Serving);
+            if last.replace(status) != Some(status) {
+                reporter.set_service_status("", status).await;
+                reporter.set_service_status(SERVICE_NAME, status).await;
+            }
+            tokio::time::sleep(HEALTH_PERIOD).await;
+        }
+    };
+    Ok((Routes { usual, crowded }, report))
+}
+
+fn refusal(error: Error) -> axum::response::Response {
+    Status::from(error).into_http()
+}
+
+/// Checks the key, and then reads the message under the same limits as an HTTP body.
+async fn receive(
+    State(service): State<Arc<Service>>,
+    request: axum::extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    if request.uri().path().split('/').nth(1) != Some(SERVICE_NAME) {
+        return next.run(request).await;
+    }
+    let (mut parts, message) = request.into_parts();
+    let received = async {
+        parts.extensions.insert(service.identify(&parts.headers)?);
+        let (bytes, room) = body::read(&service, message, GRPC_MESSAGE_BYTES).await?;
+        parts.extensions.insert(room);
+        Ok(bytes)
+    };
+    match received.await {
+        Ok(bytes) => {
+            next.run(axum::extract::Request::from_parts(parts, bytes.into()))
+                .await
+        }
+        Err(error) => refusal(error),
+    }
 }
 
 struct Api(Arc<Service>);
+
+impl Api {
+    async fn begin(
+        &self,
+        request: Request<api::GenerateRequest>,
+        streamed: bool,
+    ) -> Result<Generation, Error> {
+        let (metadata, mut extensions, request) = request.into_parts();
+        let caller = extensions
+            .remove::<Caller>()
+            .ok_or_else(|| Error::new(Kind::Unauthorized, "the caller is not known"))?;
+        let room = extensions.remove().unwrap_or_default();
+        self.0
+            .generate(
+                &caller,
+                &metadata.into_headers(),
+                read(request, streamed),
+                room,
+            )
+            .await
+    }
+}
 
 #[tonic::async_trait]
 impl Inference for Api {
@@ -53,19 +125,17 @@ impl Inference for Api {
         request: Request<api::GenerateRequest>,
     ) -> Result<Response<api::GenerateResponse>, Status> {
         let logprobs = request.get_ref().logprobs.is_some();
-        let (metadata, _, request) = request.into_parts();
-        let generation = self
-            .0
-            .generate(&metadata.into_headers(), read(request, false))
-            .await?;
-        let id = generation.id.clone();
-        let (tokens, finish) = generation.collect().await?;
+        let (id, (mut choices, bill)) = before(deadline(&request), async {
+            let generation = self.begin(request, false).await?;
+            Ok((generation.id.clone(), generation.collect().await?))
+        })
+        .await?;
         Ok(Response::new(write(
             &self.0.text,
             &id,
             logprobs,
-            &tokens,
-            Some(finish),
+            choices.remove(0),
+            Some(bill),
         )))
     }
 
@@ -75,17 +145,29 @@ impl Inference for Api {
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let deadline = deadline(&request);
         let logprobs = request.get_ref().logprobs.is_some();
-        let (metadata, _, request) = request.into_parts();
-        let generation = self
-            .0
-            .generate(&metadata.into_headers(), read(request, true))
-            .await?;
+        let generation = before(deadline, self.begin(request, true)).await?;
         let (text, id) = (self.0.text.clone(), generation.id.clone());
         let messages = generation.stream().map(move |output| {
-            Ok(match output? {
-                Output::Token(token) => write(&text, &id, logprobs, &[token], None),
-                Output::Finish(finish) => write(&text, &id, logprobs, &[], Some(finish)),
-            })
+            let (whole, bill) = match output?.1 {
+                Output::Token(sampled, said) => (
+                    Whole {
+                        tokens: vec![sampled],
+                        said,
+                        ..Whole::default()
+                    },
+                    None,
+                ),
+                Output::End { said, reason, bill } => (
+                    Whole {
+                        said,
+                        reason,
+                        ..Whole::default()
+                    },
+                    bill.map(|bill| *bill),
+                ),
+                Output::Echo(_) => Default::default(),
+            };
+            Ok(write(&text, &id, logprobs, whole, bill))
         });
         Ok(Response::new(match deadline {
             Some(deadline) => until(deadline, messages.boxed()),
@@ -94,7 +176,18 @@ impl Inference for Api {
     }
 }
 
-/// tonic holds a call to its deadline only until the response starts.
+async fn before<T>(
+    deadline: Option<Instant>,
+    call: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Status> {
+    match deadline {
+        Some(deadline) => Ok(timeout_at(deadline, call)
+            .await
+            .map_err(|_| Status::deadline_exceeded("the deadline passed"))??),
+        None => Ok(call.await?),
+    }
+}
+
 fn deadline<T>(request: &Request<T>) -> Option<Instant> {
     let timeout = request.metadata().get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = timeout.split_at_checked(timeout.len().checked_sub(1)?)?;
@@ -133,10 +226,19 @@ fn read(request: api::GenerateRequest, streamed: bool) -> Result<Generate, Error
     let input = match given {
         (true, false, false) => Input::Text(request.prompt),
         (false, false, true) => Input::Tokens(request.prompt_token_ids),
+        _ if request.messages.len() > MESSAGES => {
+            return Err(Error::invalid(
+                "messages",
+                format!("is over the limit of {MESSAGES} items"),
+            ));
+        }
         (false, true, false) => {
             let messages = request.messages.into_iter().enumerate();
-            let messages = messages.map(|(index, m)| Message::new(index, &m.role, m.content, None));
-            Input::Chat(messages.collect::<Result<_, _>>()?)
+            let messages = messages.map(|(index, m)| Message::new(index, &m.role, m.content));
+            Input::Chat(Chat {
+                messages: messages.collect::<Result<_, _>>()?,
+                ..Chat::default()
+            })
         }
         _ => {
             return Err(Error::invalid(
@@ -145,16 +247,44 @@ fn read(request: api::GenerateRequest, streamed: bool) -> Result<Generate, Error
             ));
         }
     };
+    let schema = Some(request.json_schema).filter(|schema| !schema.is_empty());
+    if schema
+        .as_ref()
+        .is_some_and(|schema| schema.len() > SCHEMA_BYTES)
+    {
+        return Err(Error::invalid(
+            "json_schema",
+            format!("is over the limit of {SCHEMA_BYTES} bytes"),
+        ));
+    }
+    let schema = schema
+        .map(|schema| serde_json::from_str(&schema))
+        .transpose();
     Ok(Generate {
         model: Some(request.model),
-        input,
+        inputs: vec![input],
+        n: None,
+        echo: false,
+        form: Form {
+            schema: schema.map_err(|error| Error::invalid("json_schema", error))?,
+            ..Form::default()
+        },
         max_tokens: request.max_tokens.map(Into::into),
         min_tokens: request.min_tokens.map(Into::into),
-        temperature: request.temperature,
-        top_k: request.top_k.map(Into::into),
-        top_p: request.top_p,
-        seed: request.seed,
-        logprobs: request.logprobs.map(Into::into),
+        choosing: Choosing {
+            knobs: Knobs {
+                temperature: request.temperature,
+                top_k: request.top_k.map(Into::into),
+                top_p: request.top_p,
+                min_p: request.min_p,
+                repetition_penalty: request.repetition_penalty,
+            },
+            presence_penalty: request.presence_penalty,
+            frequency_penalty: request.frequency_penalty,
+            logit_bias: request.logit_bias.into_iter().collect(),
+            seed: request.seed,
+            logprobs: request.logprobs.map(Into::into),
+        },
         stop: request.stop,
         ignore_eos: request.ignore_eos,
         service_tier: Some(request.service_tier),
@@ -168,34 +298,36 @@ fn write(
     text: &Text,
     id: &str,
     logprobs: bool,
-    tokens: &[Token],
-    finish: Option<Finish>,
+    whole: Whole,
+    bill: Option<Bill>,
 ) -> api::GenerateResponse {
     let entry = |scored: &Scored| api::Logprob {
         token_id: scored.token,
         logprob: scored.logprob,
         bytes: text.bytes(scored.token).into(),
     };
-    let mut response = api::GenerateResponse {
-        id: id.into(),
-        ..Default::default()
+    let with_alternatives = |sampled: &Sampled| api::TokenLogprobs {
+        chosen: Some(entry(&sampled.chosen)),
+        top: sampled.top[..sampled.top_len].iter().map(entry).collect(),
     };
-    for Token { sampled, text } in tokens {
-        response.text += text;
-        response.token_ids.push(sampled.chosen.token);
-        response
-            .logprobs
-            .extend(logprobs.then(|| api::TokenLogprobs {
-                chosen: Some(entry(&sampled.chosen)),
-                top: sampled.top[..sampled.top_len].iter().map(entry).collect(),
-            }));
+    api::GenerateResponse {
+        id: id.into(),
+        text: whole.said.content,
+        reasoning: whole.said.reasoning,
+        token_ids: whole
+            .tokens
+            .iter()
+            .map(|sampled| sampled.chosen.token)
+            .collect(),
+        logprobs: whole
+            .tokens
+            .iter()
+            .filter(|_| logprobs)
+            .map(with_alternatives)
+            .collect(),
+        finish_reason: whole.reason.into(),
+        usage: bill.map(usage),
     }
-    if let Some(finish) = finish {
-        response.text += &finish.text;
-        response.finish_reason = finish.reason.into();
-        response.usage = Some(usage(finish.bill));
-    }
-    response
 }
 
 fn usage(
@@ -254,10 +386,14 @@ impl From<Error> for Status {
             Kind::Invalid | Kind::PromptTooLong => Self::invalid_argument(error.message),
             Kind::TooLarge => Self::out_of_range(error.message),
             Kind::UnknownModel | Kind::NotFound => Self::not_found(error.message),
-            Kind::Unauthorized => Self::unauthenticated(error.message),
-            Kind::QueueFull | Kind::Overloaded(_) => Self::resource_exhausted(error.message),
+            Kind::Unauthorized | Kind::NotAdmin => Self::unauthenticated(error.message),
+            Kind::Forbidden => Self::permission_denied(error.message),
+            Kind::TimedOut => Self::deadline_exceeded(error.message),
+            Kind::QueueFull | Kind::Overloaded(_) | Kind::RateLimited(_) | Kind::OverBudget(_) => {
+                Self::resource_exhausted(error.message)
+            }
             Kind::Failed => Self::internal(error.message),
-            Kind::Stopping | Kind::Expired | Kind::LedgerFailing => {
+            Kind::Stopping | Kind::Expired | Kind::LedgerFailing | Kind::Crowded => {
                 Self::unavailable(error.message)
             }
         }

@@ -3,42 +3,57 @@
 //! Both APIs are thin over one call, [`service::Service::generate`]. A relay task for each request
 //! turns tokens into text and settles the receipt, so the step thread never waits for either.
 
+mod access;
+mod answer;
+mod body;
 mod books;
-mod caller;
 mod dashboard;
 mod error;
 mod grpc;
+mod health;
 mod http;
 mod labels;
+mod limits;
+mod listener;
+mod prepare;
+mod quota;
 mod relay;
+mod sampling;
 mod service;
 mod serving;
+mod targets;
 mod text;
 mod ticket;
+mod traces;
 
-use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use brim_batcher::{Batcher, Tenant};
+use brim_batcher::Batcher;
 use brim_meter::{Prices, StepTimeModel};
 use brim_step::Engine;
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
-use books::Books;
-pub use caller::{KeyHash, hash_key};
+pub use access::{Access, Account, KeyHash, Role, hash_key};
+pub use limits::Limits;
+pub use listener::Tls;
+pub use quota::Quota;
+pub use sampling::Knobs;
 use service::Service;
 use serving::Command;
 pub use text::Text;
 
 /// How long open connections get to take their last message when the server stops.
 const FAREWELL: Duration = Duration::from_secs(2);
-
-/// Large requests that are parsed or tokenized at once.
-const LARGE_JOBS: usize = 2;
+/// How long a server that is stopping waits for the step in hand.
+const LAST_STEP: Duration = Duration::from_secs(5);
 /// How long a dropped reader has to come back for its error, before its connection is closed.
 const LAST_CHANCE: Duration = Duration::from_secs(60);
 
@@ -47,10 +62,9 @@ pub struct Settings {
     pub model_name: String,
     pub batching: brim_batcher::Settings,
     pub prices: Prices,
-    /// With none, no key is needed.
-    pub tenants: HashMap<KeyHash, Tenant>,
-    /// A stream whose client takes nothing for this long is dropped.
-    pub reader_timeout: Duration,
+    pub access: Access,
+    pub limits: Limits,
+    pub tls: Option<Tls>,
     pub ledger: Option<brim_ledger::Options>,
     /// Whether to refuse new requests while the ledger can't be written.
     pub needs_ledger: bool,
@@ -61,88 +75,147 @@ pub struct Model {
     pub engine: Box<dyn Engine>,
     pub step_time: StepTimeModel,
     pub text: Arc<Text>,
+    pub defaults: Knobs,
 }
 
 pub struct Listeners {
     pub http: TcpListener,
     pub grpc: TcpListener,
+    /// If given, the dashboard and the metrics are only here.
+    pub admin: Option<TcpListener>,
 }
 
-/// Serves until `stop` resolves and then hands the model back, or until the engine fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// Takes no new request, and lets open ones end, until the deadline or another stop.
+    Drain,
+    Now,
+}
+
+/// Serves until it is told to stop and then hands the model back, or until the engine fails for good.
 /// Each of `reloads` replaces the settings, all but the model's name and the ledger.
 pub async fn serve(
-    model: Model,
-    settings: Settings,
-    listeners: Listeners,
-    reloads: impl Stream<Item = Result<Settings>>,
-    stop: impl Future<Output = ()>,
-) -> Result<Model> {
-    let Model {
+    Model {
         mut engine,
         step_time,
         text,
-    } = model;
-    let handshake = engine.handshake().clone();
-    let batcher = Batcher::new(handshake.clone(), settings.batching, step_time.clone());
+        defaults,
+    }: Model,
+    settings: Settings,
+    listeners: Listeners,
+    reloads: impl Stream<Item = Result<Settings>>,
+    stops: impl Stream<Item = Stop>,
+) -> Result<Model> {
+    let addresses = [listeners.http.local_addr()?, listeners.grpc.local_addr()?];
+    warn_if_open(&addresses, &settings.access);
+    let batcher = Batcher::new(
+        engine.handshake().clone(),
+        settings.batching,
+        step_time.clone(),
+    );
     let (commands, inbox) = mpsc::channel();
-    let books = Arc::new(Books::new(&settings, &handshake, &batcher)?);
-    let service = Arc::new(Service {
-        model_name: settings.model_name.clone(),
-        engine: handshake,
-        text: text.clone(),
-        books: books.clone(),
-        commands: commands.clone(),
-        next_id: Default::default(),
-        closing: watch::Sender::new(false),
-        turns: Arc::new(tokio::sync::Semaphore::new(LARGE_JOBS)),
-        started: jiff::Timestamp::now(),
-        settings: watch::Sender::new(Arc::new(settings)),
-    });
+    let service = Arc::new(Service::new(
+        settings,
+        engine.handshake(),
+        &batcher,
+        (text.clone(), defaults),
+        commands,
+    )?);
 
     // The channel closes when the step thread ends, however it ends.
-    let (alive, ended) = watch::channel(());
+    let ((alive, ended), books) = (watch::channel(()), service.books.clone());
     let step_thread = std::thread::Builder::new()
         .name("brim-step".into())
         .spawn(move || {
             let _alive = alive;
             serving::run(&mut *engine, batcher, &inbox, &books).map(|()| engine)
         })?;
-    let ended = || {
-        let mut ended = ended.clone();
-        async move { drop(ended.changed().await) }
-    };
+    let engine_ended = async || drop(ended.clone().changed().await);
 
+    let (open, closed) = watch::channel(());
+    let (grpc_routes, grpc_health) = grpc::routes(&service)?;
+    let listen = |listener, routes| listener::serve(&service, listener, routes, closed.clone());
     let apis = async {
-        tokio::try_join!(
-            http::serve(service.clone(), listeners.http, ended()),
-            grpc::serve(service.clone(), listeners.grpc, ended()),
+        let public = http::routes(&service, listeners.admin.is_none());
+        let admin = listeners
+            .admin
+            .map(|admin| listen(admin, http::admin_routes(&service)));
+        tokio::join!(
+            listen(listeners.http, public),
+            listen(listeners.grpc, grpc_routes),
+            futures::future::join_all(admin)
         )
     };
-    let reloading = reloads
-        .chain(futures::stream::pending())
-        .for_each(async |settings| reload(&service, settings));
-    let farewell = async {
-        tokio::select! { () = stop => {}, () = ended() => {}, () = reloading => {} }
-        let _ = commands.send(Command::Stop);
-        ended().await;
-        tokio::time::sleep(FAREWELL).await;
+    let reloading = reloads.chain(stream::pending()).for_each(async |settings| {
+        settings
+            .iter()
+            .for_each(|settings| warn_if_open(&addresses, &settings.access));
+        reload(&service, settings);
+    });
+    let mut has_ended = false;
+    let life = async {
+        tokio::select! {
+            () = until_stopped(&service, stops) => {},
+            () = engine_ended() => {},
+            () = reloading => {},
+            () = grpc_health => {},
+        }
+        service.books.health.is_draining.store(true, Relaxed);
+        let _ = service.commands.send(Command::Stop);
+        has_ended = timeout(LAST_STEP, engine_ended()).await.is_ok();
+        drop(open);
+        if !has_ended {
+            service.closing.send_replace(true);
+        }
+        sleep(FAREWELL).await;
     };
-    let served = tokio::select! { served = apis => served.map(drop), () = farewell => Ok(()) };
-    let _ = commands.send(Command::Stop);
-    ended().await;
+    tokio::select! { _ = apis => {}, () = life => {} }
     service.closing.send_replace(true);
     service.closing.closed().await;
-    tokio::task::spawn_blocking(move || service.books.close()).await?;
-    let engine = (step_thread
+    let closed = service.clone();
+    tokio::task::spawn_blocking(move || closed.close()).await?;
+
+    anyhow::ensure!(has_ended, "the engine did not finish its last step");
+    let outcome = step_thread
         .join()
-        .map_err(|_| anyhow!("the engine panicked"))?)
-    .map_err(|error| anyhow!(error))
-    .context("the engine failed")?;
-    served.map(|()| Model {
+        .map_err(|_| anyhow!("the engine panicked"))?;
+    let engine = outcome
+        .map_err(|error| anyhow!(error))
+        .context("the engine failed")?;
+    Ok(Model {
         engine,
         step_time,
         text,
+        defaults,
     })
+}
+
+async fn until_stopped(service: &Service, stops: impl Stream<Item = Stop>) {
+    let mut stops = pin!(stops.chain(stream::pending()));
+    if stops.next().await == Some(Stop::Drain) {
+        let deadline = service.settings().limits.drain;
+        service.books.health.is_draining.store(true, Relaxed);
+        tracing::info!(
+            "draining {} requests, for up to {deadline:?}",
+            service.closing.receiver_count()
+        );
+        tokio::select! {
+            () = service.closing.closed() => {},
+            _ = stops.next() => {},
+            () = sleep(deadline) => tracing::warn!("server.drain_ms has passed, so open requests are cut off"),
+        }
+    }
+}
+
+fn warn_if_open(addresses: &[SocketAddr], access: &Access) {
+    for address in addresses
+        .iter()
+        .filter(|address| !address.ip().is_loopback() && access.accounts.is_empty())
+    {
+        tracing::warn!(
+            "anyone who can reach {address} can use it with no key; `brim key --tenant NAME` makes one"
+        );
+    }
 }
 
 fn reload(service: &Service, settings: Result<Settings>) {

@@ -3,14 +3,14 @@
 //! Every stretch of the loop is timed by itself and booked as idle, stalled or busy. Each begins at
 //! the instant that ended the one before.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Refusal, Request, RequestId};
+use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Mask, Refusal, Request, RequestId};
 use brim_meter::{Power, State, Tab};
-use brim_step::{Engine, EngineError, Step, StepResult};
+use brim_step::{Engine, EngineError, Sampled, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
 use crate::Settings;
@@ -23,18 +23,25 @@ pub const READ_AHEAD: usize = 63 + REPORTS_PER_STEP;
 /// How often an idle loop books its time and looks at paused readers.
 const IDLE_TICK: Duration = Duration::from_millis(10);
 
+/// The shares of a step for which the next one waits for grammars' masks: beside requests with no
+/// grammar, and with none of those to hold up.
+const PATIENCE: [f64; 2] = [0.02, 0.25];
+
 pub enum Command {
     Submit(Request, Sender<Report>),
     Cancel(RequestId),
+    Guide(RequestId, Mask),
     Configure(Arc<Settings>),
     Stop,
 }
 
-/// What the loop tells a request's relay. Anything but a token is its last word.
+/// What the loop tells a request's relay. A refusal or an ending is its last word.
 pub enum Report {
     Refused(Refusal),
+    /// Of the prompt, before the first token.
+    Scores(Vec<Sampled>),
     Token {
-        sampled: brim_step::Sampled,
+        sampled: Sampled,
         at: Duration,
         is_end: bool,
     },
@@ -55,8 +62,13 @@ pub fn run(
         books,
         relays: HashMap::new(),
         paused: Vec::new(),
+        guided: HashSet::new(),
+        unguided: Vec::new(),
+        scores: HashMap::new(),
         events: Vec::new(),
         stopping: false,
+        epoch: engine.epoch(),
+        down_since: None,
     };
     turn(engine, &mut desk, inbox)
 }
@@ -74,6 +86,12 @@ fn turn(
         now - std::mem::replace(&mut began, now)
     };
     while !desk.stopping {
+        books.health.turned(books.now());
+        if !desk.follow(engine.epoch()) {
+            desk.take_in(inbox.try_iter());
+            books.time(State::Stalled, lap());
+            continue;
+        }
         if !desk.batcher.has_work() {
             desk.take_in(inbox.recv_timeout(IDLE_TICK).into_iter());
             books.time(State::Idle, lap());
@@ -89,7 +107,17 @@ fn turn(
             continue;
         }
 
-        engine.run(&step, &mut result)?;
+        match engine.run(&step, &mut result) {
+            Ok(()) => {}
+            Err(error) if engine.epoch() == desk.epoch => return Err(error),
+            Err(_) => {
+                desk.batcher
+                    .crashed(|id, event| desk.events.push((id, event)));
+                desk.hand_out();
+                books.time(State::Stalled, lap());
+                continue;
+            }
+        }
         // The engine times the step by the device's clock. The rest of the call is the host's.
         let around_step = lap().saturating_sub(result.elapsed);
 
@@ -98,6 +126,7 @@ fn turn(
         let counters = engine.counters();
         desk.batcher.observe(&counters, books.now());
         books.counters(counters);
+        desk.await_masks(inbox, result.elapsed);
         books.time(State::Stalled, around_step + lap());
     }
     Ok(())
@@ -109,28 +138,83 @@ struct Desk<'a> {
     books: &'a Books,
     relays: HashMap<RequestId, Sender<Report>>,
     paused: Vec<RequestId>,
+    /// Requests with a grammar, and those of them whose next mask has not come.
+    guided: HashSet<RequestId>,
+    unguided: Vec<RequestId>,
+    scores: HashMap<RequestId, Vec<Sampled>>,
     events: Vec<(RequestId, Event)>,
     stopping: bool,
+    /// The one that the KV blocks are of.
+    epoch: Option<u64>,
+    down_since: Option<Duration>,
 }
 
 impl Desk<'_> {
+    /// Says whether the engine is there. Requests wait for it as long as they would in the queue.
+    fn follow(&mut self, epoch: Option<u64>) -> bool {
+        if epoch != self.epoch {
+            self.batcher.forget_blocks();
+            self.books.engine_is_up(epoch.is_some());
+            (self.epoch, self.down_since) = (epoch, epoch.is_none().then(|| self.books.now()));
+        }
+        if self
+            .down_since
+            .is_some_and(|since| self.books.now() - since > self.batcher.max_queue_time())
+        {
+            self.end_all(Ending::Failed);
+        }
+        epoch.is_some()
+    }
+
+    /// A request whose mask is late sits steps out until it comes.
+    fn await_masks(&mut self, inbox: &Receiver<Command>, step: Duration) {
+        if self.unguided.is_empty() {
+            return;
+        }
+        let deadline = Instant::now()
+            + step.mul_f64(PATIENCE[usize::from(self.guided.len() == self.relays.len())]);
+        while !self.unguided.is_empty()
+            && let Some(Ok(command)) = deadline
+                .checked_duration_since(Instant::now())
+                .map(|left| inbox.recv_timeout(left))
+        {
+            self.take_in(std::iter::once(command));
+        }
+        self.unguided
+            .drain(..)
+            .for_each(|id| self.batcher.pause(id));
+    }
+
+    fn end_all(&mut self, ending: Ending) {
+        let ids: Vec<_> = self.relays.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.end(id, ending));
+    }
+
     fn take_in(&mut self, commands: impl Iterator<Item = Command>) {
         for command in commands {
             match command {
                 Command::Submit(request, relay) => {
-                    let id = request.id;
+                    let (id, is_guided) = (request.id, request.extras.steering.mask.is_some());
                     match self.batcher.submit(request, self.books.now()) {
-                        Ok(()) => drop(self.relays.insert(id, relay)),
+                        Ok(()) => {
+                            self.relays.insert(id, relay);
+                            self.guided.extend(is_guided.then_some(id));
+                        }
                         Err(refusal) => drop(relay.try_send(Report::Refused(refusal))),
                     }
                 }
                 Command::Cancel(id) => self.end(id, Ending::Cancelled),
+                Command::Guide(id, mask) => {
+                    self.unguided.retain(|&other| other != id);
+                    self.batcher.guide(id, mask);
+                }
                 Command::Configure(settings) => {
                     self.batcher.configure(settings.batching);
                     settings
-                        .tenants
+                        .access
+                        .accounts
                         .values()
-                        .for_each(|tenant| self.batcher.reweigh(tenant));
+                        .for_each(|account| self.batcher.reweigh(&account.tenant));
                 }
                 Command::Stop => self.stopping = true,
             }
@@ -166,6 +250,7 @@ impl Desk<'_> {
         for (id, event) in events.drain(..) {
             match event {
                 Event::Ended { ending, tab } => self.report_end(id, ending, tab),
+                Event::Scored(score) => self.scores.entry(id).or_default().push(score),
                 Event::Token {
                     sampled,
                     at,
@@ -174,6 +259,10 @@ impl Desk<'_> {
                     let Some(relay) = self.relays.get(&id) else {
                         continue;
                     };
+                    if let Some(scores) = self.scores.remove(&id) {
+                        let _ = relay.try_send(Report::Scores(scores));
+                    }
+                    self.unguided.extend(self.guided.get(&id));
                     let _ = relay.try_send(Report::Token {
                         sampled,
                         at,
@@ -198,6 +287,10 @@ impl Desk<'_> {
     }
 
     fn report_end(&mut self, id: RequestId, ending: Ending, tab: Tab) {
+        self.scores.remove(&id);
+        if self.guided.remove(&id) {
+            self.unguided.retain(|&other| other != id);
+        }
         if let Some(relay) = self.relays.remove(&id) {
             let _ = relay.try_send(Report::Ended { ending, tab });
         }
@@ -212,7 +305,6 @@ impl Drop for Desk<'_> {
         } else {
             Ending::Failed
         };
-        let ids: Vec<_> = self.relays.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.end(id, ending));
+        self.end_all(ending);
     }
 }

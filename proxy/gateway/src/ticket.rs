@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::HeaderMap;
 use brim_batcher::{Class, Tenant};
 use brim_ledger::{Entry, Labels};
 use brim_meter::{Bill, Biller, Pace, Tab, Targets, Tokens};
@@ -10,32 +11,55 @@ use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
 use crate::Settings;
+use crate::access::Account;
 use crate::books::Outcome;
+use crate::error::Error;
 use crate::service::Service;
+use crate::traces::Trail;
 
 /// How long a last message waits for its receipt's commit.
 const COMMIT_TIME_OUT: Duration = Duration::from_secs(2);
+
+/// What was done for one choice.
+#[derive(Clone, Copy)]
+pub struct Served {
+    /// `output` counts what was delivered.
+    pub tokens: Tokens,
+    pub pace: Pace,
+    pub tab: Tab,
+    /// Another choice pays for its prompt.
+    pub is_sibling: bool,
+}
 
 pub struct Ticket {
     pub id: Uuid,
     pub labels: Labels,
     pub pace: Pace,
     pub targets: Targets,
-    /// `output` counts what was delivered.
-    pub tokens: Tokens,
+    pub prompt_tokens: usize,
     /// The settings that it arrived under.
     pub settings: Arc<Settings>,
     /// Turns true when the server is stopping, which then waits for every ticket to be dropped.
     pub closing: watch::Receiver<bool>,
     /// How it is booked if it is dropped unsettled.
     pub outcome: Option<Outcome>,
+    pub trail: Option<Trail>,
+    /// Whether it counts against its tenant's limits.
+    is_counted: bool,
+    /// The caller's own `x-request-id`.
+    caller_id: Option<String>,
     service: Arc<Service>,
 }
 
 impl Ticket {
-    pub fn new(service: &Arc<Service>, tenant: &Tenant, settings: Arc<Settings>) -> Self {
+    pub fn new(service: &Arc<Service>, id: Uuid, tenant: &Tenant, headers: &HeaderMap) -> Self {
+        let settings = service.settings();
+        let caller_id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
         Self {
-            id: Uuid::now_v7(),
+            id,
+            trail: service.traces.as_ref().map(|_| Trail::new(headers)),
+            is_counted: false,
+            caller_id: caller_id.map(|id| format!("{id:.128}")),
             labels: Labels {
                 tenant: tenant.name.clone(),
                 class: Class::Default.name().into(),
@@ -43,7 +67,7 @@ impl Ticket {
             },
             pace: Pace::new(service.books.now()),
             targets: settings.batching.targets,
-            tokens: Tokens::default(),
+            prompt_tokens: 0,
             settings,
             closing: service.closing.subscribe(),
             outcome: Some(Outcome::Cancelled),
@@ -51,11 +75,31 @@ impl Ticket {
         }
     }
 
+    pub fn count_against(&mut self, account: &Account) -> Result<(), Error> {
+        self.service
+            .usage
+            .begin(account, self.pace.arrived(), jiff::Timestamp::now())?;
+        self.is_counted = true;
+        Ok(())
+    }
+
+    pub fn unserved(&self) -> Served {
+        Served {
+            tokens: Tokens {
+                prompt: self.prompt_tokens,
+                ..Tokens::default()
+            },
+            pace: self.pace,
+            tab: Tab::default(),
+            is_sibling: false,
+        }
+    }
+
     /// An answer's bill comes once the ledger has it, or can't take it now.
-    pub async fn settle(mut self, outcome: Outcome, tab: &Tab) -> Bill {
+    pub async fn settle(mut self, outcome: Outcome, choices: &[Served]) -> Bill {
         let (committed, commit) = oneshot::channel();
         self.outcome = None;
-        let mut bill = self.book(outcome, tab, move || committed.send(()).unwrap_or(()));
+        let mut bill = self.book(outcome, choices, move || committed.send(()).unwrap_or(()));
         drop(self);
         bill.receipt.recorded = outcome.is_answer()
             && matches!(
@@ -68,7 +112,7 @@ impl Ticket {
     fn book(
         &mut self,
         outcome: Outcome,
-        tab: &Tab,
+        choices: &[Served],
         committed: impl FnOnce() + Send + 'static,
     ) -> Bill {
         let (
@@ -80,31 +124,63 @@ impl Ticket {
         let biller = Biller {
             shape: &engine.shape,
             prices,
-            limits: batching.limits(engine.capacity),
+            limits: batching.limits(engine),
             step_time: &books.step_time(),
         };
-        // With no tab, nothing is known to have been computed.
-        let output = if tab.flops > 0 { self.tokens.output } else { 0 };
-        let tokens = Tokens {
-            cached: tab.cached_tokens,
-            output,
-            ..self.tokens
+        let bill_of = |Served {
+                           tokens,
+                           pace,
+                           tab,
+                           is_sibling,
+                       }: &Served| {
+            // With no tab, nothing is known to have been computed.
+            let output = if tab.flops > 0 { tokens.output } else { 0 };
+            let tokens = Tokens {
+                cached: tab.cached_tokens,
+                output,
+                ..*tokens
+            };
+            let bill = if *is_sibling {
+                Biller::bill_sibling
+            } else {
+                Biller::bill
+            };
+            bill(
+                &biller,
+                tokens,
+                tab,
+                (pace, self.targets),
+                &self.labels.class,
+            )
         };
-        let mut bill = biller.bill(tokens, tab, (&self.pace, self.targets), &self.labels.class);
+        let mut bill = choices[1..]
+            .iter()
+            .map(bill_of)
+            .fold(bill_of(&choices[0]), Bill::and);
+        let (tokens, Served { pace, tab, .. }) = (bill.tokens, &choices[0]);
         bill.receipt.targets_met &= outcome.is_answer();
         tracing::info!(
             id = %self.id.simple(),
-            tenant = ?self.labels.tenant,
+            caller_id = self.caller_id,
+            tenant = &*self.labels.tenant,
             outcome = %outcome.name(),
             prompt_tokens = tokens.prompt,
             cached_tokens = tokens.cached,
             completion_tokens = tokens.output,
             ttft_ms = bill.receipt.ttft_ms,
             tpot_ms = bill.receipt.tpot_ms,
-            cost = format_args!("{:.3e}", bill.cost),
+            cost = bill.cost,
             "request ended"
         );
-        let ended_ms = jiff::Timestamp::now().as_millisecond();
+        let now = jiff::Timestamp::now();
+        if self.is_counted {
+            self.service.usage.end(
+                &self.labels.tenant,
+                bill.receipt.charge.unwrap_or(bill.cost),
+                now,
+            );
+        }
+        let ended_ms = now.as_millisecond();
         let entry = Entry {
             id: self.id,
             arrived_ms: ended_ms - (books.now() - self.pace.arrived()).as_millis() as i64,
@@ -114,7 +190,21 @@ impl Ticket {
             prices: *prices,
             bill,
         };
-        books.request(entry, &self.pace, committed);
+        if let Some((traces, trail)) = self.service.traces.as_ref().zip(self.trail.take()) {
+            let (arrived, now) = (self.pace.arrived(), books.now());
+            let moments = [
+                Some(arrived),
+                tab.admitted,
+                pace.ttft().map(|ttft| arrived + ttft),
+            ];
+            traces.write(
+                trail,
+                &self.service.model_name,
+                (&entry, outcome),
+                moments.map(|at| Some(now.saturating_sub(at?))),
+            );
+        }
+        books.request(entry, pace, committed);
         bill
     }
 }
@@ -122,6 +212,6 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.outcome
-            .map(|outcome| self.book(outcome, &Tab::default(), || ()));
+            .map(|outcome| self.book(outcome, &[self.unserved()], || ()));
     }
 }

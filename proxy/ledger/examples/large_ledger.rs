@@ -35,6 +35,7 @@ fn main() -> Result<()> {
         ..Tab::default()
     };
     let limits = BatchLimits {
+        window: None,
         sequences: 64,
         step_tokens: 256,
         kv_positions: 1 << 20,

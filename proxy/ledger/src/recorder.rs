@@ -158,6 +158,16 @@ impl Recorder {
         state.backlog.requests() + state.in_hand.requests()
     }
 
+    /// Each tenant's charges or costs in the file, from the start of a quarter hour.
+    pub fn spent_since(&self, start: Timestamp, by_charge: bool) -> Result<Vec<(String, f64)>> {
+        let connection = schema::open(&self.options.path)?;
+        let query = "SELECT tenant, sum(iif(?, charge, cost)) FROM totals WHERE level = 0 AND minute >= ? GROUP BY tenant";
+        let mut statement = connection.prepare(query)?;
+        let rows =
+            statement.query_map((by_charge, start.as_second() / 60), |row| row.try_into())?;
+        Ok(rows.collect::<Result<_, _>>()?)
+    }
+
     /// With its model and replica. It may wait for the disk.
     pub fn find(&self, id: Uuid) -> Result<Option<(Entry, String, String)>> {
         let state = lock(&self.shared.state);

@@ -17,6 +17,8 @@ pub struct Tab {
     /// When it first joined a batch.
     pub admitted: Option<Duration>,
     pub cached_tokens: usize,
+    /// Prompt tokens whose log-probabilities were asked for.
+    pub scored_tokens: usize,
     /// Everything executed for it, the next three included.
     pub flops: u64,
     pub padding_flops: u64,
@@ -60,7 +62,7 @@ pub struct Receipt {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Waste {
     pub padding: u64,
-    /// After a preemption.
+    /// After a preemption or the loss of the engine, or for another choice of one prompt.
     pub recomputed: u64,
     /// On guessed tokens that the model did not choose.
     pub rejected: u64,
@@ -81,6 +83,56 @@ pub struct Bill {
 }
 
 impl Bill {
+    /// For two choices of one request. Its latencies are the worse of theirs.
+    pub fn and(mut self, other: Self) -> Self {
+        macro_rules! add {
+            ($($($field:ident).+),*) => { $(self.$($field).+ += other.$($field).+;)* };
+        }
+        add!(
+            tokens.prompt,
+            tokens.cached,
+            tokens.output,
+            cost,
+            serial_seconds,
+            full_batch_seconds,
+            saved_seconds
+        );
+        add!(
+            receipt.useful_flops,
+            receipt.wasted_flops,
+            receipt.saved_flops,
+            receipt.device_seconds,
+            receipt.joules
+        );
+        add!(
+            receipt.serial_cost,
+            receipt.full_batch_cost,
+            receipt.saved_cost
+        );
+        add!(
+            receipt.wasted_flops_by_cause.padding,
+            receipt.wasted_flops_by_cause.recomputed
+        );
+        add!(
+            receipt.wasted_flops_by_cause.rejected,
+            receipt.wasted_flops_by_cause.undelivered
+        );
+        let (ours, theirs) = (&mut self.receipt, other.receipt);
+        ours.charge = ours
+            .charge
+            .zip(theirs.charge)
+            .map(|(ours, theirs)| ours + theirs);
+        ours.queue_ms = ours.queue_ms.max(theirs.queue_ms);
+        ours.ttft_ms = ours.ttft_ms.max(theirs.ttft_ms);
+        ours.tpot_ms = ours.tpot_ms.max(theirs.tpot_ms);
+        ours.longest_gap_ms = ours.longest_gap_ms.max(theirs.longest_gap_ms);
+        ours.targets_met &= theirs.targets_met;
+        if theirs.energy_source == EnergySource::Modelled {
+            ours.energy_source = theirs.energy_source;
+        }
+        self
+    }
+
     /// Prompt, cached and output. A request that got nothing is charged for nothing.
     pub fn charged_tokens(&self) -> [f64; 3] {
         let Tokens {
@@ -102,6 +154,41 @@ pub struct Biller<'a> {
 }
 
 impl Biller<'_> {
+    /// For a further answer to a prompt that another bill pays for.
+    pub fn bill_sibling(
+        &self,
+        tokens: Tokens,
+        tab: &Tab,
+        timing: (&Pace, Targets),
+        class: &str,
+    ) -> Bill {
+        let mut tab = *tab;
+        if tokens.output > 0 {
+            let unshared = Work::positions(tokens.cached, tokens.prompt - tokens.cached);
+            tab.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
+        }
+        let mut bill = self.bill(
+            Tokens {
+                cached: tokens.prompt,
+                ..tokens
+            },
+            &tab,
+            timing,
+            class,
+        );
+        (
+            bill.tokens.prompt,
+            bill.tokens.cached,
+            bill.receipt.saved_flops,
+        ) = (0, 0, 0);
+        (bill.saved_seconds, bill.receipt.saved_cost) = (0.0, 0.0);
+        bill.receipt.charge = self
+            .prices
+            .rates
+            .map(|rates| rates.charge(bill.charged_tokens(), class));
+        bill
+    }
+
     /// `tokens.output` counts what was delivered; whatever else the tab holds was wasted.
     pub fn bill(
         &self,
@@ -116,16 +203,22 @@ impl Biller<'_> {
             limits,
             step_time,
         } = self;
-        let needed = Work::of_request(tokens);
-        let saved = Work::positions(0, if tokens.output > 0 { tokens.cached } else { 0 });
+        let if_answered = |count: usize| if tokens.output > 0 { count } else { 0 };
+        let scores = Work {
+            samples: if_answered(tab.scored_tokens) as u64,
+            ..Work::NONE
+        };
+        let needed = Work::of_request(tokens).within(shape.window) + scores;
+        let saved = Work::positions(0, if_answered(tokens.cached)).within(shape.window);
         let in_full_batches = |work, prompt: usize, decodes: usize| {
             step_time.full_batch_seconds(
                 work,
-                prompt.div_ceil(limits.step_tokens) + decodes,
+                (prompt.div_ceil(limits.step_tokens) + decodes).max(1),
                 limits,
             )
         };
-        let serial_seconds = step_time.serial_seconds(tokens, limits);
+        let serial_seconds =
+            step_time.serial_seconds(tokens, limits) + step_time.beside_rows(scores);
         let full_batch_seconds = in_full_batches(
             needed,
             tokens.prompt - tokens.cached,

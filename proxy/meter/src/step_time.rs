@@ -91,6 +91,8 @@ pub struct BatchLimits {
     pub step_tokens: usize,
     pub kv_positions: usize,
     pub step_time: Duration,
+    /// The model's sliding window.
+    pub window: Option<usize>,
 }
 
 impl StepTime {
@@ -128,13 +130,16 @@ impl StepTime {
         }
         let chunk = |start: usize| {
             let end = tokens.prompt.min(start + limits.step_tokens);
-            self.predict(Work {
-                samples: (end == tokens.prompt).into(),
-                ..Work::positions(start, end - start)
-            })
+            self.predict(
+                Work {
+                    samples: (end == tokens.prompt).into(),
+                    ..Work::positions(start, end - start)
+                }
+                .within(limits.window),
+            )
         };
         let starts = (tokens.cached..tokens.prompt).step_by(limits.step_tokens);
-        let decodes = Work::of_decodes(tokens);
+        let decodes = Work::of_decodes(tokens).within(limits.window);
         starts.map(chunk).sum::<f64>() + self.seconds_in_steps(decodes, decodes.rows as f64)
     }
 

@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, Sub};
 
-use brim_step::{Chunk, ModelShape};
+use brim_step::{Chunk, ModelShape, Step};
 
 /// A request's token counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,6 +44,30 @@ impl Work {
             kv_reads: start + rows,
             samples: 0,
         }
+    }
+
+    /// Leaves out what a sliding window hides. It is for one sequence's run of positions, not for a sum.
+    pub fn within(self, window: Option<usize>) -> Self {
+        let (Some(window), rows @ 1..) = (window.map(|window| window as u64), self.rows) else {
+            return self;
+        };
+        let start = (self.pairs - rows * (rows + 1) / 2) / rows;
+        let hidden_before = |position: u64| {
+            let past = position.saturating_sub(window);
+            past * (past + 1) / 2
+        };
+        Self {
+            pairs: self.pairs - (hidden_before(start + rows) - hidden_before(start)),
+            kv_reads: self.kv_reads.min(rows + self.samples.max(1) * (window - 1)),
+            ..self
+        }
+    }
+
+    pub fn of_step(step: &Step, shape: &ModelShape) -> Self {
+        step.chunks
+            .iter()
+            .map(|chunk| Self::of_chunk(chunk).within(shape.window))
+            .sum()
     }
 
     pub fn of_chunk(chunk: &Chunk) -> Self {

@@ -5,5 +5,6 @@
 mod adaptive;
 mod behaviour;
 mod properties;
+mod recovery;
 mod rig;
 mod speculation;

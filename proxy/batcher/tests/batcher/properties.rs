@@ -14,6 +14,7 @@ enum Action {
     Pause(u64),
     Resume(u64),
     Steps(usize),
+    Crash,
     Configure(Settings),
 }
 
@@ -111,6 +112,7 @@ fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
         5 => any_request().prop_map(Action::Submit),
         4 => (1..25usize).prop_map(Action::Steps),
+        1 => Just(Action::Crash),
         1 => any::<u64>().prop_map(Action::Cancel),
         1 => any_settings().prop_map(Action::Configure),
         1 => any::<u64>().prop_map(Action::Pause),
@@ -148,6 +150,7 @@ proptest! {
                     accepted.extend(rig.submit(request.clone()).ok().map(|()| request));
                 }
                 Action::Configure(settings) => rig.batcher.configure(settings),
+                Action::Crash => rig.dies = true,
                 Action::Cancel(pick) => rig.cancel(recent(pick)),
                 Action::Pause(pick) => rig.batcher.pause(recent(pick)),
                 Action::Resume(pick) => rig.batcher.resume(recent(pick)),
@@ -161,13 +164,13 @@ proptest! {
             let expected = expected_output(request, CONTEXT.min(kv_blocks * BLOCK_TOKENS + 1));
             let found = &rig.answers[&request.id].tokens;
             match rig.ending(request.id) {
-                Ending::Cancelled => prop_assert!(expected.starts_with(found)),
+                Ending::Cancelled | Ending::Crashed => prop_assert!(expected.starts_with(found)),
                 Ending::Expired | Ending::Displaced => prop_assert!(found.is_empty()),
                 _ => prop_assert_eq!(found, &expected),
             }
             let tab = rig.tab(request.id);
-let explained = rig.useful_flops(request) + tab.padding_flops + tab.recomputed_flops + tab.rejected_flops;
-prop_assert!(tab.flops == explained || (found.is_empty() && tab.flops > explained));
+            let explained = rig.useful_flops(request) + tab.padding_flops + tab.recomputed_flops + tab.rejected_flops;
+            prop_assert!(tab.flops == explained || (found.is_empty() && tab.flops > explained));
         }
         let tabs = || accepted.iter().map(|request| rig.tab(request.id));
         prop_assert_eq!(tabs().map(|tab| tab.flops).sum::<u64>(), rig.flops);

@@ -14,6 +14,9 @@ pub const POISON: TokenId = 99;
 /// After a prompt with this token, most of the answer counts up from 1, as such a prompt does.
 pub const QUOTE: TokenId = 98;
 
+/// The engine dies in a step that has this token.
+pub const DEADLY: TokenId = 97;
+
 pub struct FakeEngine {
     handshake: Handshake,
     /// For each position, a hash of every token up to it, as real keys depend on all of them, and its own.
@@ -105,6 +108,8 @@ impl Engine for FakeEngine {
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
     pub tokens: Vec<TokenId>,
+    /// The prompt tokens that were scored.
+    pub scores: Vec<TokenId>,
     pub end: Option<(Ending, Tab)>,
 }
 
@@ -117,6 +122,7 @@ fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event
     match event {
         Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
         Event::Ended { ending, tab } => answer.end = Some((ending, tab)),
+        Event::Scored(score) => answer.scores.push(score.chosen.token),
     }
 }
 
@@ -131,6 +137,10 @@ pub struct Rig {
     pub flops: u64,
     /// Added to every step.
     pub padding_flops: u64,
+    /// Whether the engine dies in the next step.
+    pub dies: bool,
+    /// The chunks in each step that it died in.
+    pub crashes: Vec<usize>,
 }
 
 pub const TARGETS: Targets = Targets {
@@ -169,6 +179,7 @@ pub fn request(id: RequestId, prompt: Vec<TokenId>, max_tokens: usize) -> Reques
         min_tokens: 0,
         ignore_end: true,
         sampling: Sampling::GREEDY,
+        extras: Default::default(),
         arrived: Duration::ZERO,
         targets: TARGETS,
         class: Class::Default,
@@ -188,6 +199,7 @@ impl Rig {
                 head_size: 16,
                 vocabulary: 100,
                 context: CONTEXT,
+                window: None,
                 weight_bytes: 2,
             },
             end_tokens: vec![END],
@@ -216,6 +228,8 @@ impl Rig {
             full_batch_seconds: 0.0,
             flops: 0,
             padding_flops: 0,
+            dies: false,
+            crashes: Vec::new(),
         }
     }
 
@@ -254,6 +268,13 @@ impl Rig {
         self.limit = self.batcher.plan(self.busy, &mut self.step).limit;
         let in_step: HashSet<_> = self.step.blocks.iter().collect();
         assert!(in_step.len() <= self.batcher.load().held_blocks);
+        if std::mem::take(&mut self.dies) || self.step.tokens.contains(&DEADLY) {
+            self.engine.kv.fill(Default::default());
+            self.crashes.push(self.step.chunks.len());
+            self.batcher
+                .crashed(|id, event| record(&mut self.answers, id, event));
+            return vec![0];
+        }
         let mut result = StepResult::default();
         self.engine.run(&self.step, &mut result).unwrap();
         self.busy += result.elapsed;

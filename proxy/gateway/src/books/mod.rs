@@ -5,6 +5,7 @@ mod device;
 mod maker;
 mod money;
 mod requests;
+mod router;
 mod steps;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,7 @@ use brim_step::{Counter, Counters, DeviceKind, Handshake, Step};
 use prometheus::{Gauge, GaugeVec, Registry, TextEncoder};
 
 use crate::Settings;
+use crate::health::Health;
 use device::DeviceGauges;
 use maker::Maker;
 use money::MoneyMetrics;
@@ -35,6 +37,7 @@ const PROFILE_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Books {
     pub ledger: Option<Arc<Recorder>>,
+    pub health: Health,
     pub steps: StepMetrics,
     pub requests: RequestMetrics,
     registry: Registry,
@@ -50,6 +53,8 @@ pub struct Books {
     reload_failed: Gauge,
     ledger_failing: Gauge,
     unwritten: Gauge,
+    engine_up: Gauge,
+    restarts: prometheus::Counter,
 }
 
 #[derive(Clone)]
@@ -132,8 +137,18 @@ impl Books {
                 "ledger_unwritten_requests",
                 "Requests that are booked only in memory.",
             )?,
+            health: Health::default(),
+            engine_up: make.gauge(
+                "engine_up",
+                "0 while the engine is being started or sought again.",
+            )?,
+            restarts: make.add(prometheus::Counter::new(
+                "engine_restarts_total",
+                "Times that a lost engine came back.",
+            ))?,
             registry: make.0,
         };
+        books.engine_up.set(1.0);
         books.configure(settings);
         books.steps.load(batcher.load());
         Ok(books)
@@ -163,8 +178,9 @@ impl Books {
                 .with_label_values(&[kind])
                 .set(target.as_secs_f64());
         }
-        let everyone = settings.tenants.is_empty().then(Tenant::default);
-        for Tenant { name, .. } in settings.tenants.values().chain(&everyone) {
+        let accounts = &settings.access.accounts;
+        let everyone = accounts.is_empty().then(|| Tenant::default().name);
+        for name in accounts.keys().chain(&everyone) {
             self.requests.introduce(name);
             self.money.busy_usd(name);
         }
@@ -172,6 +188,14 @@ impl Books {
 
     pub fn reload_failed(&self) {
         self.reload_failed.set(1.0);
+    }
+
+    pub fn engine_is_up(&self, is_up: bool) {
+        self.health
+            .engine_is_down
+            .store(!is_up, std::sync::atomic::Ordering::Relaxed);
+        self.engine_up.set(is_up.into());
+        self.restarts.inc_by(is_up.into());
     }
 
     pub fn ledger_is_failing(&self) -> bool {
@@ -292,7 +316,12 @@ impl Books {
             live.ever,
             &live.recent.last_minute(self.now()),
         );
-        let families = self.registry.gather();
+        let mut families = self.registry.gather();
+        families.extend(router::gauges(
+            &self.model,
+            live.load,
+            self.engine.capacity.kv_blocks,
+        )?);
         drop(live);
         TextEncoder::new().encode_to_string(&families)
     }

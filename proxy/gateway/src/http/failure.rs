@@ -15,7 +15,15 @@ fn status_and_code(kind: Kind) -> (StatusCode, Option<&'static str>) {
         Kind::PromptTooLong => (StatusCode::BAD_REQUEST, Some("context_length_exceeded")),
         Kind::UnknownModel => (StatusCode::NOT_FOUND, Some("model_not_found")),
         Kind::QueueFull => (StatusCode::TOO_MANY_REQUESTS, Some("queue_full")),
-        Kind::Unauthorized => (StatusCode::UNAUTHORIZED, Some("invalid_api_key")),
+        Kind::Unauthorized | Kind::NotAdmin => (StatusCode::UNAUTHORIZED, Some("invalid_api_key")),
+        Kind::Forbidden => (StatusCode::FORBIDDEN, Some("forbidden")),
+        Kind::TimedOut => (StatusCode::REQUEST_TIMEOUT, None),
+        Kind::Crowded => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            Some("too_many_connections"),
+        ),
+        Kind::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, Some("rate_limit_exceeded")),
+        Kind::OverBudget(_) => (StatusCode::TOO_MANY_REQUESTS, Some("insufficient_quota")),
         Kind::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, Some("overloaded")),
         Kind::Expired => (StatusCode::SERVICE_UNAVAILABLE, Some("queue_timeout")),
         Kind::NotFound => (StatusCode::NOT_FOUND, Some("not_found")),
@@ -38,11 +46,16 @@ pub fn body(error: &Error) -> Value {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let advice = match self.kind {
-            Kind::QueueFull | Kind::Expired | Kind::LedgerFailing => {
-                Some([(RETRY_AFTER, "1".into())])
+            Kind::QueueFull
+            | Kind::Expired
+            | Kind::LedgerFailing
+            | Kind::Crowded
+            | Kind::Stopping => Some([(RETRY_AFTER, "1".into())]),
+            Kind::Overloaded(seconds) | Kind::RateLimited(seconds) | Kind::OverBudget(seconds) => {
+                Some([(RETRY_AFTER, seconds.to_string())])
             }
-            Kind::Overloaded(seconds) => Some([(RETRY_AFTER, seconds.to_string())]),
             Kind::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer".into())]),
+            Kind::NotAdmin => Some([(WWW_AUTHENTICATE, "Basic realm=\"brim\"".into())]),
             _ => None,
         };
         (status_and_code(self.kind).0, advice, Json(body(&self))).into_response()

@@ -1,6 +1,11 @@
 //! The OpenAI-compatible HTTP API.
 
+mod admin;
 mod failure;
+mod form;
+mod json;
+mod logprobs;
+mod message;
 mod receipts;
 mod request;
 mod response;
@@ -9,91 +14,144 @@ mod unsupported;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Request, State};
 use axum::http::HeaderMap;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONNECTION, CONTENT_TYPE};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::{Event, Sse};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 
+use crate::access::Caller;
 use crate::error::{Error, Kind};
-use crate::service::{MAX_REQUEST_BYTES, Service};
-use request::{Body, Endpoint, Parsed};
+use crate::listener::Routes;
+use crate::service::Service;
+use json::Parsed;
+use request::{Body, Endpoint};
 use response::Writer;
 
 type Shared = State<Arc<Service>>;
 
-pub async fn serve(
-    service: Arc<Service>,
-    listener: TcpListener,
-    stop: impl Future<Output = ()> + Send + 'static,
-) -> Result<()> {
-    let patience = service.settings().reader_timeout + crate::LAST_CHANCE;
-    let routes = Router::new()
-        .route(
-            "/v1/chat/completions",
-            post(|service, headers, body| complete(service, Endpoint::Chat, headers, body)),
-        )
-        .route(
-            "/v1/completions",
-            post(|service, headers, body| complete(service, Endpoint::Text, headers, body)),
-        )
+/// `/tokenize` goes this far past the context, so that a caller can learn how much to cut.
+const COUNTED_TOKENS: usize = 1 << 18;
+const OPENAPI: &str = include_str!("openapi.json");
+
+pub fn routes(service: &Arc<Service>, with_admin: bool) -> Routes {
+    let generate = |endpoint| {
+        post(move |service, caller, headers, body| {
+            complete(service, endpoint, caller, headers, body)
+        })
+    };
+    let api = Router::new()
+        .route("/v1/chat/completions", generate(Endpoint::Chat))
+        .route("/v1/completions", generate(Endpoint::Text))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/receipts/{id}", get(receipts::find))
-        .route("/", get(dashboard))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
-        // The listener takes no connection before the model is ready, or after the engine has failed.
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
-        .route("/metrics", get(metrics))
+        .route_layer(from_fn_with_state(service.clone(), identify))
         .route(
-            "/profile",
-            get(async |State(service): Shared| Json(service.books.profile())),
+            "/openapi.json",
+            get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI)),
+        );
+    with_health(
+        service,
+        if with_admin {
+            api.merge(admin::routes(service, false))
+        } else {
+            api
+        },
+    )
+}
+
+pub fn admin_routes(service: &Arc<Service>) -> Routes {
+    with_health(service, admin::routes(service, true))
+}
+
+/// A probe is answered even when there are too many connections.
+fn with_health(service: &Arc<Service>, routes: Router<Arc<Service>>) -> Routes {
+    let ok = |()| Json(json!({"status": "ok"}));
+    let health = Router::new()
+        .route(
+            "/health",
+            get(move |State(service): Shared| async move { service.check_ready().map(ok) }),
         )
-        .fallback(failure::no_route)
-        .method_not_allowed_fallback(failure::wrong_method)
-        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
-        .with_state(service);
-    let listener = listener.tap_io(move |socket| {
-        // A token must not wait for the next one to fill a packet.
-        let _ = socket.set_nodelay(true);
-        // The kernel closes a connection whose peer takes no data for this long.
-        #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(&*socket).set_tcp_user_timeout(Some(patience));
-    });
-    let served = axum::serve(listener, routes)
-        .with_graceful_shutdown(stop)
-        .await;
-    served.context("the HTTP server failed")
+        .route(
+            "/health/live",
+            get(move |State(service): Shared| async move { service.check_live().map(ok) }),
+        );
+    let crowded = async |State(service): Shared, request: Request| {
+        crate::body::discard(request.into_body().into_data_stream());
+        (
+            [(CONNECTION, "close")],
+            Error::crowded(service.settings().limits.connections),
+        )
+    };
+    Routes {
+        usual: (routes.merge(health.clone()).fallback(failure::no_route))
+            .method_not_allowed_fallback(failure::wrong_method)
+            .with_state(service.clone()),
+        crowded: health.fallback(crowded).with_state(service.clone()),
+    }
+}
+
+/// Before the body is read, so that a stranger can make the server hold nothing.
+async fn identify(State(service): Shared, mut request: Request, next: Next) -> Response {
+    match service.identify(request.headers()) {
+        Ok(caller) => {
+            let id = [("x-request-id", caller.request_id.simple().to_string())];
+            request.extensions_mut().insert(caller);
+            (id, next.run(request).await).into_response()
+        }
+        Err(error) => {
+            crate::body::discard(request.into_body().into_data_stream());
+            error.into_response()
+        }
+    }
+}
+
+/// The last part of a route.
+fn named(path: Result<Path<String>, PathRejection>) -> Result<String, Error> {
+    path.map(|path| path.0)
+        .map_err(|rejection| Error::new(Kind::NotFound, rejection.body_text()))
 }
 
 async fn complete(
     State(service): Shared,
     endpoint: Endpoint,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
-    Parsed(body): Parsed<Body>,
+    Parsed(body, room): Parsed<Body>,
 ) -> Result<Response, Error> {
     let shape = body.as_ref().map(Body::shape).unwrap_or_default();
     let generation = service
-        .generate(&headers, body.and_then(|body| body.into_generate(endpoint)))
+        .generate(
+            &caller,
+            &headers,
+            body.and_then(|body| body.into_generate(endpoint)),
+            room,
+        )
         .await?;
     let mut writer = Writer::new(service.clone(), endpoint, shape, &generation);
     if !shape.streamed {
-        let (tokens, finish) = generation.collect().await?;
-        let bytes = tokens
-            .iter()
-            .map(|token| size_of_val(token) * token.sampled.top_len)
+        let (choices, bill) = generation.collect().await?;
+        let scored = choices.iter().flat_map(|whole| {
+            whole
+                .tokens
+                .iter()
+                .chain(whole.echo.iter().flat_map(|echo| &echo.scores))
+        });
+        let bytes = scored
+            .map(|sampled| size_of_val(sampled) * sampled.top_len)
             .sum();
         return service
             .off_thread(bytes, move || {
-                Ok(Json(writer.whole(&tokens, &finish)).into_response())
+                Ok(Json(writer.whole(choices, &bill)).into_response())
             })
             .await;
     }
@@ -117,14 +175,17 @@ async fn models(State(service): Shared) -> Json<Value> {
     Json(json!({"object": "list", "data": [describe(&service)]}))
 }
 
-async fn model(State(service): Shared, Path(name): Path<String>) -> Result<Json<Value>, Error> {
-    service.check_model(Some(&name))?;
+async fn model(
+    State(service): Shared,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, Error> {
+    service.check_model(Some(&named(name)?))?;
     Ok(Json(describe(&service)))
 }
 
 async fn tokenize(
     State(service): Shared,
-    Parsed(body): Parsed<Body>,
+    Parsed(body, _room): Parsed<Body>,
 ) -> Result<Json<Value>, Error> {
     let mut body = body?;
     service.check_model(body.model.as_deref())?;
@@ -133,11 +194,18 @@ async fn tokenize(
     } else {
         Endpoint::Text
     };
-    let input = body.take_input(endpoint)?;
-    let tokens = service
-        .tokenize(input, body.add_special_tokens.unwrap_or(true))
-        .await?;
+    let [input] = body
+        .take_inputs(endpoint)?
+        .try_into()
+        .map_err(|_| Error::invalid("prompt", "must be one prompt"))?;
     let context = service.engine.shape.context;
+    let (tokens, _) = service
+        .tokenize(
+            input,
+            body.add_special_tokens.unwrap_or(true),
+            context.max(COUNTED_TOKENS),
+        )
+        .await?;
     Ok(Json(
         json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens}),
     ))
@@ -145,7 +213,7 @@ async fn tokenize(
 
 async fn detokenize(
     State(service): Shared,
-    Parsed(body): Parsed<request::Detokenize>,
+    Parsed(body, _room): Parsed<request::Detokenize>,
 ) -> Result<Json<Value>, Error> {
     let body = body?;
     service.check_model(body.model.as_deref())?;
@@ -165,20 +233,4 @@ async fn detokenize(
         })
         .await?;
     Ok(Json(json!({"prompt": text})))
-}
-
-async fn metrics(State(service): Shared) -> Result<impl IntoResponse, Error> {
-    let text = service
-        .books
-        .render()
-        .map_err(|error| Error::new(Kind::Failed, error.to_string()))?;
-    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
-}
-
-async fn dashboard(State(service): Shared) -> Result<Html<String>, Error> {
-    let drawn = service.clone();
-    let draw = move || {
-        crate::dashboard::page(&drawn).map_err(|error| Error::new(Kind::Failed, error.to_string()))
-    };
-    service.off_thread(0, draw).await.map(Html)
 }

@@ -1,21 +1,24 @@
 //! `GET /v1/receipts/{id}`.
 
-use axum::Json;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::HeaderMap;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use super::{Shared, response};
-use crate::caller;
+use crate::access::Caller;
 use crate::error::{Error, Kind};
 
 pub async fn find(
     State(service): Shared,
-    headers: HeaderMap,
-    Path(id): Path<String>,
+    Extension(caller): Extension<Caller>,
+    id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Error> {
-    let settings = service.settings();
-    let tenant = caller::tenant(&headers, &settings)?;
+    let id = super::named(id)?;
+    let owner = match caller.is_admin {
+        true => None,
+        false => Some(&caller.account()?.tenant.name),
+    };
     let missing = |why| {
         Error::in_field(
             Kind::NotFound,
@@ -41,7 +44,7 @@ pub async fn find(
     // Another tenant's receipt is not even known to exist.
     let found = found
         .await?
-        .filter(|(entry, ..)| entry.labels.tenant == tenant.name);
+        .filter(|(entry, ..)| owner.is_none_or(|name| entry.labels.tenant == *name));
     let (entry, model, replica) =
         found.ok_or_else(|| missing("a request has one from its end until it is rolled up"))?;
     let labels = &entry.labels;

@@ -1,78 +1,28 @@
 //! Request bodies, as clients really send them.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::sync::Arc;
-
-use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
 
 use brim_step::TokenId;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Map, Value};
 
+use super::form::{self, RawTool, ResponseFormat, ToolChoice};
+use super::json::List;
+use super::message::RawMessage;
 use super::unsupported;
-use crate::error::{Error, Kind};
-use crate::service::{Generate, Input, MAX_REQUEST_BYTES, Service, alternatives, within};
-use crate::text::Message;
+use crate::error::{Error, within};
+use crate::limits::{CHOICES, MESSAGES, STOP_STRINGS, TOOLS};
+use crate::prepare::{Generate, Input};
+use crate::sampling::{Choosing, Knobs, alternatives};
+use crate::text::Chat;
 
 /// OpenAI's default for text completions. A chat may fill the context.
 const DEFAULT_TEXT_TOKENS: i64 = 16;
-/// A body this small is parsed faster than it could be handed to another thread.
-const INLINE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Endpoint {
     Chat,
     Text,
-}
-
-/// A JSON body, whatever its content type, or an error that names the field at fault.
-pub struct Parsed<T>(pub Result<T, Error>);
-
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Service>> for Parsed<T> {
-    type Rejection = Infallible;
-
-    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Infallible> {
-        let read = |bytes: Bytes| {
-            let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-            let parsed = parse(json)?;
-            unsupported::check(&parse(json)?).map(|()| parsed)
-        };
-        Ok(Self(match Bytes::from_request(request, service).await {
-            Ok(bytes) if bytes.len() <= INLINE_BYTES => read(bytes),
-            Ok(bytes) => service.off_thread(bytes.len(), move || read(bytes)).await,
-            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-                Err(Error::new(
-                    Kind::TooLarge,
-                    format!(
-                        "the body is over the limit of {} MiB",
-                        MAX_REQUEST_BYTES >> 20
-                    ),
-                ))
-            }
-            Err(rejection) => Err(Error::new(Kind::Invalid, rejection.body_text())),
-        }))
-    }
-}
-
-fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    let not_valid = |error| {
-        Error::new(
-            Kind::Invalid,
-            format!("the body is not a valid request: {error}"),
-        )
-    };
-    let mut json = serde_json::Deserializer::from_slice(bytes);
-    let parsed = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        match error.path().to_string().trim_end_matches(['?', '.']) {
-            "" => not_valid(error.into_inner()),
-            field => Error::invalid(field, error.inner()),
-        }
-    })?;
-    json.end().map_err(not_valid)?;
-    Ok(parsed)
 }
 
 #[derive(Deserialize)]
@@ -86,7 +36,7 @@ pub struct Detokenize {
 #[serde(expecting = "a JSON object")]
 pub struct Body {
     pub model: Option<String>,
-    pub messages: Option<Vec<RawMessage>>,
+    pub messages: Option<List<RawMessage, MESSAGES>>,
     pub add_special_tokens: Option<bool>,
     prompt: Option<Prompt>,
     max_tokens: Option<i64>,
@@ -95,11 +45,24 @@ pub struct Body {
     temperature: Option<f64>,
     top_k: Option<i64>,
     top_p: Option<f64>,
+    min_p: Option<f64>,
+    presence_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    repetition_penalty: Option<f64>,
+    logit_bias: Option<BTreeMap<TokenId, f64>>,
+    n: Option<i64>,
+    echo: Option<bool>,
+    response_format: Option<ResponseFormat>,
+    tools: Option<List<RawTool, TOOLS>>,
+    tool_choice: Option<ToolChoice>,
+    parallel_tool_calls: Option<bool>,
+    chat_template_kwargs: Option<Map<String, Value>>,
+    reasoning_effort: Option<String>,
     /// Wide enough for signed and unsigned 64-bit seeds.
     seed: Option<i128>,
     logprobs: Option<Logprobs>,
     top_logprobs: Option<i64>,
-    stop: Option<Stop>,
+    stop: Option<List<String, STOP_STRINGS>>,
     ignore_eos: Option<bool>,
     service_tier: Option<String>,
     user: Option<Label>,
@@ -109,18 +72,14 @@ pub struct Body {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "must be a string or a list of token ids")]
+#[serde(
+    untagged,
+    expecting = "must be a string, a list of token ids, or a list of either"
+)]
 enum Prompt {
     Text(String),
     Tokens(Vec<TokenId>),
     List(Vec<Prompt>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "must be a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -144,34 +103,6 @@ impl Label {
 struct StreamOptions {
     include_usage: Option<bool>,
     continuous_usage_stats: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object with a role and content")]
-pub struct RawMessage {
-    role: String,
-    content: Option<Content>,
-    name: Option<String>,
-    tool_calls: Option<Vec<IgnoredAny>>,
-    function_call: Option<IgnoredAny>,
-    audio: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "must be a string or a list of parts, each with a type"
-)]
-enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize)]
-struct Part {
-    #[serde(rename = "type")]
-    kind: String,
-    text: Option<String>,
 }
 
 /// What the caller wants in the response.
@@ -199,6 +130,23 @@ impl Body {
         if endpoint == Endpoint::Text && self.add_special_tokens == Some(false) {
             return Err(unsupported::refuse("add_special_tokens"));
         }
+        let has_tools = self.tools.as_ref().is_some_and(|tools| !tools.0.is_empty());
+        match endpoint {
+            Endpoint::Chat if self.echo == Some(true) => {
+                return Err(Error::invalid("echo", "is only for /v1/completions"));
+            }
+            Endpoint::Text if has_tools => {
+                return Err(Error::invalid("tools", "are only for /v1/chat/completions"));
+            }
+            _ => {}
+        }
+        let tools = self.tools.as_ref().map_or(&[][..], |tools| &tools.0);
+        let form = form::read(
+            self.response_format.take(),
+            tools,
+            self.tool_choice.take(),
+            self.parallel_tool_calls,
+        )?;
         self.top_logprobs
             .map(|count| alternatives("top_logprobs", count))
             .transpose()?;
@@ -212,21 +160,29 @@ impl Body {
         .or((endpoint == Endpoint::Text)
             .then_some(DEFAULT_TEXT_TOKENS.max(self.min_tokens.unwrap_or(0))));
         Ok(Generate {
-            input: self.take_input(endpoint)?,
-            logprobs: self.alternatives(),
+            inputs: self.take_inputs(endpoint)?,
             streamed: self.shape().streamed,
+            choosing: Choosing {
+                logprobs: self.alternatives(),
+                knobs: Knobs {
+                    temperature: self.temperature,
+                    top_k: self.top_k,
+                    top_p: self.top_p,
+                    min_p: self.min_p,
+                    repetition_penalty: self.repetition_penalty,
+                },
+                presence_penalty: self.presence_penalty,
+                frequency_penalty: self.frequency_penalty,
+                logit_bias: self.logit_bias.unwrap_or_default(),
+                seed: self.seed.map(|seed| seed as u64),
+            },
             model: self.model,
+            n: self.n,
             max_tokens,
             min_tokens: self.min_tokens,
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            seed: self.seed.map(|seed| seed as u64),
-            stop: match self.stop {
-                Some(Stop::One(string)) => vec![string],
-                Some(Stop::Many(strings)) => strings,
-                None => Vec::new(),
-            },
+            form,
+            echo: self.echo == Some(true),
+            stop: self.stop.map(|stop| stop.0).unwrap_or_default(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             service_tier: self.service_tier,
             user: self.user.map(Label::text).unwrap_or_default(),
@@ -236,23 +192,53 @@ impl Body {
         })
     }
 
-    pub fn take_input(&mut self, endpoint: Endpoint) -> Result<Input, Error> {
-        let missing = |field| Error::invalid(field, "is required");
-        match endpoint {
-            Endpoint::Text => self
-                .prompt
-                .take()
-                .ok_or_else(|| missing("prompt"))?
-                .into_input(),
-            Endpoint::Chat => {
-                let messages = self.messages.take().ok_or_else(|| missing("messages"))?;
-                let messages = messages
-                    .into_iter()
-                    .enumerate()
-                    .map(|(i, m)| m.into_message(i));
-                Ok(Input::Chat(messages.collect::<Result<_, _>>()?))
+    pub fn take_inputs(&mut self, endpoint: Endpoint) -> Result<Vec<Input>, Error> {
+        match (endpoint, self.prompt.take()) {
+            (Endpoint::Chat, _) => Ok(vec![Input::Chat(self.take_chat()?)]),
+            (_, None) => Err(Error::invalid("prompt", "is required")),
+            (_, Some(Prompt::List(prompts))) if prompts.len() > CHOICES => Err(Error::invalid(
+                "prompt",
+                format!("is over the limit of {CHOICES} prompts"),
+            )),
+            (_, Some(Prompt::List(prompts))) => {
+                prompts.into_iter().map(Prompt::into_input).collect()
             }
+            (_, Some(prompt)) => Ok(vec![prompt.into_input()?]),
         }
+    }
+
+    fn take_chat(&mut self) -> Result<Chat, Error> {
+        let messages = self
+            .messages
+            .take()
+            .ok_or_else(|| Error::invalid("messages", "is required"))?;
+        let mut variables = self.chat_template_kwargs.take().unwrap_or_default();
+        if let Some(name) = ["messages", "tools", "add_generation_prompt"]
+            .into_iter()
+            .find(|name| variables.contains_key(*name))
+        {
+            return Err(Error::invalid(
+                "chat_template_kwargs",
+                format!("can't set {name}"),
+            ));
+        }
+        if let Some(effort) = self.reasoning_effort.take() {
+            variables
+                .entry("enable_thinking")
+                .or_insert((effort != "none").into());
+            variables.entry("reasoning_effort").or_insert(effort.into());
+        }
+        let tools = self.tools.take().filter(|tools| !tools.0.is_empty());
+        Ok(Chat {
+            messages: messages
+                .0
+                .into_iter()
+                .enumerate()
+                .map(|(index, raw)| raw.into_message(index))
+                .collect::<Result<_, _>>()?,
+            tools: tools.map(|tools| tools.0.into_iter().map(|tool| tool.0.into()).collect()),
+            variables,
+        })
     }
 
     fn alternatives(&self) -> Option<i64> {
@@ -269,53 +255,10 @@ impl Prompt {
         match self {
             Self::Text(text) => Ok(Input::Text(text)),
             Self::Tokens(tokens) => Ok(Input::Tokens(tokens)),
-            Self::List(prompts) => match <[Self; 1]>::try_from(prompts) {
-                Ok([only]) => only.into_input(),
-                Err(prompts) => {
-                    let problem = format!(
-                        "has {} prompts; send each in a request of its own",
-                        prompts.len()
-                    );
-                    Err(Error::invalid("prompt", problem))
-                }
-            },
-        }
-    }
-}
-
-impl RawMessage {
-    fn into_message(self, index: usize) -> Result<Message, Error> {
-        for (field, present) in [
-            (
-                "tool_calls",
-                self.tool_calls.is_some_and(|calls| !calls.is_empty()),
-            ),
-            ("function_call", self.function_call.is_some()),
-            ("audio", self.audio.is_some()),
-        ] {
-            if present {
-                return Err(unsupported::refuse(&format!("messages[{index}].{field}")));
-            }
-        }
-        let field = || format!("messages[{index}].content");
-        let text = |part: Part| match (part.kind.as_str(), part.text) {
-            ("text", Some(text)) => Ok(text),
-            ("text", None) => Err(Error::invalid(&field(), "a text part has no text")),
-            (kind, _) => Err(Error::invalid(
-                &field(),
-                format!("a part of type {kind:.40} is not supported; brim reads text only"),
+            Self::List(_) => Err(Error::invalid(
+                "prompt",
+                "has a list of prompts inside a list",
             )),
-        };
-        let content = match self.content {
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => parts
-                .into_iter()
-                .map(text)
-                .collect::<Result<Vec<_>, _>>()?
-                .join("\n"),
-            None if self.role == "assistant" => String::new(),
-            None => return Err(Error::invalid(&field(), "is required")),
-        };
-        Message::new(index, &self.role, content, self.name)
+        }
     }
 }

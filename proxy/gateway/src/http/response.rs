@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use brim_batcher::Class;
 use brim_meter::Bill;
-use brim_step::{Scored, TokenId};
-use serde_json::{Map, Value, json};
+use brim_step::Sampled;
+use serde_json::{Value, json};
 
-use super::failure;
 use super::request::{Endpoint, Shape};
-use crate::error::Error;
-use crate::service::{Finish, Generation, Output, Service, Token};
+use super::{failure, logprobs};
+use crate::answer::{Delivery, Echo, Generation, Output, Whole};
+use crate::service::Service;
+use crate::text::{Call, Said};
+
+/// Mistral's template takes no other kind of id than nine letters and digits.
+const CALL_ID_LENGTH: usize = 9;
 
 pub struct Writer {
     service: Arc<Service>,
@@ -21,10 +25,15 @@ pub struct Writer {
     created: i64,
     prompt_tokens: usize,
     tokens_sent: usize,
-    /// Where the next token starts in the answer, in characters.
-    text_offset: usize,
-    /// What comes before and after a token's text, where chunks have no log-probabilities.
+    choices: Vec<Progress>,
+    /// What comes before and after the first choice's text, where chunks have no log-probabilities.
     frame: Option<(String, String)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    has_role: bool,
+    text_offset: usize,
 }
 
 impl Writer {
@@ -49,14 +58,15 @@ impl Writer {
             created: jiff::Timestamp::now().as_second(),
             prompt_tokens: generation.prompt_tokens,
             tokens_sent: 0,
-            text_offset: 0,
+            choices: vec![Progress::default(); generation.choices],
         };
         if shape.streamed && !shape.logprobs {
+            let delta = writer.delta(Said {
+                content: "\0".into(),
+                ..Said::default()
+            });
             let chunk = writer
-                .envelope(
-                    Some(choice(writer.delta("\0".into()), Value::Null, None)),
-                    None,
-                )
+                .envelope([choice(0, delta, Value::Null, None)], None)
                 .to_string();
             writer.frame = chunk
                 .rsplit_once(r#""\u0000""#)
@@ -65,53 +75,90 @@ impl Writer {
         writer
     }
 
-    pub fn whole(&mut self, tokens: &[Token], finish: &Finish) -> Value {
-        let text = tokens
-            .iter()
-            .map(|token| token.text.as_str())
-            .collect::<String>()
-            + &finish.text;
-        let content = match self.endpoint {
-            Endpoint::Chat => (
-                "message",
-                json!({"role": "assistant", "content": text, "refusal": null}),
-            ),
-            Endpoint::Text => ("text", text.into()),
+    pub fn whole(&mut self, choices: Vec<Whole>, bill: &Bill) -> Value {
+        let write = |(
+            index,
+            Whole {
+                echo,
+                tokens,
+                said,
+                reason,
+            },
+        )| {
+            let logprobs = self.logprobs(index, echo.as_deref(), &tokens);
+            let content = match self.endpoint {
+                Endpoint::Chat => (
+                    "message",
+                    self.message(
+                        said,
+                        json!({"role": "assistant", "content": null, "refusal": null}),
+                    ),
+                ),
+                Endpoint::Text => (
+                    "text",
+                    [echo.as_ref().map_or("", |echo| &echo.text), &said.content]
+                        .concat()
+                        .into(),
+                ),
+            };
+            choice(index, content, logprobs, Some(reason))
         };
-        let choice = choice(content, self.logprobs(tokens), Some(finish.reason));
-        self.envelope(Some(choice), Some(usage(&finish.bill)))
+        let choices: Vec<_> = choices.into_iter().enumerate().map(write).collect();
+        self.envelope(choices, Some(usage(bill)))
     }
 
     /// The data of the server-sent events for one output.
-    pub fn chunks(&mut self, output: Result<Output, Error>) -> Vec<String> {
+    pub fn chunks(&mut self, delivery: Delivery) -> Vec<String> {
+        let (index, output) = match delivery {
+            Ok(delivery) => delivery,
+            Err(error) => return vec![failure::body(&error).to_string(), "[DONE]".into()],
+        };
         let mut chunks = Vec::new();
+        if self.endpoint == Endpoint::Chat
+            && !std::mem::replace(&mut self.choices[index].has_role, true)
+        {
+            chunks.push(self.chunk(choice(
+                index,
+                ("delta", json!({"role": "assistant", "content": ""})),
+                Value::Null,
+                None,
+            )));
+        }
         match output {
-            Ok(Output::Token(token)) => {
-                if self.endpoint == Endpoint::Chat && self.tokens_sent == 0 {
-                    let role = ("delta", json!({"role": "assistant", "content": ""}));
-                    chunks.push(self.chunk(choice(role, Value::Null, None)));
-                }
+            Output::Echo(echo) => {
+                let logprobs = self.logprobs(index, Some(&echo), &[]);
+                chunks.push(self.chunk(choice(
+                    index,
+                    ("text", echo.text.as_str().into()),
+                    logprobs,
+                    None,
+                )));
+            }
+            Output::Token(sampled, said) => {
                 self.tokens_sent += 1;
                 chunks.push(match &self.frame {
-                    Some((before, after)) => self.framed(before, token.text, after),
-                    None => {
-                        let logprobs = self.logprobs(std::slice::from_ref(&token));
-                        self.chunk(choice(self.delta(token.text), logprobs, None))
+                    Some((before, after))
+                        if index == 0 && said.reasoning.is_empty() && said.calls.is_empty() =>
+                    {
+                        self.framed(before, said.content, after)
+                    }
+                    _ => {
+                        let logprobs = self.logprobs(index, None, &[sampled]);
+                        self.chunk(choice(index, self.delta(said), logprobs, None))
                     }
                 });
             }
-            Ok(Output::Finish(finish)) => {
-                chunks.push(self.chunk(choice(
-                    self.delta(finish.text),
-                    Value::Null,
-                    Some(finish.reason),
-                )));
-                if self.shape.usage_at_end {
-                    chunks.push(self.envelope(None, Some(usage(&finish.bill))).to_string());
+            Output::End { said, reason, bill } => {
+                chunks.push(self.chunk(choice(index, self.delta(said), Value::Null, Some(reason))));
+                if let Some(bill) = bill {
+                    chunks.extend(
+                        self.shape
+                            .usage_at_end
+                            .then(|| self.envelope([], Some(usage(&bill))).to_string()),
+                    );
+                    chunks.push("[DONE]".into());
                 }
-                chunks.push("[DONE]".into());
             }
-            Err(error) => chunks.extend([failure::body(&error).to_string(), "[DONE]".into()]),
         }
         chunks
     }
@@ -135,20 +182,66 @@ impl Writer {
         }
     }
 
-    fn delta(&self, text: String) -> (&'static str, Value) {
+    fn delta(&self, said: Said) -> (&'static str, Value) {
         match self.endpoint {
-            Endpoint::Chat => ("delta", json!({"content": text})),
-            Endpoint::Text => ("text", text.into()),
+            Endpoint::Chat => ("delta", self.message(said, json!({}))),
+            Endpoint::Text => ("text", said.content.into()),
         }
+    }
+
+    fn message(
+        &self,
+        Said {
+            content,
+            reasoning,
+            calls,
+        }: Said,
+        mut message: Value,
+    ) -> Value {
+        if !content.is_empty() || calls.is_empty() {
+            message["content"] = content.into();
+        }
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into_iter().map(|call| self.call(call)).collect();
+        }
+        message
+    }
+
+    fn call(
+        &self,
+        Call {
+            index,
+            name,
+            arguments,
+        }: Call,
+    ) -> Value {
+        let id = || {
+            (0..CALL_ID_LENGTH)
+                .map(|_| fastrand::alphanumeric())
+                .collect::<String>()
+        };
+        let mut call = match name {
+            Some(name) => {
+                json!({"id": id(), "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        };
+        if self.shape.streamed {
+            call["index"] = index.into();
+        }
+        call
     }
 
     fn chunk(&self, choice: Value) -> String {
         let so_far = || token_counts(self.prompt_tokens, self.tokens_sent);
-        self.envelope(Some(choice), self.shape.usage_in_every_chunk.then(so_far))
+        self.envelope([choice], self.shape.usage_in_every_chunk.then(so_far))
             .to_string()
     }
 
-    fn envelope(&self, choice: Option<Value>, usage: Option<Value>) -> Value {
+    fn envelope(&self, choices: impl IntoIterator<Item = Value>, usage: Option<Value>) -> Value {
         let object = match (self.endpoint, self.shape.streamed) {
             (Endpoint::Chat, true) => "chat.completion.chunk",
             (Endpoint::Chat, false) => "chat.completion",
@@ -161,69 +254,37 @@ impl Writer {
             "model": self.service.model_name,
             "service_tier": self.class.name(),
         });
-        envelope["choices"] = choice.into_iter().collect();
+        envelope["choices"] = choices.into_iter().collect();
         if usage.is_some() || self.shape.usage_at_end {
             envelope["usage"] = usage.into();
         }
         envelope
     }
 
-    fn logprobs(&mut self, tokens: &[Token]) -> Value {
+    fn logprobs(&mut self, index: usize, echo: Option<&Echo>, tokens: &[Sampled]) -> Value {
         match self.endpoint {
             _ if !self.shape.logprobs => Value::Null,
-            Endpoint::Chat => self.chat_logprobs(tokens),
-            Endpoint::Text => self.text_logprobs(tokens),
-        }
-    }
-
-    fn chat_logprobs(&self, tokens: &[Token]) -> Value {
-        let entry = |scored: &Scored| {
-            let bytes = self.service.text.bytes(scored.token);
-            json!({"token": self.spelling(scored.token), "logprob": scored.logprob, "bytes": bytes})
-        };
-        let with_alternatives = |Token { sampled, .. }: &Token| {
-            let mut chosen = entry(&sampled.chosen);
-            chosen["top_logprobs"] = sampled.top[..sampled.top_len].iter().map(entry).collect();
-            chosen
-        };
-        json!({"content": tokens.iter().map(with_alternatives).collect::<Value>(), "refusal": null})
-    }
-
-    fn text_logprobs(&mut self, tokens: &[Token]) -> Value {
-        let (mut spellings, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
-        for Token { sampled, .. } in tokens {
-            spellings.push(self.spelling(sampled.chosen.token));
-            logprobs.push(sampled.chosen.logprob);
-            let top = sampled.top[..sampled.top_len]
-                .iter()
-                .chain([&sampled.chosen]);
-            tops.push(
-                top.map(|s| (self.spelling(s.token), s.logprob.into()))
-                    .collect::<Map<_, _>>(),
-            );
-            offsets.push(self.text_offset);
-            let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-            let bytes = self.service.text.shown_bytes(sampled.chosen.token);
-            self.text_offset += bytes.iter().filter(starts_character).count();
-        }
-        json!({"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
-    }
-
-    /// Part of a character is spelled as OpenAI spells it, so that such tokens stay distinct.
-    fn spelling(&self, token: TokenId) -> String {
-        let bytes = self.service.text.bytes(token);
-        match str::from_utf8(bytes) {
-            Ok("") => format!("token_id:{token}"),
-            Ok(text) => text.into(),
-            Err(_) => bytes
-                .iter()
-                .fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}")),
+            Endpoint::Chat => logprobs::of_chat(&self.service.text, tokens),
+            Endpoint::Text => logprobs::of_text(
+                &self.service.text,
+                echo,
+                tokens,
+                &mut self.choices[index].text_offset,
+            ),
         }
     }
 }
 
-fn choice((key, content): (&str, Value), logprobs: Value, finish_reason: Option<&str>) -> Value {
-    json!({"index": 0, key: content, "logprobs": logprobs, "finish_reason": finish_reason})
+fn choice(
+    index: usize,
+    (key, content): (&str, Value),
+    logprobs: Value,
+    finish_reason: Option<&str>,
+) -> Value {
+    let mut choice =
+        json!({"index": index, key: null, "logprobs": null, "finish_reason": finish_reason});
+    (choice[key], choice["logprobs"]) = (content, logprobs);
+    choice
 }
 
 fn token_counts(prompt: usize, output: usize) -> Value {

@@ -1,7 +1,11 @@
 //! Text to tokens and back, by the model's own tokenizer and chat template.
 
+mod chat;
+mod form;
+mod grammar;
 mod pieces;
 mod python;
+mod splitter;
 mod stream;
 mod template;
 
@@ -9,48 +13,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use brim_step::TokenId;
-use serde::Serialize;
 use tokenizers::Tokenizer;
 
 use crate::error::{Error, Kind};
+pub use chat::{CallFormat, Chat, Message, Thinking};
+pub use form::{Form, Schema, Tool};
+pub use grammar::{Grammars, Guide};
 use pieces::Pieces;
+pub use splitter::{Call, Said, Splitter};
 pub use stream::TextStream;
 use template::Template;
 
 /// Text up to this size is always tokenized, so that an error can give its exact token count.
-const ALWAYS_TOKENIZED_BYTES: usize = 1 << 20;
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-}
-
-impl Message {
-    pub fn new(
-        index: usize,
-        role: &str,
-        content: String,
-        name: Option<String>,
-    ) -> Result<Self, Error> {
-        let role = match role {
-            "developer" => "system",
-            "system" | "user" | "assistant" | "tool" => role,
-            _ => {
-                let problem =
-                    format!("must be system, developer, user, assistant or tool, not {role:.40}");
-                return Err(Error::invalid(&format!("messages[{index}].role"), problem));
-            }
-        };
-        Ok(Self {
-            role: role.into(),
-            content,
-            name,
-        })
-    }
-}
+const ALWAYS_TOKENIZED_BYTES: usize = 64 << 10;
+/// The most tokens that cutting a text in two could add to its first part.
+const CUT_TOKENS: usize = 64;
 
 pub struct Text {
     tokenizer: Option<Tokenizer>,
@@ -59,12 +36,12 @@ pub struct Text {
 }
 
 impl Text {
-    /// For a model with no tokenizer: prompts are token ids, and a token's text is its id.
     /// With no special tokens and no limit.
     pub fn tokens_of(&self, text: &str) -> Result<Vec<TokenId>> {
         Ok(self.encode(text, false, usize::MAX >> 16, "text")?)
     }
 
+    /// For a model with no tokenizer: prompts are token ids, and a token's text is its id.
     pub fn ids_only(vocabulary: usize) -> Self {
         Self {
             tokenizer: None,
@@ -100,37 +77,60 @@ impl Text {
         })
     }
 
-    pub(crate) fn render(&self, messages: &[Message]) -> Result<String, Error> {
+    pub(crate) fn call_format(&self) -> CallFormat {
+        self.template
+            .as_ref()
+            .map(|template| template.call_format)
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn render(&self, chat: &Chat) -> Result<(String, Thinking), Error> {
         let rendered = match &self.template {
-            _ if messages.is_empty() => Err("must not be empty".into()),
-            Some(template) => template.render(messages),
+            _ if chat.messages.is_empty() => Err("must not be empty".into()),
+            Some(template) => {
+                template.render(&chat.messages, chat.tools.as_deref(), &chat.variables)
+            }
             None => Err("this model has no chat template; send a prompt to /v1/completions".into()),
         };
         rendered.map_err(|problem| Error::invalid("messages", problem))
     }
 
-    /// Text that could not fit `context` even in the longest tokens is refused unread.
+    /// Text of far more than `most` tokens is refused once enough of it has been read to show that.
     pub(crate) fn encode(
         &self,
         text: &str,
         add_special_tokens: bool,
-        context: usize,
+        most: usize,
         field: &str,
     ) -> Result<Vec<TokenId>, Error> {
         let no_tokenizer =
             || Error::invalid(field, "this model has no tokenizer.json; send token ids");
         let tokenizer = self.tokenizer.as_ref().ok_or_else(no_tokenizer)?;
-        let fewest = text.len() / self.pieces.longest();
-        if fewest > context && text.len() > ALWAYS_TOKENIZED_BYTES {
-            let problem = format!(
-                "the text has {} bytes, so at least {fewest} tokens; this model's context is {context}",
-                text.len()
-            );
-            return Err(Error::in_field(Kind::PromptTooLong, field, problem));
+        let encode = |text| {
+            tokenizer
+                .encode_fast(text, add_special_tokens)
+                .map_err(|error| Error::invalid(field, error))
+        };
+        let (mut fewest, mut bytes) = (
+            text.len() / self.pieces.longest(),
+            ALWAYS_TOKENIZED_BYTES.max(most),
+        );
+        while bytes < text.len() {
+            if fewest <= most {
+                fewest = encode(&text[..text.floor_char_boundary(bytes)])?
+                    .len()
+                    .saturating_sub(CUT_TOKENS);
+            }
+            if fewest > most {
+                let problem = format!(
+                    "the text has {} bytes, and at least {fewest} tokens; the limit is this model's context of {most}",
+                    text.len()
+                );
+                return Err(Error::in_field(Kind::PromptTooLong, field, problem));
+            }
+            bytes *= 3;
         }
-        let encoding = tokenizer
-            .encode_fast(text, add_special_tokens)
-            .map_err(|error| Error::invalid(field, error))?;
+        let encoding = encode(text)?;
         // A prompt that spells out the start token gets no second one.
         let ids = encoding.get_ids();
         let doubled =

@@ -10,6 +10,8 @@ use brim_step::TokenId;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use super::chat::{CALL, THINK};
+
 #[derive(Clone, Default)]
 pub struct Piece {
     pub bytes: Box<[u8]>,
@@ -44,7 +46,9 @@ impl Pieces {
         for (token, id) in vocabulary {
             pieces[id as usize] = Piece {
                 bytes: spelling.bytes(&token).into(),
-                special: tokenizer.get_added_vocabulary().is_special_token(&token),
+                // The tags must reach the splitter.
+                special: tokenizer.get_added_vocabulary().is_special_token(&token)
+                    && ![THINK, CALL].as_flattened().contains(&&*token),
             };
         }
         Ok(Self {

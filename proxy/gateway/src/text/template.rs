@@ -4,19 +4,26 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use minijinja::value::merge_maps;
 use minijinja::{Environment, ErrorKind, context};
 use regex::Regex;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::chat::{CallFormat, THINK, Thinking};
 use super::python;
 
 const NAME: &str = "chat template";
+const NAME_FOR_TOOLS: &str = "chat template for tools";
+/// The most instructions in one rendering: 200 for each of the most messages.
+const FUEL: u64 = 2_000_000;
 
 pub struct Template {
     environment: Environment<'static>,
     /// `bos_token` and the like.
     special_tokens: minijinja::Value,
+    pub call_format: CallFormat,
+    knows_thinking: bool,
 }
 
 impl Template {
@@ -42,14 +49,17 @@ impl Template {
             })
         };
         let config = read_json("tokenizer_config.json")?;
-        let in_config = match &config["chat_template"] {
-            Value::Array(named) => (named.iter().find(|entry| entry["name"] == "default"))
+        let in_config = |name: &str| match &config["chat_template"] {
+            Value::Array(named) => (named.iter().find(|entry| entry["name"] == name))
                 .and_then(|entry| entry["template"].as_str()),
-            single => single.as_str(),
+            single => single.as_str().filter(|_| name == "default"),
         };
-        let Some(source) = read("chat_template.jinja")?.or(in_config.map(Into::into)) else {
+        let Some(source) = read("chat_template.jinja")?.or(in_config("default").map(Into::into))
+        else {
             return Ok(None);
         };
+        let for_tools = read("additional_chat_templates/tool_use.jinja")?
+            .or(in_config("tool_use").map(Into::into));
 
         let mut special_tokens = BTreeMap::new();
         for file in [read_json("special_tokens_map.json")?, config] {
@@ -61,20 +71,23 @@ impl Template {
                 }
             }
         }
-        let template = Self::new(source.trim_start_matches('\u{feff}'), &special_tokens);
+        let template = Self::new(
+            &source,
+            for_tools.as_deref().unwrap_or(&source),
+            &special_tokens,
+        );
         template
             .map(Some)
             .with_context(|| format!("can't use the chat template in {}", folder.display()))
     }
 
-    fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self> {
-        // `generation` only marks text for training, so it becomes a block that always renders.
-        let source = Regex::new(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")?
-            .replace_all(source, "${1}if true${2}");
-        let source = Regex::new(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")?
-            .replace_all(&source, "${1}endif${2}");
-
+    fn new(
+        source: &str,
+        for_tools: &str,
+        special_tokens: &BTreeMap<String, String>,
+    ) -> Result<Self> {
         let mut environment = Environment::new();
+        environment.set_fuel(Some(FUEL));
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
         environment
@@ -90,37 +103,75 @@ impl Template {
                 minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string())
             })
         });
-        // Jinja reads Windows line ends as plain ones.
-        environment.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
+        environment.add_template_owned(NAME, as_minijinja(source)?)?;
+        environment.add_template_owned(NAME_FOR_TOOLS, as_minijinja(for_tools)?)?;
         Ok(Self {
             environment,
             special_tokens: minijinja::Value::from_serialize(special_tokens),
+            call_format: CallFormat::of_template(for_tools),
+            knows_thinking: THINK.iter().any(|tag| source.contains(tag)),
         })
     }
 
     /// The error is the template's own message, where it raised one.
-    pub fn render(&self, messages: &[impl Serialize]) -> Result<String, String> {
-        let variables = context! {
-            messages,
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-            ..self.special_tokens.clone()
-        };
-        let rendered = self
-            .environment
-            .get_template(NAME)
-            .and_then(|t| t.render(variables));
+    pub fn render(
+        &self,
+        messages: &[impl Serialize],
+        tools: Option<&[Value]>,
+        variables: &Map<String, Value>,
+    ) -> Result<(String, Thinking), String> {
+        let fallbacks = context! { documents => (), ..self.special_tokens.clone() };
+        let variables = context! { messages, tools, add_generation_prompt => true, ..merge_maps([fallbacks, minijinja::Value::from_serialize(variables)]) };
+        let template = self.environment.get_template(if tools.is_some() {
+            NAME_FOR_TOOLS
+        } else {
+            NAME
+        });
+        let rendered = template
+            .and_then(|template| template.render(variables))
+            .map(|prompt| {
+                let thinking = match prompt.trim_end() {
+                    end if !self.knows_thinking || end.ends_with(THINK[1]) => Thinking::Never,
+                    end if end.ends_with(THINK[0]) => Thinking::Begun,
+                    _ => Thinking::Maybe,
+                };
+                (prompt, thinking)
+            });
         rendered.map_err(|error| match error.detail() {
+            _ if error.kind() == ErrorKind::OutOfFuel => {
+                format!("the chat template is over the limit of {FUEL} steps on them")
+            }
             Some(detail) => format!("the chat template refused them: {detail}"),
             None => format!("the chat template failed: {error}"),
         })
     }
 }
 
+fn as_minijinja(source: &str) -> Result<String> {
+    // `generation` only marks text for training, so it becomes a block that always renders.
+    let source = Regex::new(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")?
+        .replace_all(source.trim_start_matches('\u{feff}'), "${1}if true${2}");
+    let source = Regex::new(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")?
+        .replace_all(&source, "${1}endif${2}");
+    // Jinja reads Windows line ends as plain ones.
+    Ok(source.replace("\r\n", "\n"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn render(
+        source: &str,
+        special_tokens: &BTreeMap<String, String>,
+        messages: &[Value],
+    ) -> String {
+        Template::new(source, source, special_tokens)
+            .unwrap()
+            .render(messages, None, &Map::new())
+            .unwrap()
+            .0
+    }
 
     #[test]
     fn templates_render_as_in_transformers() {
@@ -128,14 +179,12 @@ mod tests {
             serde_json::from_str(include_str!("../../tests/fixtures/templates.json")).unwrap();
         let special_tokens = serde_json::from_value(fixture["special_tokens"].clone()).unwrap();
         for (name, case) in fixture["cases"].as_object().unwrap() {
-            let template =
-                Template::new(case["template"].as_str().unwrap(), &special_tokens).unwrap();
-            let rendered = template.render(fixture["messages"].as_array().unwrap());
-            assert_eq!(
-                rendered.as_deref(),
-                Ok(case["rendered"].as_str().unwrap()),
-                "{name}"
+            let rendered = render(
+                case["template"].as_str().unwrap(),
+                &special_tokens,
+                fixture["messages"].as_array().unwrap(),
             );
+            assert_eq!(rendered, case["rendered"], "{name}");
         }
     }
 
@@ -145,8 +194,11 @@ mod tests {
             let now = jiff::Zoned::now();
             format!("{:02}/{:02}/{}", now.day(), now.month(), now.year())
         };
-        let template = Template::new("{{ strftime_now('%d/%m/%Y') }}", &BTreeMap::new()).unwrap();
-        let (before, rendered, after) = (today(), template.render(&[()]).unwrap(), today());
+        let (before, rendered, after) = (
+            today(),
+            render("{{ strftime_now('%d/%m/%Y') }}", &BTreeMap::new(), &[]),
+            today(),
+        );
         assert!(rendered == before || rendered == after, "{rendered}");
     }
 }

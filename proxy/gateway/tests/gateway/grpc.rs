@@ -4,21 +4,12 @@ use brim_grpc::inference_client::InferenceClient;
 use brim_grpc::{GenerateRequest, Message};
 use futures::StreamExt;
 use serde_json::json;
-use tonic::transport::Channel;
 use tonic::{Code, Request};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::rig::*;
 use crate::tokenizers::*;
-
-async fn channel(server: &Server) -> Channel {
-    Channel::from_shared(server.grpc.clone())
-        .unwrap()
-        .connect()
-        .await
-        .unwrap()
-}
 
 fn prompt() -> GenerateRequest {
     GenerateRequest {
@@ -30,7 +21,7 @@ fn prompt() -> GenerateRequest {
 #[tokio::test]
 async fn both_calls_give_the_answer_and_usage_that_http_gives() {
     let server = start(&bytes("héllo!")).await;
-    let mut client = InferenceClient::new(channel(&server).await);
+    let mut client = InferenceClient::new(server.channel().await);
     let request = GenerateRequest {
         messages: vec![Message {
             role: "user".into(),
@@ -67,7 +58,7 @@ async fn both_calls_give_the_answer_and_usage_that_http_gives() {
 #[tokio::test]
 async fn a_bad_request_gets_a_status_that_names_the_field() {
     let server = start(&[]).await;
-    let mut client = InferenceClient::new(channel(&server).await);
+    let mut client = InferenceClient::new(server.channel().await);
     for (request, code, field) in [
         (GenerateRequest::default(), Code::InvalidArgument, "prompt"),
         (
@@ -115,7 +106,7 @@ async fn a_bad_request_gets_a_status_that_names_the_field() {
 async fn a_deadline_or_a_dropped_stream_cancels_the_request() {
     let server = start(&[]).await;
     *server.script.step_time.lock().unwrap() = Duration::from_millis(2);
-    let mut client = InferenceClient::new(channel(&server).await);
+    let mut client = InferenceClient::new(server.channel().await);
     let endless = GenerateRequest {
         ignore_eos: true,
         ..prompt()
@@ -154,7 +145,7 @@ async fn a_deadline_or_a_dropped_stream_cancels_the_request() {
 #[tokio::test]
 async fn health_reports_serving() {
     let server = start(&[]).await;
-    let mut client = HealthClient::new(channel(&server).await);
+    let mut client = HealthClient::new(server.channel().await);
     for service in ["", "brim.v1.Inference"] {
         let health = client
             .check(HealthCheckRequest {

@@ -1,24 +1,13 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brim_batcher::Tenant;
-use brim_ledger::{Ledgers, Options, Period, Question, Report};
+use brim_ledger::{Ledgers, Period, Question, Report};
 use brim_meter::{Ownership, Prices, Rates};
 use serde_json::{Value, json};
 
 use crate::receipts::assert_near;
 use crate::rig::*;
 use crate::tokenizers::bytes;
-
-fn plan_in(folder: &Path) -> Plan {
-    let mut plan = Plan::default();
-    plan.settings.ledger = Some(Options {
-        path: folder.join("brim.db"),
-        replica: "one".into(),
-        keep: Duration::from_secs(3600),
-    });
-    plan
-}
 
 fn report(folder: &Path) -> Value {
     let question = Question {
@@ -45,7 +34,7 @@ fn number(value: &Value) -> f64 {
 #[tokio::test]
 async fn receipts_the_ledger_and_metrics_agree_after_a_mixed_run() {
     let folder = tempfile::tempdir().unwrap();
-    let mut plan = plan_in(folder.path());
+    let mut plan = Plan::with_ledger(folder.path());
     plan.capacity.kv_blocks = 14;
     plan.settings.prices.rates = Some(Rates {
         prompt: 2.0,
@@ -94,8 +83,7 @@ async fn receipts_the_ledger_and_metrics_agree_after_a_mixed_run() {
     }
     server.refusal(TEXT, json!({"prompt": ""}), 400).await;
     let metrics = server.metrics().await;
-    server.stop.send(()).unwrap();
-    server.task.await.unwrap().unwrap();
+    server.stop().await.unwrap();
 
     let report = report(folder.path());
     assert_eq!(report["requests"]["requests"], 13);
@@ -189,7 +177,7 @@ async fn receipts_the_ledger_and_metrics_agree_after_a_mixed_run() {
 #[tokio::test]
 async fn an_owned_device_is_paid_for_by_its_hours_and_its_energy() {
     let folder = tempfile::tempdir().unwrap();
-    let mut plan = plan_in(folder.path());
+    let mut plan = Plan::with_ledger(folder.path());
     let owned = Ownership {
         capital_usd: 8760.0,
         lifetime_years: 2.0,
@@ -209,8 +197,7 @@ async fn an_owned_device_is_paid_for_by_its_hours_and_its_energy() {
             completion(json!({"ignore_eos": true, "max_tokens": 30})),
         )
         .await;
-    server.stop.send(()).unwrap();
-    server.task.await.unwrap().unwrap();
+    server.stop().await.unwrap();
 
     let report = report(folder.path());
     let lines = report["lines"].as_array().unwrap();
@@ -227,18 +214,8 @@ async fn an_owned_device_is_paid_for_by_its_hours_and_its_energy() {
 #[tokio::test]
 async fn a_receipt_is_found_by_its_own_tenant_only_and_holds_no_text() {
     let folder = tempfile::tempdir().unwrap();
-    let mut plan = plan_in(folder.path());
-    plan.settings.tenants = ["<b>", "other"]
-        .map(|name| {
-            (
-                brim_gateway::hash_key(name),
-                Tenant {
-                    name: name.into(),
-                    weight: 1.0,
-                },
-            )
-        })
-        .into();
+    let mut plan = Plan::with_ledger(folder.path());
+    plan.settings.access = tenants(&["<b>", "other"]);
     let (server, client) = (
         plan.start(&bytes("a secret answer")).await,
         reqwest::Client::new(),
@@ -328,7 +305,7 @@ async fn labels_past_their_limits_are_refused_by_name() {
 async fn a_ledger_that_cannot_be_written_is_served_through_or_refused_and_then_catches_up() {
     for needs_ledger in [false, true] {
         let folder = tempfile::tempdir().unwrap();
-        let mut plan = plan_in(folder.path());
+        let mut plan = Plan::with_ledger(folder.path());
         plan.settings.needs_ledger = needs_ledger;
         let server = plan.start(&[]).await;
         server.metrics().await;
@@ -365,7 +342,7 @@ async fn a_ledger_that_cannot_be_written_is_served_through_or_refused_and_then_c
 #[tokio::test]
 async fn an_engine_that_panics_loses_no_open_streams_work() {
     let folder = tempfile::tempdir().unwrap();
-    let server = plan_in(folder.path()).start(&[]).await;
+    let server = Plan::with_ledger(folder.path()).start(&[]).await;
     *server.script.step_time.lock().unwrap() = Duration::from_millis(2);
     let stream = server
         .post(

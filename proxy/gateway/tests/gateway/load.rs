@@ -100,7 +100,7 @@ async fn a_client_that_stops_reading_waits_alone_and_can_go_on() {
 #[tokio::test]
 async fn a_client_that_never_reads_is_dropped_after_the_time_out() {
     let mut plan = Plan::default();
-    plan.settings.reader_timeout = Duration::from_millis(500);
+    plan.settings.limits.reader_timeout = Duration::from_millis(500);
     let server = plan.start(&[]).await;
     let unread = server
         .post(TEXT, endless(json!({"stream": true, "logprobs": 20})))
@@ -196,7 +196,12 @@ async fn open_streams_hear_of_a_broken_engine_or_a_stopping_server() {
         *server.script.step_time.lock().unwrap() = Duration::from_millis(2);
         let response = server.post(TEXT, endless(json!({"stream": true}))).await;
         server.script.broken.store(broken, SeqCst);
-        let _running = broken.then_some(server.stop);
+        if !broken {
+            server
+                .stops
+                .unbounded_send(brim_gateway::Stop::Now)
+                .unwrap();
+        }
         let events = events(response).await;
         assert_eq!(events[events.len() - 2]["error"]["type"], "server_error");
         let error = server

@@ -2,8 +2,13 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod access;
+mod choices;
+mod forms;
+mod fuzz;
 mod grpc;
 mod ledger;
+mod lifecycle;
 mod load;
 mod receipts;
 mod requests;

@@ -66,11 +66,12 @@ async fn sampling_settings_reach_the_engine_and_every_request_has_a_seed() {
         server.ok(CHAT, chat(more)).await;
         server.script.last_sampling.lock().unwrap().unwrap()
     };
-    let given = json!({"temperature": 0.5, "top_k": 7, "top_p": 0.25, "seed": 9, "logprobs": true, "top_logprobs": 3});
+    let given = json!({"temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "seed": 9, "logprobs": true, "top_logprobs": 3});
     let expected = Sampling {
         temperature: 0.5,
         top_k: 7,
         top_p: 0.25,
+        min_p: 0.125,
         seed: 9,
         logprobs: Some(3),
         may_end: true,
@@ -86,14 +87,31 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
     let message = |message: Value| json!({"messages": [message]});
     let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
     let in_chat = [
-        ("n", json!({"n": 2})),
-        ("tools", json!({"tools": [{"type": "function"}]})),
+        ("n", json!({"n": 129})),
+        ("best_of", json!({"best_of": 2})),
+        ("echo", json!({"echo": true})),
+        ("tools[0]", json!({"tools": [{"type": "function"}]})),
+        (
+            "tools[0]",
+            json!({"tools": [{"function": {"name": "a\" | \"b"}}]}),
+        ),
+        ("tool_choice", json!({"tool_choice": "required"})),
         (
             "response_format",
-            json!({"response_format": {"type": "json_object"}}),
+            json!({"response_format": {"type": "yaml"}}),
         ),
-        ("presence_penalty", json!({"presence_penalty": 0.5})),
-        ("logit_bias", json!({"logit_bias": {"5": 1}})),
+        (
+            "ignore_eos",
+            json!({"response_format": {"type": "json_object"}, "ignore_eos": true}),
+        ),
+        ("presence_penalty", json!({"presence_penalty": 2.5})),
+        ("repetition_penalty", json!({"repetition_penalty": 0})),
+        ("logit_bias", json!({"logit_bias": {"5": 101}})),
+        ("logit_bias", json!({"logit_bias": {"272": 1}})),
+        (
+            "chat_template_kwargs",
+            json!({"chat_template_kwargs": {"messages": []}}),
+        ),
         ("max_tokens", json!({"max_tokens": 0})),
         ("max_tokens", json!({"max_tokens": -1})),
         ("max_tokens", json!({"max_tokens": "ten"})),
@@ -120,7 +138,7 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
             message(json!({"role": "user", "content": image})),
         ),
         (
-            "messages[0].tool_calls",
+            "messages[0].tool_calls[0]",
             message(json!({"role": "assistant", "tool_calls": [{}]})),
         ),
     ];
@@ -129,7 +147,8 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
         json!([]),
         json!([VOCABULARY]),
         json!([-1]),
-        json!(["a", "b"]),
+        json!(["a", ""]),
+        json!(vec!["a"; 129]),
         Value::Null,
     ];
     let cases = (in_chat
@@ -137,7 +156,11 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
         .map(|(field, more)| (CHAT, field, chat(more).to_string())))
     .chain(prompts.map(|prompt| (TEXT, "prompt", json!({"prompt": prompt}).to_string())))
     .chain([
-        (TEXT, "echo", completion(json!({"echo": true})).to_string()),
+        (
+            TEXT,
+            "echo",
+            json!({"prompt": vec![1; 500], "echo": true, "n": 100, "logprobs": 20}).to_string(),
+        ),
         (
             TEXT,
             "temperature",
@@ -145,8 +168,8 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
         ),
         (
             "/tokenize",
-            "tools",
-            chat(json!({"tools": [{}]})).to_string(),
+            "documents",
+            chat(json!({"documents": [{}]})).to_string(),
         ),
         (
             "/detokenize",

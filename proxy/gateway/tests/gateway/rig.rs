@@ -2,7 +2,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use brim_gateway::{Listeners, Model, Settings, Text};
+use brim_gateway::{
+    Access, Account, Limits, Listeners, Model, Role, Settings, Stop, Text, hash_key,
+};
 use brim_meter::{PriceSource, Prices, StepTimeModel, Targets, Work};
 use brim_step::{Capacity, TokenId};
 use eventsource_stream::Eventsource;
@@ -11,7 +13,6 @@ use reqwest::Response;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::scripted::{Script, ScriptedEngine};
@@ -24,6 +25,7 @@ pub struct Plan {
     pub folder: TempDir,
     pub capacity: Capacity,
     pub settings: Settings,
+    pub has_admin_address: bool,
 }
 
 impl Default for Plan {
@@ -35,6 +37,7 @@ impl Default for Plan {
                 step_tokens: 64,
                 step_sequences: 8,
             },
+            has_admin_address: false,
             settings: Settings {
                 model_name: "owner/model".into(),
                 batching: brim_batcher::Settings {
@@ -50,8 +53,12 @@ impl Default for Plan {
                 prices: Prices::rented(36.0, PriceSource::Configured, [5.0, 20.0]),
                 ledger: None,
                 needs_ledger: false,
-                tenants: Default::default(),
-                reader_timeout: Duration::from_secs(600),
+                access: Access::default(),
+                limits: Limits {
+                    reader_timeout: Duration::from_secs(600),
+                    ..Limits::default()
+                },
+                tls: None,
             },
         }
     }
@@ -61,12 +68,13 @@ impl Default for Plan {
 pub struct Server {
     pub http: String,
     pub grpc: String,
+    pub admin: String,
     pub script: Arc<Script>,
 }
 
 pub struct Running {
     server: Server,
-    pub stop: oneshot::Sender<()>,
+    pub stops: futures::channel::mpsc::UnboundedSender<Stop>,
     pub reloads: futures::channel::mpsc::UnboundedSender<anyhow::Result<Settings>>,
     pub task: JoinHandle<anyhow::Result<Model>>,
 }
@@ -79,7 +87,45 @@ impl std::ops::Deref for Running {
     }
 }
 
+impl Running {
+    pub async fn stop(self) -> anyhow::Result<()> {
+        self.stops.unbounded_send(Stop::Now).unwrap();
+        self.task.await.unwrap().map(drop)
+    }
+}
+
+/// Each has its name for a key.
+pub fn tenants(names: &[&str]) -> Access {
+    let account = |name: &str| Account {
+        tenant: brim_batcher::Tenant {
+            name: name.into(),
+            weight: 1.0,
+        },
+        ..Account::default()
+    };
+    Access {
+        keys: names
+            .iter()
+            .map(|&name| (hash_key(name), Role::Tenant(name.into())))
+            .collect(),
+        accounts: names
+            .iter()
+            .map(|&name| (name.into(), account(name)))
+            .collect(),
+    }
+}
+
 impl Plan {
+    pub fn with_ledger(folder: &std::path::Path) -> Self {
+        let mut plan = Self::default();
+        plan.settings.ledger = Some(brim_ledger::Options {
+            path: folder.join("brim.db"),
+            replica: "one".into(),
+            keep: Duration::from_secs(3600),
+        });
+        plan
+    }
+
     pub async fn start(self, answer: &[TokenId]) -> Running {
         let script = Arc::new(Script::default());
         *script.answer.lock().unwrap() = answer.to_vec();
@@ -93,30 +139,33 @@ impl Plan {
             engine: Box::new(ScriptedEngine::new(self.capacity, script.clone())),
             step_time: StepTimeModel::fit(&[1, 2, 4, 8, 16, 32].map(roofline)),
             text: Arc::new(Text::load(self.folder.path()).unwrap()),
+            defaults: brim_gateway::Knobs::of_model(self.folder.path()).unwrap(),
         };
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let listeners = Listeners {
             http: bind().await,
             grpc: bind().await,
+            admin: Some(bind().await).filter(|_| self.has_admin_address),
         };
         let url = |listener: &TcpListener| format!("http://{}", listener.local_addr().unwrap());
         let server = Server {
             http: url(&listeners.http),
             grpc: url(&listeners.grpc),
+            admin: url(listeners.admin.as_ref().unwrap_or(&listeners.http)),
             script,
         };
-        let (stop, stopped) = oneshot::channel();
+        let (stops, stopped) = futures::channel::mpsc::unbounded();
         let (reloads, reloaded) = futures::channel::mpsc::unbounded();
         let task = tokio::spawn(brim_gateway::serve(
             model,
             self.settings,
             listeners,
             reloaded,
-            async { drop(stopped.await) },
+            stopped,
         ));
         Running {
             server,
-            stop,
+            stops,
             reloads,
             task,
         }
@@ -190,6 +239,14 @@ pub fn sum(metrics: &str, name: &str, labels: &[&str]) -> Option<f64> {
 }
 
 impl Server {
+    pub async fn channel(&self) -> tonic::transport::Channel {
+        tonic::transport::Channel::from_shared(self.grpc.clone())
+            .unwrap()
+            .connect()
+            .await
+            .unwrap()
+    }
+
     pub async fn get(&self, route: &str) -> Response {
         reqwest::get(format!("{}{route}", self.http)).await.unwrap()
     }

@@ -20,15 +20,18 @@ pub const SHAPE: ModelShape = ModelShape {
     head_size: 16,
     vocabulary: VOCABULARY,
     context: 100_000,
+    window: None,
     weight_bytes: 2,
 };
 
 #[derive(Default)]
 pub struct Script {
     /// Follows the last `GO` token. After it come end tokens, or `x` where one isn't allowed.
+    /// In place of a token that a mask forbids, it takes an allowed one at random.
     pub answer: Mutex<Vec<TokenId>>,
     pub step_time: Mutex<Duration>,
     pub last_sampling: Mutex<Option<Sampling>>,
+    pub last_adjustments: Mutex<Vec<Adjustment>>,
     pub steps: AtomicUsize,
     /// If not zero, the step with this number waits.
     pub hold_at: AtomicUsize,
@@ -70,21 +73,42 @@ impl ScriptedEngine {
         }
     }
 
-    fn sample(&self, index: usize, sampling: Sampling) -> Option<Sampled> {
+    fn sample(
+        &self,
+        index: usize,
+        sampling: Sampling,
+        step: &Step,
+        rules: Rules,
+    ) -> Option<Sampled> {
         *self.script.last_sampling.lock().unwrap() = Some(sampling);
-        let token = match self
-            .script
-            .answer
-            .lock()
-            .unwrap()
-            .get(index)
-            .copied()
+        *self.script.last_adjustments.lock().unwrap() =
+            step.adjustments[rules.adjustments].to_vec();
+        let mut token = match rules
+            .forced
+            .or(self.script.answer.lock().unwrap().get(index).copied())
             .unwrap_or(END)
         {
             NOT_FINITE => return None,
             END | OTHER_END if !sampling.may_end => b'x'.into(),
             token => token,
         };
+        let mask = &step.masks[rules.mask];
+        let is_allowed = |token: &TokenId| {
+            mask.is_empty() || mask[*token as usize / 32] >> (token % 32) & 1 == 1
+        };
+        if !is_allowed(&token) {
+            let allowed: Vec<_> = (0..VOCABULARY as TokenId).filter(is_allowed).collect();
+            let closers: Vec<_> = b"\"}]>"
+                .map(TokenId::from)
+                .into_iter()
+                .filter(is_allowed)
+                .collect();
+            let mut chance = fastrand::Rng::with_seed(sampling.seed ^ (index as u64) << 32);
+            token = chance
+                .choice(closers)
+                .filter(|_| chance.u8(..4) == 0)
+                .or(chance.choice(allowed))?;
+        }
         let top = std::array::from_fn(|rank| Scored {
             token: (token + rank as TokenId) % VOCABULARY as TokenId,
             logprob: -0.5 - rank as f32,
@@ -138,11 +162,15 @@ impl Engine for ScriptedEngine {
                 since_go = if token == GO { 0 } else { since_go + 1 };
                 self.kv[slot(position)] = since_go;
             }
-            result.sampled.extend(
-                chunk
-                    .sampling
-                    .map(|sampling| self.sample(since_go, sampling)),
-            );
+            let sample = |(row, position, sampling)| {
+                self.sample(
+                    self.kv[slot(position - 1)],
+                    sampling,
+                    step,
+                    step.rules(chunk, row),
+                )
+            };
+            result.sampled.extend(chunk.sampled().map(sample));
         }
         let step_time = *script.step_time.lock().unwrap();
         std::thread::sleep(step_time);

@@ -3,8 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use brim_batcher::{Overload, Policy, Tenant};
-use brim_gateway::hash_key;
+use brim_batcher::{Overload, Policy};
 use serde_json::{Value, json};
 
 use crate::rig::*;
@@ -26,13 +25,7 @@ async fn send(server: &Server, headers: &[(&str, &str)], more: Value) -> reqwest
 #[tokio::test]
 async fn a_key_names_the_tenant_and_a_reload_changes_the_keys() {
     let mut plan = Plan::default();
-    plan.settings.tenants.insert(
-        hash_key("one"),
-        Tenant {
-            name: "a\"b".into(),
-            weight: 1.0,
-        },
-    );
+    plan.settings.access = tenants(&["a\"b"]);
     let mut settings = plan.settings.clone();
     let server = plan.start(&[]).await;
     let status = async |key| {
@@ -43,9 +36,9 @@ async fn a_key_names_the_tenant_and_a_reload_changes_the_keys() {
     };
     assert_eq!(
         [
-            status("bearer one").await,
+            status("bearer a\"b").await,
             status("Bearer two").await,
-            status("one").await
+            status("a\"b").await
         ],
         [200, 401, 401]
     );
@@ -60,12 +53,12 @@ async fn a_key_names_the_tenant_and_a_reload_changes_the_keys() {
         .unbounded_send(Err(anyhow::anyhow!("a bad file")))
         .unwrap();
     server.until_metric("config_reload_failed", &[], 1.0).await;
-    assert_eq!(status("Bearer one").await, 200);
-    settings.tenants = [(hash_key("two"), Tenant::default())].into();
+    assert_eq!(status("Bearer a\"b").await, 200);
+    settings.access = tenants(&["two"]);
     server.reloads.unbounded_send(Ok(settings)).unwrap();
     server.until_metric("config_reload_failed", &[], 0.0).await;
     assert_eq!(
-        [status("Bearer one").await, status("Bearer two").await],
+        [status("Bearer a\"b").await, status("Bearer two").await],
         [401, 200]
     );
 }

@@ -12,12 +12,14 @@ pub const SMOLLM2_135M: ModelShape = ModelShape {
     head_size: 64,
     vocabulary: 49_152,
     context: 8192,
+    window: None,
     weight_bytes: 2,
 };
 
 pub const PRICES: Prices = Prices::rented(3.6, PriceSource::Configured, [5.0, 20.0]);
 
 pub const LIMITS: BatchLimits = BatchLimits {
+    window: None,
     sequences: 64,
     step_tokens: 512,
     kv_positions: 1 << 20,

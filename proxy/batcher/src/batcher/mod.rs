@@ -1,6 +1,9 @@
 //! The batcher's calls. [`Batcher::plan`] and [`Batcher::apply`] take turns, with no other call
 //! between them, and a step's chunks are in the order of the running sequences that have rows in it.
 
+mod recovery;
+
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use brim_meter::{
@@ -21,6 +24,7 @@ use crate::roster::Roster;
 use crate::sequence::Sequence;
 use crate::settings::{Overload, Policy, Settings};
 use crate::speculation::Speculator;
+use crate::steering::Mask;
 
 pub struct Batcher {
     engine: Handshake,
@@ -37,6 +41,8 @@ pub struct Batcher {
     planned_limit: Limit,
     /// Pushed out of a full queue, and yet to be told.
     displaced: Vec<(RequestId, Tab)>,
+    /// They take turns to have the engine alone.
+    suspects: VecDeque<RequestId>,
     /// For TTFT and TPOT: whether a target was found impossible, and what is yet to be told of it.
     impossible: [(bool, Option<Impossible>); 2],
 }
@@ -68,7 +74,7 @@ pub struct Impossible {
 impl Batcher {
     pub fn new(engine: Handshake, settings: Settings, model: StepTimeModel) -> Self {
         Self {
-            limits: settings.limits(engine.capacity),
+            limits: settings.limits(&engine),
             roster: Roster::new(engine.capacity.kv_blocks),
             prompts: Prompts::default(),
             governor: governor(&engine, &settings, model.current()),
@@ -78,6 +84,7 @@ impl Batcher {
             planned_at: Duration::ZERO,
             planned_limit: Limit::Demand,
             displaced: Vec::new(),
+            suspects: VecDeque::new(),
             impossible: Default::default(),
             engine,
             settings,
@@ -88,7 +95,7 @@ impl Batcher {
     /// Requests that are already here keep their places and their targets.
     pub fn configure(&mut self, settings: Settings) {
         let old = std::mem::replace(&mut self.settings, settings);
-        self.limits = settings.limits(self.engine.capacity);
+        self.limits = settings.limits(&self.engine);
         if (old.occupancy, old.max_step_tokens) != (settings.occupancy, settings.max_step_tokens) {
             self.governor = governor(&self.engine, &settings, self.model.current());
         }
@@ -230,6 +237,18 @@ impl Batcher {
         self.roster.paused.extend(sequence);
     }
 
+    /// Gives the mask for a request's next token.
+    pub fn guide(&mut self, id: RequestId, mask: Mask) {
+        self.resume(id);
+        if let Some(steerer) = self
+            .roster
+            .get_mut(id)
+            .and_then(|sequence| sequence.steerer.as_mut())
+        {
+            steerer.asked.mask = Some(mask);
+        }
+    }
+
     pub fn resume(&mut self, id: RequestId) {
         self.roster.resume(id);
     }
@@ -261,6 +280,10 @@ impl Batcher {
         self.model.current()
     }
 
+    pub fn max_queue_time(&self) -> Duration {
+        self.settings.max_queue_time
+    }
+
     pub fn typical(&self) -> Typical {
         *self.model.typical()
     }
@@ -290,11 +313,18 @@ impl Batcher {
 
     pub fn plan(&mut self, now: Duration, step: &mut Step) -> Budget {
         let is_adaptive = self.settings.policy == Policy::Adaptive;
-        let mut draft = Draft::new(*self.model.current(), &self.limits, self.seats());
+        let mut draft = Draft::new(
+            *self.model.current(),
+            &self.limits,
+            self.seats(),
+            self.engine.capacity.step_sequences,
+        );
         self.planned_at = now;
         self.roster.shares.advance(now.as_secs_f64());
         self.roster.make_room_to_grow(is_adaptive);
-        if is_adaptive {
+        if self.try_suspect(&mut draft, now) {
+            draft.stop(Limit::MaxSequences);
+        } else if is_adaptive {
             let situation = Situation {
                 now,
                 limits: &self.limits,
@@ -336,7 +366,7 @@ impl Batcher {
         now: Duration,
         mut emit: impl FnMut(RequestId, Event),
     ) -> Totals {
-        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
+        let work = Work::of_step(step, &self.engine.shape);
         let model = *self.model.current();
         let losses = Losses {
             model: &model,
@@ -370,9 +400,22 @@ impl Batcher {
             let (before, start) = (sequence.known.len(), sequence.computed);
             let executed = sequence.with_drafts(sequence.drafts.len());
             sequence.was_in_last_step = sequence.planned > 0;
+            let scored = sequence.scored_rows(sequence.planned);
+            sequence.unscored.start += scored;
+            sequence.tab.scored_tokens += scored;
             sequence.computed += std::mem::take(&mut sequence.planned);
             let (mut ending, mut is_right) = (None, true);
-            for (index, &sampled) in sampled.by_ref().take(executed.samples as usize).enumerate() {
+            for score in sampled.by_ref().take(scored) {
+                match score {
+                    Some(score) => emit(sequence.id, Event::Scored(*score)),
+                    None => ending = Some(Ending::Failed),
+                }
+            }
+            for (index, &sampled) in sampled
+                .by_ref()
+                .take(executed.samples as usize - scored)
+                .enumerate()
+            {
                 if ending.is_some() || !is_right {
                     continue;
                 }
@@ -401,14 +444,18 @@ impl Batcher {
                 let rows = sequence.computed - start;
                 let kept = Work {
                     samples: rows as u64,
-                    ..Work::positions(start, rows)
+                    ..sequence.positions(start, rows)
                 };
                 sequence.tab.rejected_flops += (executed - kept).flops(&self.engine.shape);
                 sequence.drafts.clear();
             }
             sequence.furthest = sequence.furthest.max(sequence.computed);
+            sequence.suspicion.reached(sequence.computed);
             totals.output_tokens += (sequence.known.len() - before) as f64;
-            if self.settings.prefix_cache && ending != Some(Ending::Failed) {
+            if (self.settings.prefix_cache
+                || (sequence.shares_prompt && before == sequence.prompt_len))
+                && ending != Some(Ending::Failed)
+            {
                 pool.seal(&mut sequence.table, &sequence.known[..sequence.computed]);
             }
             if let Some(ending) = ending {
@@ -441,7 +488,7 @@ fn governor(engine: &Handshake, settings: &Settings, model: &StepTime) -> Govern
     let peak_flops = is_cpu.then_some(engine.device.peaks().0.flops_per_second);
     Governor::new(
         settings.occupancy,
-        settings.limits(engine.capacity).step_tokens,
+        settings.limits(engine).step_tokens,
         peak_flops,
         model,
     )

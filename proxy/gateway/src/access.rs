@@ -1,0 +1,145 @@
+//! Who holds which key, and who a request is from.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, header::AUTHORIZATION};
+use base64::prelude::*;
+use brim_batcher::Tenant;
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use crate::error::{Error, Kind};
+use crate::quota::Quota;
+
+pub const TENANT_HEADER: &str = "x-brim-tenant";
+
+/// The SHA-256 of an API key.
+pub type KeyHash = [u8; 32];
+
+pub fn hash_key(key: &str) -> KeyHash {
+    Sha256::digest(key).into()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    Tenant(Arc<str>),
+    /// Speaks for whichever tenant it names.
+    Gateway,
+    /// Sees everything, and generates nothing.
+    Admin,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    pub tenant: Tenant,
+    pub quota: Quota,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    pub keys: HashMap<KeyHash, Role>,
+    /// With none, the API needs no key.
+    pub accounts: HashMap<Arc<str>, Account>,
+}
+
+/// Someone who may use the API.
+#[derive(Clone)]
+pub struct Caller {
+    pub request_id: Uuid,
+    pub is_admin: bool,
+    account: Option<Account>,
+}
+
+impl Caller {
+    pub fn account(&self) -> Result<&Account, Error> {
+        self.account.as_ref().ok_or_else(|| match self.is_admin {
+            true => Error::new(
+                Kind::Forbidden,
+                "the admin key belongs to no tenant; use a tenant's key",
+            ),
+            false => Error::in_field(
+                Kind::Forbidden,
+                TENANT_HEADER,
+                "a gateway's key must name the tenant in this header",
+            ),
+        })
+    }
+}
+
+impl Access {
+    pub fn account_of(&self, key: &str) -> Option<&Account> {
+        match self.keys.get(&hash_key(key))? {
+            Role::Tenant(name) => self.accounts.get(name),
+            Role::Gateway | Role::Admin => None,
+        }
+    }
+
+    pub(crate) fn has_admin(&self) -> bool {
+        self.keys.values().any(|role| *role == Role::Admin)
+    }
+
+    pub(crate) fn caller(&self, headers: &HeaderMap) -> Result<Caller, Error> {
+        let role = self.role(headers);
+        let is_admin = matches!(role, Ok(Role::Admin));
+        let named = headers
+            .get(TENANT_HEADER)
+            .map(|name| String::from_utf8_lossy(name.as_bytes()));
+        let refuse =
+            |problem: String| Err(Error::in_field(Kind::Forbidden, TENANT_HEADER, problem));
+        let account = match (role, named.as_deref().map(str::trim)) {
+            _ if self.accounts.is_empty() => Some(Account::default()),
+            (Err(error), _) => return Err(error),
+            (Ok(Role::Tenant(own)), named) if named.is_none_or(|name| name == &**own) => {
+                self.accounts.get(own).cloned()
+            }
+            (Ok(Role::Gateway), Some(name)) => match self.accounts.get(name) {
+                None => return refuse(format!("there is no tenant {name:.128}")),
+                account => account.cloned(),
+            },
+            (Ok(_), Some(_)) => return refuse("only a gateway's key may name a tenant".into()),
+            (Ok(_), None) => None,
+        };
+        Ok(Caller {
+            request_id: Uuid::now_v7(),
+            is_admin,
+            account,
+        })
+    }
+
+    /// For the dashboard and the metrics, which are open unless there is an admin key.
+    pub(crate) fn check_admin(&self, headers: &HeaderMap) -> Result<(), Error> {
+        match self.role(headers) {
+            _ if !self.has_admin() => Ok(()),
+            Ok(Role::Admin) => Ok(()),
+            Ok(_) => Err(Error::new(Kind::Forbidden, "this page needs the admin key")),
+            Err(_) => Err(Error::new(
+                Kind::NotAdmin,
+                "this page needs the admin key, as a bearer token or as the password",
+            )),
+        }
+    }
+
+    fn role(&self, headers: &HeaderMap) -> Result<&Role, Error> {
+        let unauthorized = |message| Error::new(Kind::Unauthorized, message);
+        let key = key(headers).ok_or_else(|| {
+            unauthorized("this server needs an API key, as \"Authorization: Bearer KEY\"")
+        })?;
+        self.keys
+            .get(&key)
+            .ok_or_else(|| unauthorized("the API key is not one of this server's"))
+    }
+}
+
+/// A browser can only send it as a password.
+fn key(headers: &HeaderMap) -> Option<KeyHash> {
+    let (scheme, value) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    match &*scheme.to_ascii_lowercase() {
+        "bearer" => Some(hash_key(value.trim())),
+        "basic" => {
+            let pair = String::from_utf8(BASE64_STANDARD.decode(value.trim()).ok()?).ok()?;
+            Some(hash_key(pair.split_once(':')?.1.trim()))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,177 @@
+//! Takes the connections of one address: their number, TLS, and the wait for their headers.
+
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use hyper::service::Service as _;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+
+use crate::Settings;
+use crate::limits::{HEADER_BYTES, Limits};
+use crate::service::Service;
+
+/// Connections past the limit that are being told so. Any more are closed at once.
+const MOST_TURNED_AWAY: usize = 1024;
+const TURNING_AWAY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Tls(Arc<ServerConfig>);
+
+impl Tls {
+    pub fn load(certificates: &Path, key: &Path) -> Result<Self> {
+        let chain = CertificateDer::pem_file_iter(certificates).and_then(Iterator::collect);
+        let chain = chain.with_context(|| {
+            format!(
+                "can't read PEM certificates from {}",
+                certificates.display()
+            )
+        })?;
+        let secret = PrivateKeyDer::from_pem_file(key)
+            .with_context(|| format!("can't read an unencrypted PEM key from {}", key.display()))?;
+        let mut config =
+            ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(chain, secret)
+                .with_context(|| {
+                    format!(
+                        "can't use {} with {}",
+                        certificates.display(),
+                        key.display()
+                    )
+                })?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(Self(config.into()))
+    }
+}
+
+pub struct Routes {
+    pub usual: Router,
+    /// For a connection past the limit.
+    pub crowded: Router,
+}
+
+/// Once `stop` closes it takes no more, and ends when the open ones have.
+pub async fn serve(
+    service: &Service,
+    listener: TcpListener,
+    routes: Routes,
+    stop: watch::Receiver<()>,
+) {
+    let (mut open, mut turned_away, mut stopped) = (JoinSet::new(), JoinSet::new(), stop.clone());
+    loop {
+        let socket = tokio::select! {
+            biased;
+            _ = stopped.changed() => break,
+            Some(_) = open.join_next() => continue,
+            Some(_) = turned_away.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        let socket = match socket {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                tracing::warn!("can't take a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let settings = service.settings();
+        if open.len() < settings.limits.connections {
+            open.spawn(connect(
+                socket,
+                settings,
+                routes.usual.clone(),
+                stop.clone(),
+            ));
+        } else if turned_away.len() < MOST_TURNED_AWAY {
+            turned_away.spawn(timeout(
+                TURNING_AWAY,
+                connect(socket, settings, routes.crowded.clone(), stop.clone()),
+            ));
+        }
+    }
+    drop(listener);
+    while open.join_next().await.is_some() {}
+}
+
+async fn connect(
+    socket: TcpStream,
+    settings: Arc<Settings>,
+    routes: Router,
+    stop: watch::Receiver<()>,
+) {
+    let (limits, deadline) = (
+        settings.limits,
+        Instant::now() + settings.limits.header_timeout,
+    );
+    // A token must not wait for the next one to fill a packet.
+    let _ = socket.set_nodelay(true);
+    // The kernel closes a connection whose peer takes no data for this long.
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&socket)
+        .set_tcp_user_timeout(Some(limits.reader_timeout + crate::LAST_CHANCE));
+    match &settings.tls {
+        None => converse(socket, (limits, deadline), routes, stop).await,
+        Some(tls) => {
+            if let Ok(Ok(stream)) =
+                timeout_at(deadline, TlsAcceptor::from(tls.0.clone()).accept(socket)).await
+            {
+                Box::pin(converse(stream, (limits, deadline), routes, stop)).await;
+            }
+        }
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    (limits, deadline): (Limits, Instant),
+    routes: Router,
+    mut stop: watch::Receiver<()>,
+) {
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits.header_timeout)
+        .max_buf_size(HEADER_BYTES);
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(limits.header_timeout)
+        .max_header_list_size(HEADER_BYTES as u32)
+        .max_concurrent_streams(limits.connections as u32);
+    let (routes, has_asked) = (TowerToHyperService::new(routes), AtomicBool::new(false));
+    let answer = hyper::service::service_fn(|request| {
+        has_asked.store(true, Relaxed);
+        routes.call(request)
+    });
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), answer));
+    // hyper's own clock doesn't start until it knows the protocol.
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = sleep_until(deadline) => if !has_asked.load(Relaxed) { return },
+        _ = stop.changed() => {}
+    }
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        _ = stop.changed() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
+}

@@ -1,0 +1,128 @@
+"""Checks brim beside real neighbours: a router in front of two replicas, an OTLP receiver, and schemathesis.
+
+    python scripts/check_fleet.py target/release/brim
+
+It needs vllm-router, vector and schemathesis on PATH.
+"""
+
+import asyncio
+import json
+import math
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+from bench import Bench, Json, beside, free_port, get, metric, serving, show
+from wire import request, send
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REQUESTS = 120
+RECEIVER = """
+data_dir = "{folder}"
+[sources.otlp]
+type = "opentelemetry"
+grpc.address = "127.0.0.1:{grpc}"
+http.address = "127.0.0.1:{http}"
+[sinks.file]
+type = "file"
+inputs = ["otlp.traces"]
+path = "{folder}/spans.jsonl"
+encoding.codec = "json"
+"""
+
+
+def ask(url: str, number: int) -> Json:
+    body: Json = {"model": MODEL, "messages": [{"role": "user", "content": f"Count from {number}."}], "max_tokens": 12}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} if number % 2 else {}
+    sent = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode())
+    sent.add_header("content-type", "application/json")
+    with urllib.request.urlopen(sent, timeout=120) as response:
+        last = next(line for line in response.read().decode().splitlines() if '"receipt"' in line)
+    return dict(json.loads(last.removeprefix("data: "))["usage"])
+
+
+def check_router(bench: Bench) -> None:
+    ledgers = [f"--ledger={bench.out / name}.db" for name in "ab"]
+    command = [bench.brim, "serve", "--http=127.0.0.1:{port}", "--grpc=127.0.0.1:0", "--threads=1"]
+    with ExitStack() as running, ThreadPoolExecutor(8) as clients:
+        (first, drained), (second, kept) = (running.enter_context(serving([*command, one])) for one in ledgers)
+        router = ["vllm-router", "--host=127.0.0.1", "--port={port}", "--policy=round_robin"]
+        router += [f"--prometheus-port={free_port()}", "--prometheus-host=127.0.0.1", "--worker-urls", first, second]
+        url, _ = running.enter_context(serving(router))
+        answers = clients.map(ask, [url] * REQUESTS, range(REQUESTS))
+        deadline = time.monotonic() + 120
+        while metric(first, "requests_total") < REQUESTS / 4 or not (
+            open_at_drain := metric(first, "requests_running")
+        ):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        drained.send_signal(signal.SIGTERM)
+        usages, by_second = list(answers), metric(second, "requests_total")
+        kept.send_signal(signal.SIGTERM)
+        assert drained.wait(60) == kept.wait(60) == 0
+    booked = bench.run("report", *ledgers)["requests"]
+    assert booked["completion_tokens"] == sum(usage["completion_tokens"] for usage in usages), booked
+    assert math.isclose(booked["cost"], sum(usage["cost"] for usage in usages)), booked
+    show("router", answered=len(usages), by_second=by_second, open_at_drain=open_at_drain, booked=booked["requests"])
+
+
+def check_traces(bench: Bench, protocol: str) -> None:
+    ports, spans_file = {"grpc": free_port(), "http": free_port()}, bench.out / "spans.jsonl"
+    spans_file.unlink(missing_ok=True)
+    parents = [f"{random.getrandbits(128):032x}" for _ in range(5)]
+    variables = {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    variables["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{ports[protocol[:4]]}"
+    with beside("vector", f"--config={bench.write('vector.toml', RECEIVER.format(folder=bench.out, **ports))}"):
+        time.sleep(3)
+        with mock.patch.dict("os.environ", variables), bench.server() as url:
+            headers = [f"traceparent: 00-{parent}-00f067aa0ba902b7-01\r\n" for parent in parents] + [""]
+            body = {"prompt": "A private matter", "max_tokens": 5, "min_tokens": 5}
+            answers = [asyncio.run(send(url, request(body, headers=header))) for header in headers]
+        time.sleep(2)
+    traces: dict[str, dict[str, Json]] = defaultdict(dict)
+    for span in map(json.loads, spans_file.read_text().splitlines()):
+        traces[span["trace_id"]][span["name"]] = span
+    assert len(traces) == len(answers) and set(parents) < traces.keys() and "private" not in spans_file.read_text()
+    costs = {}
+    for spans in traces.values():
+        root, *phases = (spans[name] for name in [f"text_completion {MODEL}", "queue", "prefill", "decode"])
+        assert {phase["parent_span_id"] for phase in phases} == {root["span_id"]}
+        edges = [root["start_time_unix_nano"], *(phase["end_time_unix_nano"] for phase in phases)]
+        assert edges[:3] == [phase["start_time_unix_nano"] for phase in phases]
+        assert root["attributes"]["gen_ai.usage.output_tokens"] == 5 and root["attributes"]["brim.receipt.joules"] > 0
+        costs[root["attributes"]["gen_ai.response.id"]] = root["attributes"]["brim.cost"]
+    assert costs == {answer.request_id: (answer.usage or {})["cost"] for answer in answers}
+    show("traces", protocol=protocol, traces=len(traces), spans=sum(map(len, traces.values())))
+
+
+def check_schema(bench: Bench) -> None:
+    """The pool is small, so that no answer is long."""
+    with bench.server("", "--kv-cache-mib=2", bench.new_ledger()) as url:
+        checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+        command = ["schemathesis", "run", f"{url}/openapi.json", f"--checks={checks}", "--max-examples=100", "--seed=1"]
+        subprocess.run([*command, "--request-timeout=120", "--workers=4"], check=True, cwd=bench.out)
+        assert "ok" in get(f"{url}/health") and metric(url, "requests_total", "failed") == 0
+
+
+def main(brim: str, *steps: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(brim, Path(folder))
+        if not steps or "router" in steps:
+            check_router(bench)
+        for protocol in ["http/protobuf", "grpc"] if not steps or "traces" in steps else []:
+            check_traces(bench, protocol)
+        if not steps or "schema" in steps:
+            check_schema(bench)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
