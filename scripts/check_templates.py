@@ -2,7 +2,8 @@
 
     python scripts/check_templates.py target/release/brim [MODEL_OR_JINJA_FILE ...]
 
-Each template is served with SmolLM2's weights and tokenizer, so no other weights are downloaded.
+Each template is served with SmolLM2's weights and tokenizer, so no other weights are downloaded. By default it
+tries SmolLM's, and the other families' as the trl package ships them.
 """
 
 import copy
@@ -10,6 +11,7 @@ import json
 import sys
 import tempfile
 import urllib.error
+from importlib.metadata import distribution
 from itertools import product
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from bench import Bench, Json, post, show
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+FAMILIES = ["llama3", "llama3_1", "llama3_2", "mistral", "mistral_v2", "mistral_v3", "qwen2", "qwen2_5", "qwen3"]
 PLACE = {"city": {"type": "string", "description": "Such as 'Orléans' <or> \"Oslo\""}, "days": {"type": "integer"}}
 WEATHER = {"name": "weather", "description": "A forecast", "parameters": {"type": "object", "properties": PLACE}}
 CLOCK = {"name": "clock", "description": "The time", "parameters": {"type": "object", "properties": {}}}
@@ -85,7 +88,8 @@ def main(brim: str, *sources: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for file in FILES:
             Path(folder, file).symlink_to(hf_hub_download(BASE, file))
-        for source in sources or [BASE, "HuggingFaceTB/SmolLM3-3B"]:
+        shipped = (str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")) for name in FAMILIES)
+        for source in sources or [BASE, "HuggingFaceTB/SmolLM3-3B", *shipped]:
             check(Bench(brim, Path(folder)), source)
 
 

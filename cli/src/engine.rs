@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use brim_engine::Options;
 use brim_link::{Remote, Source, TOKEN_VARIABLE};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
@@ -99,12 +99,15 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
             url,
             token: token()?,
         },
-        Process::Child => {
-            let program = std::env::current_exe().context("can't find brim's own program")?;
-            Source::Child(Box::new(move |first| {
-                child(Command::new(&program), orders.clone(), first)
-            }))
-        }
+        Process::Child => Source::Child(Box::new(move |first| {
+            // After an upgrade in place, only Linux's link still leads to this version.
+            let program = std::env::current_exe().ok().filter(|path| path.exists());
+            child(
+                Command::new(program.unwrap_or("/proc/self/exe".into())),
+                orders.clone(),
+                first,
+            )
+        })),
     };
     let engine: Box<dyn brim_step::Engine> = Box::new(Remote::open(source, step_timeout)?);
     let (theirs, ours) = (engine.handshake().shape, brim_engine::read_shape(&folder)?);

@@ -44,7 +44,7 @@ pub fn read_shape(folder: &Path) -> Result<ModelShape> {
     Ok(read_config(folder)?.shape)
 }
 
-/// From `config.json` alone, so that nothing is downloaded for a model that can't be served here.
+/// From `config.json` alone, so that nothing is downloaded for a model that this CPU can't serve.
 pub fn check_fit(folder: &Path, options: &Options) -> Result<()> {
     let mut model = read_config(folder)?;
     if options.precision == Precision::Int8 {

@@ -9,14 +9,14 @@ use brim_step::{Handshake, Step};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{Instant, error::Elapsed, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Status, Streaming};
 
 use crate::wire::{self, Answer};
 
-/// For a child to load its model.
+/// For an engine to load its model.
 const LOAD_TIME_OUT: Duration = Duration::from_secs(1800);
 const CONNECT_TIME_OUT: Duration = Duration::from_secs(10);
 
@@ -42,6 +42,7 @@ pub struct Session {
 impl Session {
     pub async fn open(source: &Source, first: Option<&Handshake>) -> Result<Self> {
         let launcher = match source {
+            Source::Url { url, token } if first.is_none() => return Self::meet(url, token).await,
             Source::Url { url, token } => return Self::connect(url, token).await,
             Source::Child(launcher) => launcher,
         };
@@ -71,6 +72,25 @@ impl Session {
         })
     }
 
+    /// An engine that was started beside its proxy may not be listening yet, or may still be loading.
+    async fn meet(url: &str, token: &str) -> Result<Self> {
+        let started = Instant::now();
+        loop {
+            let error = match Self::connect(url, token).await {
+                Ok(session) => return Ok(session),
+                Err(error) => error,
+            };
+            if error.is::<Elapsed>() && started.elapsed() < LOAD_TIME_OUT {
+                tracing::info!("waiting for the engine at {url} to load");
+            } else if error.is::<tonic::transport::Error>() && started.elapsed() < CONNECT_TIME_OUT
+            {
+                sleep(Duration::from_millis(100)).await;
+            } else {
+                return Err(error);
+            }
+        }
+    }
+
     async fn connect(url: &str, token: &str) -> Result<Self> {
         let call = async {
             let mut client = EngineClient::connect(url.to_owned())
@@ -91,7 +111,8 @@ impl Session {
         };
         let connected = timeout(CONNECT_TIME_OUT, call)
             .await
-            .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+            .context("it does not answer")
+            .flatten();
         connected.with_context(|| format!("can't use the engine at {url}"))
     }
 

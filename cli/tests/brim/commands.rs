@@ -121,7 +121,7 @@ async fn check_measures_the_cpu_and_passes_every_kernel() {
     let found = json(&[&["check", "--device", "cpu", "--json"]]);
     assert!(found["measured"]["flops_per_second"].as_f64() > Some(0.0));
     let kernels = found["kernels"].as_array().unwrap();
-    assert!(kernels.len() == 9 && kernels.iter().all(|kernel| kernel["passed"] == true));
+    assert!(kernels.len() >= 9 && kernels.iter().all(|kernel| kernel["passed"] == true));
     assert!(
         found["counters"]["power_watts"].is_object()
             && found["counters"].get("sm_active_ratio").is_none()

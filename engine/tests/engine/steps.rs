@@ -60,7 +60,7 @@ fn run_ragged(
         }
         if !step.chunks.is_empty() {
             let result = run(engine, &step);
-            let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
+            let work = Work::of_step(&step, &engine.handshake().shape);
             assert_eq!(
                 result.flops,
                 work.flops(&engine.handshake().shape),
@@ -122,6 +122,27 @@ fn output_is_bit_for_bit_the_same_however_it_is_batched() {
             );
         }
     }
+}
+
+#[test]
+fn a_prompt_scored_at_once_equals_one_read_token_by_token() {
+    let mut engine = load(&folder("mistral")).unwrap();
+    let (mut tokens, mut expected) = (vec![5], Vec::new());
+    for at in 0..30 {
+        let next = run_alone(&mut *engine, at, &tokens[at..], SCORED)
+            .unwrap()
+            .top[at % 7];
+        tokens.push(next.token);
+        expected.push(next);
+    }
+    let mut step = Step::default();
+    step.push(0, &tokens[..30], &[20, 21], Some(SCORED));
+    step.score(30, Some(tokens[30]));
+    let found = run(&mut *engine, &step).sampled;
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|s| s.unwrap().chosen)),
+        expected
+    );
 }
 
 #[test]

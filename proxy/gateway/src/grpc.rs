@@ -20,7 +20,7 @@ use crate::access::Caller;
 use crate::answer::{Generation, Output, Whole};
 use crate::body;
 use crate::error::{Error, Kind};
-use crate::limits::{GRPC_MESSAGE_BYTES, MESSAGES, SCHEMA_BYTES};
+use crate::limits::{GRPC_MESSAGE_BYTES, KEYLESS_MESSAGE_BYTES, MESSAGES, SCHEMA_BYTES};
 use crate::listener::Routes;
 use crate::prepare::{Generate, Input};
 use crate::sampling::{Choosing, Knobs};
@@ -38,9 +38,17 @@ pub fn routes(service: &Arc<Service>) -> Result<(Routes, impl Future<Output = ()
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let usual = tonic::service::Routes::new(InferenceServer::new(Api(service.clone())))
-        .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
+        .add_service(health.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
+        .add_service(
+            reflection()
+                .build_v1()?
+                .max_decoding_message_size(KEYLESS_MESSAGE_BYTES),
+        )
+        .add_service(
+            reflection()
+                .build_v1alpha()?
+                .max_decoding_message_size(KEYLESS_MESSAGE_BYTES),
+        )
         .prepare()
         .into_axum_router()
         .layer(from_fn_with_state(service.clone(), receive));
@@ -79,7 +87,13 @@ async fn receive(
     let (mut parts, message) = request.into_parts();
     let received = async {
         parts.extensions.insert(service.identify(&parts.headers)?);
-        let (bytes, room) = body::read(&service, message, GRPC_MESSAGE_BYTES).await?;
+        let (bytes, room) = body::read(
+            &service,
+            parts.extensions.get(),
+            message,
+            GRPC_MESSAGE_BYTES,
+        )
+        .await?;
         parts.extensions.insert(room);
         Ok(bytes)
     };

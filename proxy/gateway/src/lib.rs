@@ -39,7 +39,7 @@ use brim_step::Engine;
 use futures::{Stream, StreamExt, stream};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use access::{Access, Account, KeyHash, Role, hash_key};
 pub use limits::Limits;
@@ -107,7 +107,12 @@ pub async fn serve(
     stops: impl Stream<Item = Stop>,
 ) -> Result<Model> {
     let addresses = [listeners.http.local_addr()?, listeners.grpc.local_addr()?];
-    warn_if_open(&addresses, &settings.access);
+    let pages = listeners
+        .admin
+        .as_ref()
+        .unwrap_or(&listeners.http)
+        .local_addr()?;
+    warn_if_open(&addresses, pages, &settings.access);
     let batcher = Batcher::new(
         engine.handshake().clone(),
         settings.batching,
@@ -137,9 +142,12 @@ pub async fn serve(
     let listen = |listener, routes| listener::serve(&service, listener, routes, closed.clone());
     let apis = async {
         let public = http::routes(&service, listeners.admin.is_none());
-        let admin = listeners
-            .admin
-            .map(|admin| listen(admin, http::admin_routes(&service)));
+        let admin = listeners.admin.map(|admin| {
+            listen(
+                admin,
+                http::admin_routes(&service, pages.ip().is_loopback()),
+            )
+        });
         tokio::join!(
             listen(listeners.http, public),
             listen(listeners.grpc, grpc_routes),
@@ -149,13 +157,14 @@ pub async fn serve(
     let reloading = reloads.chain(stream::pending()).for_each(async |settings| {
         settings
             .iter()
-            .for_each(|settings| warn_if_open(&addresses, &settings.access));
+            .for_each(|settings| warn_if_open(&addresses, pages, &settings.access));
         reload(&service, settings);
     });
     let mut has_ended = false;
     let life = async {
+        let (mut stops, mut deadline) = (pin!(stops.chain(stream::pending())), Instant::now());
         tokio::select! {
-            () = until_stopped(&service, stops) => {},
+            drained_by = until_stopped(&service, &mut stops) => deadline = drained_by,
             () = engine_ended() => {},
             () = reloading => {},
             () = grpc_health => {},
@@ -168,6 +177,8 @@ pub async fn serve(
             service.closing.send_replace(true);
         }
         sleep(FAREWELL).await;
+        // A request has ended before a slow client has all of its answer.
+        let _ = timeout_at(deadline, stops.next()).await;
     };
     tokio::select! { _ = apis => {}, () = life => {} }
     service.closing.send_replace(true);
@@ -190,24 +201,34 @@ pub async fn serve(
     })
 }
 
-async fn until_stopped(service: &Service, stops: impl Stream<Item = Stop>) {
-    let mut stops = pin!(stops.chain(stream::pending()));
+/// Gives the time until which connections may go on sending.
+async fn until_stopped(
+    service: &Service,
+    stops: &mut (impl Stream<Item = Stop> + Unpin),
+) -> Instant {
     if stops.next().await == Some(Stop::Drain) {
-        let deadline = service.settings().limits.drain;
+        let drain = service.settings().limits.drain;
+        let deadline = Instant::now() + drain;
         service.books.health.is_draining.store(true, Relaxed);
         tracing::info!(
-            "draining {} requests, for up to {deadline:?}",
+            "draining {} requests, for up to {drain:?}",
             service.closing.receiver_count()
         );
         tokio::select! {
-            () = service.closing.closed() => {},
+            () = service.closing.closed() => return deadline,
             _ = stops.next() => {},
-            () = sleep(deadline) => tracing::warn!("server.drain_ms has passed, so open requests are cut off"),
+            () = sleep(drain) => tracing::warn!("server.drain_ms has passed, so open requests are cut off"),
         }
     }
+    Instant::now()
 }
 
-fn warn_if_open(addresses: &[SocketAddr], access: &Access) {
+fn warn_if_open(addresses: &[SocketAddr], pages: SocketAddr, access: &Access) {
+    if !pages.ip().is_loopback() && !access.has_admin() {
+        tracing::warn!(
+            "anyone who can reach {pages} can see the dashboard and the metrics; `brim key --admin` makes a key for them"
+        );
+    }
     for address in addresses
         .iter()
         .filter(|address| !address.ip().is_loopback() && access.accounts.is_empty())

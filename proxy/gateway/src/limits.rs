@@ -23,8 +23,12 @@ pub const HEADER_BYTES: usize = 64 << 10;
 pub const LARGE_BYTES: usize = 64 << 10;
 /// For all large bodies that are being read or tokenized.
 pub const ROOM_BYTES: usize = 128 << 20;
-/// Small and large jobs that run beside the streams at once.
-pub const JOBS: [usize; 2] = [8, 2];
+/// So that one tenant's slow uploads don't hold up the others'.
+pub const TENANT_ROOM_BYTES: usize = ROOM_BYTES / 2;
+/// Small jobs, large jobs and grammars' masks that are worked on beside the streams at once.
+pub const JOBS: [usize; 3] = [8, 2, 8];
+/// For gRPC's health and reflection, which need no key.
+pub const KEYLESS_MESSAGE_BYTES: usize = 4 << 10;
 
 /// Those that an operator sets.
 #[derive(Clone, Copy, Debug)]

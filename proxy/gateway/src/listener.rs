@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use hyper::Version;
 use hyper::service::Service as _;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -28,6 +28,9 @@ use crate::service::Service;
 /// Connections past the limit that are being told so. Any more are closed at once.
 const MOST_TURNED_AWAY: usize = 1024;
 const TURNING_AWAY: Duration = Duration::from_secs(2);
+const STREAM_WINDOW: u32 = 128 << 10;
+/// Or bodies that are waiting for room would use up the window of those that have it.
+const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
 #[derive(Clone, Debug)]
 pub struct Tls(Arc<ServerConfig>);
@@ -154,10 +157,15 @@ async fn converse(
         .timer(TokioTimer::new())
         .keep_alive_interval(limits.header_timeout)
         .max_header_list_size(HEADER_BYTES as u32)
-        .max_concurrent_streams(limits.connections as u32);
-    let (routes, has_asked) = (TowerToHyperService::new(routes), AtomicBool::new(false));
-    let answer = hyper::service::service_fn(|request| {
-        has_asked.store(true, Relaxed);
+        .max_concurrent_streams(limits.connections as u32)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    let (routes, (asked, mut asks)) = (
+        TowerToHyperService::new(routes),
+        watch::channel(Version::default()),
+    );
+    let answer = hyper::service::service_fn(|request: hyper::Request<_>| {
+        asked.send_replace(request.version());
         routes.call(request)
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), answer));
@@ -165,13 +173,19 @@ async fn converse(
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = sleep_until(deadline) => if !has_asked.load(Relaxed) { return },
+        _ = asks.changed() => {}
+        () = sleep_until(deadline) => return,
         _ = stop.changed() => {}
     }
+    // Nor has it one for HTTP/2, where going away lets open streams end.
+    let is_http2 = *asks.borrow() == Version::HTTP_2;
+    let idle = async { while timeout(limits.header_timeout, asks.changed()).await.is_ok() {} };
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        _ = stop.changed() => connection.as_mut().graceful_shutdown(),
+        () = idle, if is_http2 => {}
+        _ = stop.changed() => {}
     }
+    connection.as_mut().graceful_shutdown();
     let _ = connection.await;
 }

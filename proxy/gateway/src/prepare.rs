@@ -15,7 +15,7 @@ use crate::error::{Error, within};
 use crate::limits::{CHOICES, ECHOED_ENTRIES, STOP_BYTES, STOP_STRINGS};
 use crate::sampling::Choosing;
 use crate::service::Service;
-use crate::text::{Chat, Form, Guide, Splitter, Thinking};
+use crate::text::{CallFormat, Chat, Form, Guide, Splitter, Thinking};
 use crate::ticket::Ticket;
 use crate::{labels, targets};
 
@@ -108,7 +108,7 @@ impl Service {
 
     pub async fn prepare(
         &self,
-        generate: Generate,
+        mut generate: Generate,
         headers: &HeaderMap,
         Account { tenant, quota }: &Account,
         ticket: &mut Ticket,
@@ -184,6 +184,7 @@ impl Service {
             });
         }
 
+        generate.form.at_most_one_call |= self.text.call_format() == CallFormat::Bare;
         let splitter = Splitter::new(thinking, self.text.call_format(), &generate.form);
         let mut guide = None;
         if generate.form.is_enforced() {

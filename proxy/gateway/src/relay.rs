@@ -231,7 +231,7 @@ impl<'a> Choice<'a> {
             self.guide = Some(
                 self.relay
                     .service
-                    .off_thread(0, steer)
+                    .off_thread_first(steer)
                     .await
                     .map_err(Cut::Failed)?,
             );

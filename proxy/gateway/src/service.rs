@@ -5,12 +5,12 @@ use std::sync::atomic::AtomicU64;
 
 use axum::http::HeaderMap;
 use brim_batcher::Batcher;
-use brim_step::Handshake;
+use brim_step::{BLOCK_TOKENS, Handshake};
 use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::access::Caller;
 use crate::answer::Generation;
-use crate::body::Room;
+use crate::body::{Room, Rooms};
 use crate::books::{Books, Outcome};
 use crate::error::{Error, Kind};
 use crate::prepare::Generate;
@@ -34,10 +34,9 @@ pub struct Service {
     pub next_id: AtomicU64,
     /// Each [`Ticket`] holds a receiver.
     pub closing: watch::Sender<bool>,
-    /// For small and large jobs, which bounds the memory and cores that they can take.
-    turns: [Arc<Semaphore>; 2],
-    /// In bytes, for large bodies.
-    pub room: Arc<Semaphore>,
+    /// For each kind of job, which bounds the memory and cores that they can take.
+    turns: [Arc<Semaphore>; 3],
+    pub rooms: Rooms,
     pub usage: Usage,
     pub traces: Option<Traces>,
     pub started: jiff::Timestamp,
@@ -70,7 +69,7 @@ impl Service {
             next_id: AtomicU64::default(),
             closing: watch::Sender::new(false),
             turns: limits::JOBS.map(|count| Arc::new(Semaphore::new(count))),
-            room: Arc::new(Semaphore::new(limits::ROOM_BYTES)),
+            rooms: Rooms::default(),
             traces: Traces::from_environment()?,
             started: jiff::Timestamp::now(),
             settings: watch::Sender::new(Arc::new(settings)),
@@ -144,11 +143,38 @@ impl Service {
         bytes: usize,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = self.turns[usize::from(bytes > limits::LARGE_BYTES)]
-            .clone()
-            .acquire_owned()
-            .await;
-        let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
-        done.map_err(|error| Error::new(Kind::Failed, error.to_string()))?
+        let [small, large, _] = &self.turns;
+        in_turn(
+            if bytes > limits::LARGE_BYTES {
+                large
+            } else {
+                small
+            },
+            work,
+        )
+        .await
     }
+
+    /// For work that an open stream is waiting on, which must not queue behind new requests.
+    pub async fn off_thread_first<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let [.., masks] = &self.turns;
+        in_turn(masks, work).await
+    }
+
+    /// The longest sequence that both the model and the KV pool can hold.
+    pub fn longest_sequence(&self) -> usize {
+        (self.engine.shape.context).min(self.engine.capacity.kv_blocks * BLOCK_TOKENS)
+    }
+}
+
+async fn in_turn<T: Send + 'static>(
+    turns: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let turn = turns.clone().acquire_owned().await;
+    let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
+    done.map_err(|error| Error::new(Kind::Failed, error.to_string()))?
 }

@@ -43,9 +43,21 @@ fn any_request() -> impl Strategy<Value = Request> {
         any_targets(),
         prop::sample::select(&Class::ALL),
         1..4u8,
+        prop::bool::weighted(0.2),
     )
         .prop_map(
-            |(family, shared, tail, max_tokens, min_tokens, ignore_end, targets, class, tenant)| {
+            |(
+                family,
+                shared,
+                tail,
+                max_tokens,
+                min_tokens,
+                ignore_end,
+                targets,
+                class,
+                tenant,
+                scores_prompt,
+            )| {
                 Request {
                     targets,
                     class,
@@ -55,6 +67,10 @@ fn any_request() -> impl Strategy<Value = Request> {
                     },
                     min_tokens,
                     ignore_end,
+                    extras: Extras {
+                        scores_prompt,
+                        ..Extras::default()
+                    },
                     ..request(0, [beginning(family, shared), tail].concat(), max_tokens)
                 }
             },
@@ -168,6 +184,9 @@ proptest! {
                 Ending::Expired | Ending::Displaced => prop_assert!(found.is_empty()),
                 _ => prop_assert_eq!(found, &expected),
             }
+            let scores = &rig.answers[&request.id].scores;
+            let wanted = if request.extras.scores_prompt { &request.prompt[1..] } else { &[] };
+            prop_assert!(scores == wanted || (found.is_empty() && wanted.starts_with(scores)));
             let tab = rig.tab(request.id);
             let explained = rig.useful_flops(request) + tab.padding_flops + tab.recomputed_flops + tab.rejected_flops;
             prop_assert!(tab.flops == explained || (found.is_empty() && tab.flops > explained));

@@ -84,12 +84,13 @@ impl Engine for FakeEngine {
                 let hash = position.checked_sub(1).map_or(0, |p| read(&self.kv, p).0);
                 self.kv[at(position).0][at(position).1] = (fold(hash, token), token);
             }
-            for (_, end, sampling) in chunk.sampled() {
+            for (row, end, sampling) in chunk.sampled() {
                 let (kv, mut sampled): (Vec<_>, _) = (
                     (0..end).map(|p| read(&self.kv, p)).collect(),
                     Sampled::default(),
                 );
-                sampled.chosen.token = next_token(&kv, sampling.may_end);
+                sampled.chosen.token =
+                    (step.rules(chunk, row).forced).unwrap_or(next_token(&kv, sampling.may_end));
                 result.sampled.push(
                     kv.iter()
                         .all(|(_, token)| *token != POISON)
@@ -325,6 +326,10 @@ impl Rig {
             cached: self.tab(request.id).cached_tokens,
             output: self.answers[&request.id].tokens.len(),
         };
-        Work::of_request(tokens).flops(&self.engine.handshake.shape)
+        let scores = Work {
+            samples: (self.answers[&request.id].scores.len() * tokens.output.min(1)) as u64,
+            ..Work::NONE
+        };
+        (Work::of_request(tokens) + scores).flops(&self.engine.handshake.shape)
     }
 }

@@ -13,7 +13,7 @@ use super::Shared;
 use crate::error::{Error, Kind};
 use crate::service::Service;
 
-/// `is_private` says that they have an address of their own.
+/// `is_private` says that they have a loopback address of their own.
 pub fn routes(service: &Arc<Service>, is_private: bool) -> Router<Arc<Service>> {
     Router::new()
         .route("/", get(move |service| dashboard(service, is_private)))

@@ -24,8 +24,9 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Service>> for Parsed<
     type Rejection = Infallible;
 
     async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Infallible> {
+        let (parts, body) = request.into_parts();
         Ok(
-            match body::read(service, request.into_body(), HTTP_BODY_BYTES).await {
+            match body::read(service, parts.extensions.get(), body, HTTP_BODY_BYTES).await {
                 Ok((bytes, room)) if bytes.len() <= INLINE_BYTES => Self(read(&bytes), room),
                 Ok((bytes, room)) => Self(
                     service.off_thread(bytes.len(), move || read(&bytes)).await,

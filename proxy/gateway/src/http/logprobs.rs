@@ -19,7 +19,7 @@ pub fn of_chat(text: &Text, tokens: &[Sampled]) -> Value {
 /// `offset` is where the next token starts in the choice's text, in characters.
 pub fn of_text(text: &Text, echo: Option<&Echo>, tokens: &[Sampled], offset: &mut usize) -> Value {
     let (mut spellings, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
-    let mut add = |token: TokenId, sampled: Option<&Sampled>, offset: &mut usize| {
+    let mut add = |token: TokenId, sampled: Option<&Sampled>, offset: usize| {
         spellings.push(spelling(text, token));
         logprobs.push(sampled.map(|sampled| sampled.chosen.logprob));
         tops.push(sampled.map(|sampled| {
@@ -29,25 +29,33 @@ pub fn of_text(text: &Text, echo: Option<&Echo>, tokens: &[Sampled], offset: &mu
             top.map(|scored| (spelling(text, scored.token), scored.logprob.into()))
                 .collect::<Map<_, _>>()
         }));
-        offsets.push(*offset);
-        let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-        *offset += text
-            .shown_bytes(token)
+        offsets.push(offset);
+    };
+    let characters = |bytes: &[u8]| {
+        bytes
             .iter()
-            .filter(starts_character)
-            .count();
+            .filter(|byte| !(0x80..0xc0).contains(*byte))
+            .count()
     };
     if let Some(echo) = echo {
+        *offset = echo.text.chars().count();
+        // From the end, since the text may lack a start token or a first space.
+        let mut rest: usize = echo
+            .tokens
+            .iter()
+            .map(|&token| characters(text.bytes(token)))
+            .sum();
         // Nothing predicts the first token.
         let scores = [None].into_iter().chain(echo.scores.iter().map(Some));
         for (&token, score) in echo.tokens.iter().zip(scores) {
-            add(token, score, offset);
+            add(token, score, offset.saturating_sub(rest));
+            rest -= characters(text.bytes(token));
         }
-        *offset = echo.text.chars().count();
     }
-    tokens
-        .iter()
-        .for_each(|sampled| add(sampled.chosen.token, Some(sampled), offset));
+    for sampled in tokens {
+        add(sampled.chosen.token, Some(sampled), *offset);
+        *offset += characters(text.shown_bytes(sampled.chosen.token));
+    }
     json!({"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
 }
 

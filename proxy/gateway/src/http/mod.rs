@@ -69,8 +69,8 @@ pub fn routes(service: &Arc<Service>, with_admin: bool) -> Routes {
     )
 }
 
-pub fn admin_routes(service: &Arc<Service>) -> Routes {
-    with_health(service, admin::routes(service, true))
+pub fn admin_routes(service: &Arc<Service>, is_private: bool) -> Routes {
+    with_health(service, admin::routes(service, is_private))
 }
 
 /// A probe is answered even when there are too many connections.
@@ -167,7 +167,7 @@ fn describe(service: &Service) -> Value {
         "object": "model",
         "created": service.started.as_second(),
         "owned_by": "brim",
-        "max_model_len": service.engine.shape.context,
+        "max_model_len": service.longest_sequence(),
     })
 }
 
@@ -207,7 +207,7 @@ async fn tokenize(
         )
         .await?;
     Ok(Json(
-        json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens}),
+        json!({"count": tokens.len(), "max_model_len": service.longest_sequence(), "tokens": tokens}),
     ))
 }
 

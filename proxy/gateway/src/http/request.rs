@@ -147,6 +147,8 @@ impl Body {
             self.tool_choice.take(),
             self.parallel_tool_calls,
         )?;
+        // A model that was shown tools would call them, whatever tool_choice says.
+        self.tools.take_if(|_| form.tools.is_empty());
         self.top_logprobs
             .map(|count| alternatives("top_logprobs", count))
             .transpose()?;

@@ -95,16 +95,27 @@ pub enum CallFormat {
     /// JSON between tags, anywhere in the answer: Hermes, Qwen and SmolLM3.
     #[default]
     Tagged,
-    /// JSON as the whole answer, with this key for the arguments: Llama 3 and Mistral.
-    Bare(&'static str),
+    /// JSON as the whole answer: Llama 3, whose template refuses a message with two calls.
+    Bare,
+    /// A list of them as the whole answer: Mistral.
+    Listed,
 }
 
 impl CallFormat {
+    /// The special token that may come before a call.
+    pub fn marker(self) -> Option<&'static str> {
+        match self {
+            Self::Tagged => None,
+            Self::Bare => Some("<|python_tag|>"),
+            Self::Listed => Some("[TOOL_CALLS]"),
+        }
+    }
+
     pub fn of_template(source: &str) -> Self {
         match source {
             _ if source.contains(CALL[0]) => Self::Tagged,
-            _ if source.contains("ipython") => Self::Bare("parameters"),
-            _ if source.contains("[TOOL_CALLS]") => Self::Bare("arguments"),
+            _ if source.contains("ipython") => Self::Bare,
+            _ if source.contains("[TOOL_CALLS]") => Self::Listed,
             _ => Self::Tagged,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use brim_step::TokenId;
 use serde_json::{Map, Value, json};
 
 use super::chat::{CALL, CallFormat, THINK, Thinking, bytes};
@@ -40,7 +41,15 @@ impl Form {
     }
 
     /// In llguidance's dialect of Lark.
-    pub fn grammar(&self, thinking: Thinking, format: CallFormat) -> String {
+    pub fn grammar(
+        &self,
+        thinking: Thinking,
+        format: CallFormat,
+        marker: Option<TokenId>,
+    ) -> String {
+        let marker = marker
+            .map(|token| format!("<[{token}]>?"))
+            .unwrap_or_default();
         let ([think, thought], [open, close]) = (THINK, CALL);
         let (key, calls) = match format {
             CallFormat::Tagged if self.at_most_one_call => {
@@ -50,8 +59,15 @@ impl Form {
                 "arguments",
                 format!(r#""{open}" tagged ("\n{open}" tagged)*"#),
             ),
-            CallFormat::Bare(key) if self.at_most_one_call => (key, "call".into()),
-            CallFormat::Bare(key) => (key, r#"call ("; " call)*"#.into()),
+            CallFormat::Bare => ("parameters", format!("{marker} call")),
+            CallFormat::Listed => {
+                let more = if self.at_most_one_call {
+                    ""
+                } else {
+                    r#"(", " call)*"#
+                };
+                ("arguments", format!(r#"{marker} " "? "[" call {more} "]""#))
+            }
         };
         let opening = match thinking {
             Thinking::Never => String::new(),
@@ -63,7 +79,7 @@ impl Form {
             (Some(_), _) if self.tools.is_empty() => format!("{opening} answer"),
             (Some(_), _) => format!("{opening} (answer | {calls})"),
             (None, CallFormat::Tagged) => "(until_call tagged)* TEXT".into(),
-            (None, CallFormat::Bare(_)) => format!(r"{opening} (/[^{{\[\s](.|\n)*/ | {calls})"),
+            (None, _) => format!(r"{opening} (/ ?[^{{\[\s](.|\n)*/ | {calls})"),
         };
         let mut grammar = format!(
             "start: {start}\nTEXT: /(.|\\n)*/\nGAP: /\\n{{1,2}}/\nthought[lazy]: TEXT \"{thought}\"\n"

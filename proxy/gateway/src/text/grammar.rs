@@ -55,8 +55,12 @@ impl Grammars {
             .get_or_init(|| self.build())
             .as_ref()
             .map_err(|problem| Error::invalid(field, problem))?;
+        let format = self.text.call_format();
+        let marker = (format.marker())
+            .and_then(|marker| self.text.tokenizer.as_ref()?.token_to_id(marker))
+            .filter(|&token| self.text.shown_bytes(token).is_empty());
         let parser = factory.create_parser(TopLevelGrammar::from_lark(
-            form.grammar(thinking, self.text.call_format()),
+            form.grammar(thinking, format, marker),
         ));
         let mut guide = Guide {
             matcher: Matcher::new(parser),

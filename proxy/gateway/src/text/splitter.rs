@@ -299,7 +299,7 @@ mod tests {
     use super::*;
     use crate::text::Tool;
 
-    const BARE: CallFormat = CallFormat::Bare("parameters");
+    const BARE: CallFormat = CallFormat::Bare;
 
     fn split(format: CallFormat, pieces: impl IntoIterator<Item = String>) -> Said {
         let tool = |name: &str| Tool {

@@ -275,3 +275,26 @@ async fn a_spent_budget_outlives_a_restart() {
         server.stop().await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn one_tenants_stalled_uploads_leave_room_for_anothers() {
+    use tokio::io::AsyncWriteExt;
+    let server = limited(Plan::default(), Quota::default()).start(&[]).await;
+    let head =
+        "POST /tokenize HTTP/1.1\r\nauthorization: Bearer one\r\ncontent-length: 16000000\r\n\r\n";
+    let mut stalled = Vec::new();
+    for _ in 0..12 {
+        let mut socket = tokio::net::TcpStream::connect(server.http.trim_start_matches("http://"))
+            .await
+            .unwrap();
+        socket
+            .write_all(format!("{head}{}", " ".repeat(70_000)).as_bytes())
+            .await
+            .unwrap();
+        stalled.push(socket);
+    }
+    let large = json!({"other": "a".repeat(100_000)});
+    assert_eq!(with(&server, "two", &[], large).await.0, 200);
+    let is_still_waiting = |socket: &tokio::net::TcpStream| socket.try_read(&mut [0]).is_err();
+    assert!(stalled.iter().all(is_still_waiting));
+}

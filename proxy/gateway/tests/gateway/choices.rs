@@ -179,3 +179,20 @@ async fn the_models_generation_config_gives_what_a_request_leaves_out() {
     assert_eq!((seen.temperature, seen.top_k, seen.top_p), (0.5, 0, 0.75));
     assert_eq!(server.script.steps.load(SeqCst), 1);
 }
+
+#[tokio::test]
+async fn echoed_offsets_count_the_special_tokens_that_the_text_spells_and_no_others() {
+    let folder = crate::tokenizers::folder(&crate::tokenizers::sentence_piece(), &json!({}));
+    let server = Plan {
+        folder,
+        ..Plan::default()
+    }
+    .start(&[])
+    .await;
+    let body = json!({"prompt": "a<go>bc", "echo": true, "logprobs": 0, "max_tokens": 0});
+    let answer = server.ok(TEXT, body).await;
+    assert_eq!(
+        answer["choices"][0]["logprobs"]["text_offset"],
+        json!([0, 0, 1, 5, 6])
+    );
+}

@@ -155,8 +155,12 @@ async fn a_required_or_named_tool_is_called_whatever_the_model_wants() {
         "f" => [json!({"a": 1}), json!({"a": 2})].contains(arguments),
         _ => name == "fg" && *arguments == json!({}),
     };
-    for template in [TEMPLATE, TAGGED, BARE] {
-        let server = with_template(template, "No.").await;
+    for (template, wanted) in [
+        (TEMPLATE, "No."),
+        (TAGGED, "<think>Hm.</think>No."),
+        (BARE, "No."),
+    ] {
+        let server = with_template(template, wanted).await;
         for seed in 0..8 {
             let (_, content, calls, reason) = sorted(
                 &server,
@@ -201,6 +205,62 @@ async fn a_strict_tool_is_held_to_its_schema_only_once_it_is_called() {
             "{calls:?}"
         );
     }
+}
+
+#[tokio::test]
+async fn llama_and_mistral_call_a_strict_tool_in_their_own_ways() {
+    let mut asked = tools(json!({}));
+    asked["tools"][0]["function"]["strict"] = true.into();
+    let (llama, mistral) = (
+        r#"{"name": "fg", "parameters": {}}"#,
+        r#"{"name": "fg", "arguments": {}}"#,
+    );
+    for (source, marker, answer, count) in [
+        ("ipython", "<|python_tag|>", format!("{llama}; {llama}"), 1),
+        (
+            "[TOOL_CALLS]",
+            "[TOOL_CALLS]",
+            format!("[{mistral}, {mistral}]"),
+            2,
+        ),
+        ("[TOOL_CALLS]", "[TOOL_CALLS]", format!(" [{mistral}]"), 1),
+    ] {
+        let tokenizer = byte_level()
+            .to_string()
+            .replace("<s>", marker)
+            .parse()
+            .unwrap();
+        let folder = folder(
+            &tokenizer,
+            &json!({"chat_template": format!("{{# {source} #}}<go>")}),
+        );
+        let server = Plan {
+            folder,
+            ..Plan::default()
+        }
+        .start(&[vec![START], bytes(&answer)].concat())
+        .await;
+        let (_, content, calls, _) = sorted(&server, asked.clone()).await;
+        assert_eq!(
+            (&*content, calls),
+            ("", vec![("fg".into(), json!({})); count])
+        );
+        *server.script.answer.lock().unwrap() = bytes(" No [.");
+        assert_eq!(sorted(&server, asked.clone()).await.1, " No [.");
+    }
+}
+
+#[tokio::test]
+async fn a_model_is_not_shown_tools_that_it_may_not_call() {
+    let server = with_template(TAGGED, "").await;
+    let prompt_tokens =
+        async |more| server.ok(CHAT, chat(more)).await["usage"]["prompt_tokens"].as_u64();
+    let without = prompt_tokens(json!({})).await;
+    assert_eq!(
+        prompt_tokens(tools(json!({"tool_choice": "none"}))).await,
+        without
+    );
+    assert!(prompt_tokens(tools(json!({}))).await > without);
 }
 
 #[tokio::test]

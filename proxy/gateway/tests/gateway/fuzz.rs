@@ -80,7 +80,7 @@ async fn no_mutation_of_a_request_is_a_server_error() {
             .unwrap();
         let sent = client
             .post(format!("{}{route}", server.http))
-            .header(header, random.choice(SPLICES).unwrap());
+            .header(header, random.choice(SPLICES).unwrap().as_bytes());
         let response = sent.body(body.clone()).send().await.unwrap();
         let (status, text) = (response.status(), response.text().await.unwrap());
         assert!(

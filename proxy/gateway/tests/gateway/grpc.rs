@@ -156,3 +156,38 @@ async fn health_reports_serving() {
         assert_eq!(health.into_inner().status(), ServingStatus::Serving);
     }
 }
+
+#[tokio::test]
+async fn more_large_calls_than_there_is_room_for_share_one_connection() {
+    let server = start(&[]).await;
+    let client = InferenceClient::new(server.channel().await);
+    let request = GenerateRequest {
+        user: "a".repeat(400_000),
+        ..prompt()
+    };
+    let call = async |_| {
+        client
+            .clone()
+            .generate(request.clone())
+            .await
+            .unwrap_err()
+            .code()
+    };
+    assert_eq!(
+        futures::future::join_all((0..100).map(call)).await,
+        [Code::InvalidArgument; 100]
+    );
+}
+
+#[tokio::test]
+async fn a_call_with_no_key_can_send_only_a_small_message() {
+    let server = start(&[]).await;
+    let request = HealthCheckRequest {
+        service: "a".repeat(5000),
+    };
+    let refusal = HealthClient::new(server.channel().await)
+        .check(request)
+        .await
+        .unwrap_err();
+    assert_eq!(refusal.code(), Code::OutOfRange);
+}

@@ -46,6 +46,31 @@ async fn a_drain_refuses_new_requests_and_ends_open_ones_by_the_deadline() {
 }
 
 #[tokio::test]
+async fn an_idle_http2_connection_gives_up_its_place_and_an_open_stream_ends_first() {
+    let mut plan = Plan::default();
+    plan.settings.limits.connections = 1;
+    plan.settings.limits.header_timeout = Duration::from_millis(500);
+    let server = plan.start(&[]).await;
+    *server.script.step_time.lock().unwrap() = Duration::from_millis(50);
+    let client = reqwest::Client::builder()
+        .http2_prior_knowledge()
+        .build()
+        .unwrap();
+    let body = completion(json!({"stream": true, "ignore_eos": true, "max_tokens": 20}));
+    let open = client
+        .post(format!("{}{TEXT}", server.http))
+        .json(&body)
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(events(open).await.last(), Some(&json!("[DONE]")));
+    until("another may connect", async || {
+        server.get("/v1/models").await.status() == 200
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_step_that_never_ends_fails_liveness_and_does_not_hold_up_a_stop() {
     let mut plan = Plan::default();
     plan.settings.limits.step_timeout = Duration::from_millis(50);
@@ -115,6 +140,8 @@ async fn routers_find_the_gauges_that_they_poll() {
     server.script.hold_at.store(12, SeqCst);
     let _open = [(); 3].map(|()| server.spawn(TEXT, completion(json!({"ignore_eos": true}))));
     server.until_step(12).await;
+    let models: serde_json::Value = server.get("/v1/models").await.json().await.unwrap();
+    assert_eq!(models["data"][0]["max_model_len"], 8 * 16);
     let metrics = server.metrics().await;
     for line in [
         r#"vllm:num_requests_running{model_name="owner/model"} 1"#,
@@ -144,7 +171,19 @@ async fn an_engine_serves_only_the_latest_proxy_that_has_its_token() {
         Plan::default().capacity,
         script.clone(),
     ));
-    let served = tokio::spawn(brim_link::serve(engine, listener, "secret", patience));
+    let address = listener.local_addr().unwrap();
+    drop(listener);
+    // It starts after its proxy.
+    let served = tokio::spawn(async move {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        brim_link::serve(
+            engine,
+            TcpListener::bind(address).await?,
+            "secret",
+            patience,
+        )
+        .await
+    });
     let open = |token: &str| {
         Remote::open(
             Source::Url {

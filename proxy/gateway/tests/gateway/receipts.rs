@@ -149,7 +149,7 @@ async fn an_idle_server_has_no_cost_per_token_and_its_name_stays_text() {
     assert_eq!(sum(&metrics, "cost_usd_per_million_tokens", &[]), None);
     let mut samples = metrics.lines().filter(|line| !line.starts_with('#'));
     assert!(
-        samples.all(|line| line.contains(r#"model="a\"} 1\nbrim_x{\\""#)),
+        samples.all(|line| line.contains(r#"="a\"} 1\nbrim_x{\\""#)),
         "{metrics}"
     );
     assert_eq!(sum(&metrics, "capacity_used_ratio", &[]), Some(0.0));

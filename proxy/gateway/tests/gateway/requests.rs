@@ -97,7 +97,7 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
         ),
         ("tool_choice", json!({"tool_choice": "required"})),
         (
-            "response_format",
+            "response_format.type",
             json!({"response_format": {"type": "yaml"}}),
         ),
         (
@@ -124,7 +124,7 @@ async fn a_bad_or_unsupported_field_is_a_400_that_names_it() {
             "top_logprobs",
             json!({"logprobs": true, "top_logprobs": 21}),
         ),
-        ("stop", json!({"stop": [1]})),
+        ("stop[0]", json!({"stop": [1]})),
         ("stop", json!({"stop": vec!["a"; 65]})),
         ("messages", json!({"messages": []})),
         ("messages", json!({"messages": null})),
@@ -205,7 +205,7 @@ async fn other_mistakes_get_an_error_in_openais_shape() {
             400,
             "trailing",
         ),
-        (CHAT, nested, 400, "recursion limit"),
+        (CHAT, nested, 400, "100 levels of nesting"),
         (
             CHAT,
             chat(json!({"model": "gpt-4"})).to_string(),
@@ -216,7 +216,7 @@ async fn other_mistakes_get_an_error_in_openais_shape() {
             TEXT,
             json!({"prompt": "a".repeat(2 << 20)}).to_string(),
             400,
-            "context is 100000",
+            "context of 100000",
         ),
         (TEXT, " ".repeat((16 << 20) + 1), 413, "16 MiB"),
         ("/chat/completions", "{}".into(), 404, "/v1"),
