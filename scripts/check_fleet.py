@@ -2,7 +2,7 @@
 
     python scripts/check_fleet.py target/release/brim
 
-It needs vllm-router, vector and schemathesis on PATH.
+It needs vllm-router, phoenix (the package arize-phoenix) and schemathesis on PATH.
 """
 
 import asyncio
@@ -14,30 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from bench import Bench, Json, beside, free_port, get, metric, serving, show
+from bench import Bench, Json, free_port, get, metric, serving, show
 from wire import request, send
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS = 120
-RECEIVER = """
-data_dir = "{folder}"
-[sources.otlp]
-type = "opentelemetry"
-grpc.address = "127.0.0.1:{grpc}"
-http.address = "127.0.0.1:{http}"
-[sinks.file]
-type = "file"
-inputs = ["otlp.traces"]
-path = "{folder}/spans.jsonl"
-encoding.codec = "json"
-"""
 
 
 def ask(url: str, number: int) -> Json:
@@ -75,29 +65,41 @@ def check_router(bench: Bench) -> None:
     show("router", answered=len(usages), by_second=by_second, open_at_drain=open_at_drain, booked=booked["requests"])
 
 
-def check_traces(bench: Bench, protocol: str) -> None:
-    ports, spans_file = {"grpc": free_port(), "http": free_port()}, bench.out / "spans.jsonl"
-    spans_file.unlink(missing_ok=True)
-    parents = [f"{random.getrandbits(128):032x}" for _ in range(5)]
-    variables = {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
-    variables["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{ports[protocol[:4]]}"
-    with beside("vector", f"--config={bench.write('vector.toml', RECEIVER.format(folder=bench.out, **ports))}"):
-        time.sleep(3)
-        with mock.patch.dict("os.environ", variables), bench.server() as url:
-            headers = [f"traceparent: 00-{parent}-00f067aa0ba902b7-01\r\n" for parent in parents] + [""]
-            body = {"prompt": "A private matter", "max_tokens": 5, "min_tokens": 5}
-            answers = [asyncio.run(send(url, request(body, headers=header))) for header in headers]
-        time.sleep(2)
+@contextmanager
+def receiver(bench: Bench) -> Iterator[dict[str, str]]:
+    """Arize Phoenix, with its address for each protocol."""
+    grpc = free_port()
+    settings = [f"WORKING_DIR={bench.out}", "HOST=127.0.0.1", "PORT={port}", f"GRPC_PORT={grpc}"]
+    settings += ["TELEMETRY_ENABLED=false", "ALLOW_EXTERNAL_RESOURCES=false"]
+    with serving(["env", *(f"PHOENIX_{setting}" for setting in settings), "phoenix", "serve"], "/healthz") as (url, _):
+        yield {"http/protobuf": url, "grpc": f"http://127.0.0.1:{grpc}"}
+
+
+def check_traces(bench: Bench, urls: dict[str, str], protocol: str) -> None:
+    project, parents = protocol[:4], [f"{random.getrandbits(128):032x}" for _ in range(5)]
+    variables = {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol, "OTEL_EXPORTER_OTLP_ENDPOINT": urls[protocol]}
+    variables["OTEL_RESOURCE_ATTRIBUTES"] = f"openinference.project.name={project}"
+    with mock.patch.dict("os.environ", variables), bench.server() as url:
+        headers = [f"traceparent: 00-{parent}-00f067aa0ba902b7-01\r\n" for parent in parents] + [""]
+        body = {"prompt": "A private matter", "max_tokens": 5, "min_tokens": 5}
+        answers = [asyncio.run(send(url, request(body, headers=header))) for header in headers]
+    received: list[Json] = []
+    for _ in range(60):
+        time.sleep(1)
+        with suppress(urllib.error.HTTPError):
+            received = json.loads(get(f"{urls['http/protobuf']}/v1/projects/{project}/spans"))["data"]
+        if len(received) >= 4 * len(answers):
+            break
     traces: dict[str, dict[str, Json]] = defaultdict(dict)
-    for span in map(json.loads, spans_file.read_text().splitlines()):
-        traces[span["trace_id"]][span["name"]] = span
-    assert len(traces) == len(answers) and set(parents) < traces.keys() and "private" not in spans_file.read_text()
+    for span in received:
+        traces[span["context"]["trace_id"]][span["name"]] = span
+    assert len(traces) == len(answers) and set(parents) < traces.keys() and "private" not in str(received), received
     costs = {}
     for spans in traces.values():
         root, *phases = (spans[name] for name in [f"text_completion {MODEL}", "queue", "prefill", "decode"])
-        assert {phase["parent_span_id"] for phase in phases} == {root["span_id"]}
-        edges = [root["start_time_unix_nano"], *(phase["end_time_unix_nano"] for phase in phases)]
-        assert edges[:3] == [phase["start_time_unix_nano"] for phase in phases]
+        assert {phase["parent_id"] for phase in phases} == {root["context"]["span_id"]}
+        edges = [root["start_time"], *(phase["end_time"] for phase in phases)]
+        assert edges[:3] == [phase["start_time"] for phase in phases]
         assert root["attributes"]["gen_ai.usage.output_tokens"] == 5 and root["attributes"]["brim.receipt.joules"] > 0
         costs[root["attributes"]["gen_ai.response.id"]] = root["attributes"]["brim.cost"]
     assert costs == {answer.request_id: (answer.usage or {})["cost"] for answer in answers}
@@ -118,8 +120,10 @@ def main(brim: str, *steps: str) -> None:
         bench = Bench(brim, Path(folder))
         if not steps or "router" in steps:
             check_router(bench)
-        for protocol in ["http/protobuf", "grpc"] if not steps or "traces" in steps else []:
-            check_traces(bench, protocol)
+        if not steps or "traces" in steps:
+            with receiver(bench) as urls:
+                for protocol in urls:
+                    check_traces(bench, urls, protocol)
         if not steps or "schema" in steps:
             check_schema(bench)
 

@@ -51,7 +51,7 @@ CASES = [
     ),
     ("8192", request(short(prompt=" a" * 8190), "/tokenize"), request(short(prompt=" a" * 7 * MIB))),
     ("8192", request(short(prompt=" a" * 8190), "/tokenize"), request(short(prompt=" a" * 200_000))),
-    ("", request(short(), headers=f"a: {'z' * 60_000}\r\n"), request(short(), headers=f"a: {'z' * 70_000}\r\n")),
+    ("", request(short(), headers=f"a: {'z' * 60_000}\r\n"), request(short(), headers=f"a: {'z' * 200_000}\r\n")),
 ]
 
 

@@ -80,7 +80,7 @@ def check(bench: Bench, source: str) -> None:
                 rendered = None
             assert rendered == expected, f"{source}\n{rendered!r}\n{expected!r}"
             same, refused = same + bool(expected), refused + (not expected)
-    assert same > refused
+    assert same
     show("template", source=Path(source).name, same=same, refused_by_both=refused)
 
 

@@ -5,12 +5,13 @@ import json
 import re
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from bench import Json
 
+PIECE_BYTES = 1 << 18
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -57,9 +58,21 @@ async def reply(reader: asyncio.StreamReader) -> Reply:
 
 
 async def send(url: str, data: bytes) -> Reply:
+    """It reads while it writes, so that an early refusal is heard at once."""
+
+    async def write() -> None:
+        with suppress(ConnectionError):
+            for start in range(0, len(data), PIECE_BYTES):
+                writer.write(data[start : start + PIECE_BYTES])
+                await writer.drain()
+                await asyncio.sleep(0)
+
     async with connected(url) as (reader, writer):
-        writer.write(data)
-        return await reply(reader)
+        writing = asyncio.create_task(write())
+        try:
+            return await reply(reader)
+        finally:
+            writing.cancel()
 
 
 def memory_mb(pid: int, field: str = "VmRSS") -> float:

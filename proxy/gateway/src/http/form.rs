@@ -121,7 +121,7 @@ impl RawTool {
         };
         Ok(Tool {
             name: name.into(),
-            parameters: of_object(parameters),
+            parameters: of_object(closed(parameters)),
             strict: function["strict"] == true,
         })
     }
@@ -129,5 +129,28 @@ impl RawTool {
 
 fn of_object(mut schema: Schema) -> Schema {
     schema.insert("type".into(), "object".into());
+    schema
+}
+
+/// A function takes the arguments that it lists. Left open, a weak model invents more without end.
+fn closed(mut schema: Schema) -> Schema {
+    let may_add_more = [
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+        "patternProperties",
+        "minProperties",
+    ]
+    .iter()
+    .any(|keyword| schema.contains_key(*keyword));
+    let required = schema.get("required").and_then(Value::as_array);
+    let lists_all = schema.get("properties").is_some_and(|listed| {
+        let is_listed = |name: &Value| name.as_str().and_then(|name| listed.get(name)).is_some();
+        required.into_iter().flatten().all(is_listed)
+    });
+    if lists_all && !may_add_more {
+        schema.entry("additionalProperties").or_insert(false.into());
+    }
     schema
 }

@@ -22,7 +22,7 @@ async fn with_template(template: &str, answer: &str) -> Running {
 }
 
 fn tools(more: Value) -> Value {
-    let parameters = json!({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": false});
+    let parameters = json!({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": [1, 2]}}, "required": ["a"]});
     let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters}}, {"type": "function", "function": {"name": "fg"}}]);
     merged(json!({"tools": tools}), &more)
 }
