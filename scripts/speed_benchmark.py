@@ -1,12 +1,13 @@
-"""Times speculation, the proxy and an engine in its own process. A step prints its figures as JSON lines.
+"""Times speculation, the proxy, an engine in its own process, and grammars. A step prints its figures as JSON lines.
 
 cargo build --release --workspace --examples
-python scripts/speed_benchmark.py --out results speculation proxy process
+python scripts/speed_benchmark.py --out results speculation proxy process grammar
 """
 
 import os
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import CONFIGS, Bench, Json, metric, post, run_steps, serving, show
@@ -79,5 +80,22 @@ def process(bench: Bench) -> None:
             show("process", clients=clients, child_over_same=statistics.median(ratios), between_steps=between)
 
 
+def grammar(bench: Bench) -> None:
+    """A plain request's time for a token, beside seven with a schema and beside seven with none."""
+    asked: Json = {"messages": [{"role": "user", "content": QUESTIONS[0]}], "max_tokens": 64, "seed": 1}
+    line = {"type": "object", "properties": {"line": {"type": "string"}}, "required": ["line"]}
+    held = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": line, "minItems": 50}}}
+    with bench.server("[batching]\nspeculation = false") as url, ThreadPoolExecutor() as pool:
+
+        def tpot_beside(others: Json) -> float:
+            crowd = pool.submit(post, f"{url}/v1/chat/completions", asked | others | {"n": 7})
+            own = post(f"{url}/v1/chat/completions", asked | {"ignore_eos": True})
+            assert crowd.result()["usage"]["completion_tokens"] == 7 * 64
+            return float(own["usage"]["receipt"]["tpot_ms"])
+
+        ratios = [tpot_beside({"response_format": held}) / tpot_beside({"ignore_eos": True}) for _ in range(11)]
+    show("grammar", tpot_beside_schemas_over_plain=statistics.median(ratios))
+
+
 if __name__ == "__main__":
-    run_steps(__doc__, [speculation, proxy, process])
+    run_steps(__doc__, [speculation, proxy, process, grammar])

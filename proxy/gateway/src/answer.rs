@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use brim_batcher::Class;
 use brim_meter::Bill;
-use brim_step::{Sampled, TokenId};
+use brim_step::{Sampled, Scored, TokenId};
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -12,17 +12,32 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::error::Error;
 use crate::text::Said;
 
+/// A [`Sampled`] with no unused room, since every open stream has queues of them.
+pub struct Token {
+    pub chosen: Scored,
+    pub top: Box<[Scored]>,
+}
+
+impl From<Sampled> for Token {
+    fn from(sampled: Sampled) -> Self {
+        Self {
+            chosen: sampled.chosen,
+            top: sampled.top[..sampled.top_len].into(),
+        }
+    }
+}
+
 pub struct Echo {
     pub text: String,
     pub tokens: Vec<TokenId>,
     /// For each token but the first, if log-probabilities were asked for.
-    pub scores: Vec<Sampled>,
+    pub scores: Vec<Token>,
 }
 
 pub enum Output {
     Echo(Arc<Echo>),
     /// With what became final at this token, which may be nothing.
-    Token(Sampled, Said),
+    Token(Token, Said),
     End {
         /// What was still held back.
         said: Said,
@@ -38,7 +53,7 @@ pub type Delivery = Result<(usize, Output), Error>;
 #[derive(Default)]
 pub struct Whole {
     pub echo: Option<Arc<Echo>>,
-    pub tokens: Vec<Sampled>,
+    pub tokens: Vec<Token>,
     pub said: Said,
     pub reason: &'static str,
 }

@@ -10,14 +10,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use brim_grpc as api;
 use brim_grpc::inference_server::{Inference, InferenceServer, SERVICE_NAME};
 use brim_meter::{Bill, Waste};
-use brim_step::{Sampled, Scored};
+use brim_step::Scored;
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::access::Caller;
-use crate::answer::{Generation, Output, Whole};
+use crate::answer::{Generation, Output, Token, Whole};
 use crate::body;
 use crate::error::{Error, Kind};
 use crate::limits::{GRPC_MESSAGE_BYTES, KEYLESS_MESSAGE_BYTES, MESSAGES, SCHEMA_BYTES};
@@ -320,9 +320,9 @@ fn write(
         logprob: scored.logprob,
         bytes: text.bytes(scored.token).into(),
     };
-    let with_alternatives = |sampled: &Sampled| api::TokenLogprobs {
+    let with_alternatives = |sampled: &Token| api::TokenLogprobs {
         chosen: Some(entry(&sampled.chosen)),
-        top: sampled.top[..sampled.top_len].iter().map(entry).collect(),
+        top: sampled.top.iter().map(entry).collect(),
     };
     api::GenerateResponse {
         id: id.into(),

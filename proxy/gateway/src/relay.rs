@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use brim_batcher::{Ending, Refusal};
-use brim_step::Sampled;
+use brim_step::TokenId;
 use futures::future::join_all;
 use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{self, error::SendTimeoutError};
 
-use crate::answer::{Delivery, Echo, Output};
+use crate::answer::{Delivery, Echo, Output, Token};
 use crate::books::Outcome;
 use crate::error::{Error, Kind};
 use crate::prepare::{Job, Prompt};
@@ -187,7 +187,7 @@ impl<'a> Choice<'a> {
                     }
                     Some(Report::Token { sampled, at, is_end }) => {
                         let steered = async {
-                            self.steer(id, sampled, is_end).await?;
+                            self.steer(id, sampled.chosen.token, is_end).await?;
                             self.echo(&mut scores).await?;
                             self.pass_on(sampled, at, is_end).await
                         };
@@ -221,11 +221,11 @@ impl<'a> Choice<'a> {
     }
 
     /// Gives the step thread the mask for the token after this one.
-    async fn steer(&mut self, id: u64, sampled: Sampled, is_end: bool) -> Result<(), Cut> {
+    async fn steer(&mut self, id: u64, token: TokenId, is_end: bool) -> Result<(), Cut> {
         if let Some(mut guide) = self.guide.take().filter(|_| !is_end) {
             let commands = self.relay.service.commands.clone();
             let steer = move || {
-                let _ = commands.send(Command::Guide(id, guide.after(sampled.chosen.token)?));
+                let _ = commands.send(Command::Guide(id, guide.after(token)?));
                 Ok(guide)
             };
             self.guide = Some(
@@ -239,7 +239,7 @@ impl<'a> Choice<'a> {
         Ok(())
     }
 
-    async fn echo(&mut self, scores: &mut Vec<Sampled>) -> Result<(), Cut> {
+    async fn echo(&mut self, scores: &mut Vec<Token>) -> Result<(), Cut> {
         let Prompt {
             request,
             echo,
@@ -262,7 +262,7 @@ impl<'a> Choice<'a> {
         }
     }
 
-    async fn pass_on(&mut self, sampled: Sampled, at: Duration, is_end: bool) -> Result<(), Cut> {
+    async fn pass_on(&mut self, sampled: Token, at: Duration, is_end: bool) -> Result<(), Cut> {
         let mut is_complete = false;
         if !self.relay.job.only_echoes {
             let bytes = if is_end {
@@ -325,7 +325,7 @@ impl<'a> Choice<'a> {
         self.reports = None;
         let ending = match last {
             Some(Report::Ended { ending, tab }) => {
-                self.served.tab = tab;
+                self.served.tab = *tab;
                 Ok(ending)
             }
             Some(Report::Refused(refusal)) => Err(refusal),

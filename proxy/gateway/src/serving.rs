@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Mask, Refusal, Request, RequestId};
 use brim_meter::{Power, State, Tab};
-use brim_step::{Engine, EngineError, Sampled, Step, StepResult};
+use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
 use crate::Settings;
+use crate::answer::Token;
 use crate::books::Books;
 
 /// A step can give a request a token for each draft, one more, and its ending.
@@ -39,15 +40,15 @@ pub enum Command {
 pub enum Report {
     Refused(Refusal),
     /// Of the prompt, before the first token.
-    Scores(Vec<Sampled>),
+    Scores(Vec<Token>),
     Token {
-        sampled: Sampled,
+        sampled: Token,
         at: Duration,
         is_end: bool,
     },
     Ended {
         ending: Ending,
-        tab: Tab,
+        tab: Box<Tab>,
     },
 }
 
@@ -141,7 +142,7 @@ struct Desk<'a> {
     /// Requests with a grammar, and those of them whose next mask has not come.
     guided: HashSet<RequestId>,
     unguided: Vec<RequestId>,
-    scores: HashMap<RequestId, Vec<Sampled>>,
+    scores: HashMap<RequestId, Vec<Token>>,
     events: Vec<(RequestId, Event)>,
     stopping: bool,
     /// The one that the KV blocks are of.
@@ -250,7 +251,7 @@ impl Desk<'_> {
         for (id, event) in events.drain(..) {
             match event {
                 Event::Ended { ending, tab } => self.report_end(id, ending, tab),
-                Event::Scored(score) => self.scores.entry(id).or_default().push(score),
+                Event::Scored(score) => self.scores.entry(id).or_default().push(score.into()),
                 Event::Token {
                     sampled,
                     at,
@@ -264,7 +265,7 @@ impl Desk<'_> {
                     }
                     self.unguided.extend(self.guided.get(&id));
                     let _ = relay.try_send(Report::Token {
-                        sampled,
+                        sampled: sampled.into(),
                         at,
                         is_end,
                     });
@@ -292,7 +293,10 @@ impl Desk<'_> {
             self.unguided.retain(|&other| other != id);
         }
         if let Some(relay) = self.relays.remove(&id) {
-            let _ = relay.try_send(Report::Ended { ending, tab });
+            let _ = relay.try_send(Report::Ended {
+                ending,
+                tab: tab.into(),
+            });
         }
     }
 }

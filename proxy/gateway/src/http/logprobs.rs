@@ -1,31 +1,29 @@
 //! Log-probabilities in OpenAI's two shapes.
 
-use brim_step::{Sampled, Scored, TokenId};
+use brim_step::{Scored, TokenId};
 use serde_json::{Map, Value, json};
 
-use crate::answer::Echo;
+use crate::answer::{Echo, Token};
 use crate::text::Text;
 
-pub fn of_chat(text: &Text, tokens: &[Sampled]) -> Value {
+pub fn of_chat(text: &Text, tokens: &[Token]) -> Value {
     let entry = |scored: &Scored| json!({"token": spelling(text, scored.token), "logprob": scored.logprob, "bytes": text.bytes(scored.token)});
-    let with_alternatives = |sampled: &Sampled| {
+    let with_alternatives = |sampled: &Token| {
         let mut chosen = entry(&sampled.chosen);
-        chosen["top_logprobs"] = sampled.top[..sampled.top_len].iter().map(entry).collect();
+        chosen["top_logprobs"] = sampled.top.iter().map(entry).collect();
         chosen
     };
     json!({"content": tokens.iter().map(with_alternatives).collect::<Value>(), "refusal": null})
 }
 
 /// `offset` is where the next token starts in the choice's text, in characters.
-pub fn of_text(text: &Text, echo: Option<&Echo>, tokens: &[Sampled], offset: &mut usize) -> Value {
+pub fn of_text(text: &Text, echo: Option<&Echo>, tokens: &[Token], offset: &mut usize) -> Value {
     let (mut spellings, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
-    let mut add = |token: TokenId, sampled: Option<&Sampled>, offset: usize| {
+    let mut add = |token: TokenId, sampled: Option<&Token>, offset: usize| {
         spellings.push(spelling(text, token));
         logprobs.push(sampled.map(|sampled| sampled.chosen.logprob));
         tops.push(sampled.map(|sampled| {
-            let top = sampled.top[..sampled.top_len]
-                .iter()
-                .chain([&sampled.chosen]);
+            let top = sampled.top.iter().chain([&sampled.chosen]);
             top.map(|scored| (spelling(text, scored.token), scored.logprob.into()))
                 .collect::<Map<_, _>>()
         }));

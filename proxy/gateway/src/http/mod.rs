@@ -38,6 +38,8 @@ type Shared = State<Arc<Service>>;
 
 /// `/tokenize` goes this far past the context, so that a caller can learn how much to cut.
 const COUNTED_TOKENS: usize = 1 << 18;
+/// About the JSON of one log-probability.
+const ENTRY_BYTES: usize = 100;
 const OPENAPI: &str = include_str!("openapi.json");
 
 pub fn routes(service: &Arc<Service>, with_admin: bool) -> Routes {
@@ -146,9 +148,7 @@ async fn complete(
                 .iter()
                 .chain(whole.echo.iter().flat_map(|echo| &echo.scores))
         });
-        let bytes = scored
-            .map(|sampled| size_of_val(sampled) * sampled.top_len)
-            .sum();
+        let bytes = scored.map(|sampled| ENTRY_BYTES * sampled.top.len()).sum();
         return service
             .off_thread(bytes, move || {
                 Ok(Json(writer.whole(choices, &bill)).into_response())

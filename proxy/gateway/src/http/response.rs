@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use brim_batcher::Class;
 use brim_meter::Bill;
-use brim_step::Sampled;
 use serde_json::{Value, json};
 
 use super::request::{Endpoint, Shape};
 use super::{failure, logprobs};
-use crate::answer::{Delivery, Echo, Generation, Output, Whole};
+use crate::answer::{Delivery, Echo, Generation, Output, Token, Whole};
 use crate::service::Service;
 use crate::text::{Call, Said};
 
@@ -261,7 +260,7 @@ impl Writer {
         envelope
     }
 
-    fn logprobs(&mut self, index: usize, echo: Option<&Echo>, tokens: &[Sampled]) -> Value {
+    fn logprobs(&mut self, index: usize, echo: Option<&Echo>, tokens: &[Token]) -> Value {
         match self.endpoint {
             _ if !self.shape.logprobs => Value::Null,
             Endpoint::Chat => logprobs::of_chat(&self.service.text, tokens),
