@@ -269,7 +269,7 @@ impl World<'_> {
             let biller = Biller {
                 shape: &handshake.shape,
                 prices,
-                limits: settings.limits(&handshake),
+                limits: settings.limits(handshake),
                 step_time: self.batcher.step_time(),
             };
             Usage::billed(&biller.bill(tokens, &tab, (&pace, targets), Class::Default.name()))

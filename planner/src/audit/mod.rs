@@ -185,7 +185,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         return Ok(totals);
     }
     let fitted = calibrate(&mut device.engine(0)).map_err(|error| anyhow!(error))?;
-    let (model, mut limits) = (fitted.current(), settings.limits(&engine));
+    let (model, mut limits) = (fitted.current(), settings.limits(engine));
     let [fresh, cached, output] = [
         counted.prompt_tokens,
         counted.cached_tokens,

@@ -169,7 +169,9 @@ impl<'a> Choice<'a> {
         let (sender, reports) = mpsc::channel(READ_AHEAD);
         self.reports = Some(reports);
         // If the step thread is gone, the command is dropped and `reports` closes.
-        let _ = service.commands.send(Command::Submit(request, sender));
+        let _ = service
+            .commands
+            .send(Command::Submit(request.into(), sender));
 
         let (mut scores, has_company) = (Vec::new(), job.n * job.prompts.len() > 1);
         let last = loop {

@@ -29,7 +29,7 @@ const IDLE_TICK: Duration = Duration::from_millis(10);
 const PATIENCE: [f64; 2] = [0.02, 0.25];
 
 pub enum Command {
-    Submit(Request, Sender<Report>),
+    Submit(Box<Request>, Sender<Report>),
     Cancel(RequestId),
     Guide(RequestId, Mask),
     Configure(Arc<Settings>),
@@ -196,7 +196,7 @@ impl Desk<'_> {
             match command {
                 Command::Submit(request, relay) => {
                     let (id, is_guided) = (request.id, request.extras.steering.mask.is_some());
-                    match self.batcher.submit(request, self.books.now()) {
+                    match self.batcher.submit(*request, self.books.now()) {
                         Ok(()) => {
                             self.relays.insert(id, relay);
                             self.guided.extend(is_guided.then_some(id));
