@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use brim_engine::Options;
+use brim_engine::{Options, Precision};
 use brim_link::{Remote, Source, TOKEN_VARIABLE};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ const SHORTEST_TOKEN: usize = 16;
 
 /// Runs the engine alone, for a proxy whose engine.process is this one's URL.
 ///
-/// Both need the same secret in BRIM_ENGINE_TOKEN.
+/// Both need the same secret in BRIM_ENGINE_TOKEN. The device, the precision and the KV pool are set here.
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  export BRIM_ENGINE_TOKEN=$(brim key --bare)\n  brim engine &\n  brim serve --engine-process http://127.0.0.1:50052"
@@ -119,6 +119,14 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
             },
         "the engine has another model than {}; give both the same --model",
         model::name(config)
+    );
+    let is_int8 = theirs.weight_bytes == 1;
+    ensure!(
+        config
+            .engine
+            .precision
+            .is_none_or(|asked| (asked.0 == Precision::Int8) == is_int8),
+        "the engine has another precision; give --precision to `brim engine`"
     );
     Ok((folder, engine))
 }

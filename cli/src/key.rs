@@ -51,7 +51,14 @@ impl Key {
                 serde_json::json!({"key": key, "sha256": hash, "config": config})
             ),
             false => {
-                print!("The key, which is kept nowhere:\n\n{key}\n\nFor the config:\n\n{config}")
+                let caveat = if config.starts_with("[keys]") {
+                    " (if it has [keys] already, add only the second line, under that)"
+                } else {
+                    ""
+                };
+                print!(
+                    "The key, which is kept nowhere:\n\n{key}\n\nFor the config{caveat}:\n\n{config}"
+                )
             }
         }
     }

@@ -153,8 +153,9 @@ impl Serve {
             );
         }
         tracing::info!(
-            "ready at {scheme}://{}/v1 and grpc://{}",
+            "ready at {scheme}://{}/v1 and {}://{}",
             listeners.http.local_addr()?,
+            scheme.replace("http", "grpc"),
             listeners.grpc.local_addr()?
         );
         brim_gateway::serve(model, settings, listeners, reloads, stop)

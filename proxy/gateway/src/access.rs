@@ -75,6 +75,19 @@ impl Access {
         }
     }
 
+    /// A config file that was emptied by mistake must not open the server.
+    pub(crate) fn check_successor(&self, new: &Self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.accounts.is_empty() || !new.accounts.is_empty(),
+            "with no [[tenants]] the API would need no key; restart brim if that is meant"
+        );
+        anyhow::ensure!(
+            !self.has_admin() || new.has_admin(),
+            "with no admin key anyone could see the dashboard; restart brim if that is meant"
+        );
+        Ok(())
+    }
+
     pub(crate) fn has_admin(&self) -> bool {
         self.keys.values().any(|role| *role == Role::Admin)
     }

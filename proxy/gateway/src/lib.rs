@@ -240,7 +240,13 @@ fn warn_if_open(addresses: &[SocketAddr], pages: SocketAddr, access: &Access) {
 }
 
 fn reload(service: &Service, settings: Result<Settings>) {
-    match settings {
+    match settings.and_then(|new| {
+        service
+            .settings()
+            .access
+            .check_successor(&new.access)
+            .map(|()| new)
+    }) {
         Ok(settings) => {
             let settings = Arc::new(settings);
             service.books.configure(&settings);

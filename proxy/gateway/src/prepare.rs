@@ -185,6 +185,10 @@ impl Service {
         }
 
         generate.form.at_most_one_call |= self.text.call_format() == CallFormat::Bare;
+        // One would cut the call, or match the tags around it.
+        if generate.form.must_call {
+            generate.stop.clear();
+        }
         let splitter = Splitter::new(thinking, self.text.call_format(), &generate.form);
         let mut guide = None;
         if generate.form.is_enforced() {

@@ -106,9 +106,9 @@ impl Service {
         (self
             .check_taking_requests()
             .and_then(|()| ticket.count_against(account)))
-        .inspect_err(|_| ticket.outcome = Some(Outcome::Refused))?;
+        .inspect_err(|error| ticket.refuse(Outcome::Refused, error))?;
         let prepared = async { self.prepare(generate?, headers, account, &mut ticket).await }.await;
-        let job = prepared.inspect_err(|_| ticket.outcome = Some(Outcome::Invalid))?;
+        let job = prepared.inspect_err(|error| ticket.refuse(Outcome::Invalid, error))?;
         drop(room);
 
         let (id, prompt_tokens) = (ticket.id.simple().to_string(), ticket.prompt_tokens);

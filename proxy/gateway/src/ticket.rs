@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::Settings;
 use crate::access::Account;
 use crate::books::Outcome;
-use crate::error::Error;
+use crate::error::{Error, Kind};
 use crate::service::Service;
 use crate::traces::Trail;
 
@@ -46,6 +46,8 @@ pub struct Ticket {
     pub trail: Option<Trail>,
     /// Whether it counts against its tenant's limits.
     is_counted: bool,
+    /// For the log, which can't have the message, as that may quote the caller.
+    refusal: Option<Kind>,
     /// The caller's own `x-request-id`.
     caller_id: Option<String>,
     service: Arc<Service>,
@@ -59,6 +61,7 @@ impl Ticket {
             id,
             trail: service.traces.as_ref().map(|_| Trail::new(headers)),
             is_counted: false,
+            refusal: None,
             caller_id: caller_id.map(|id| format!("{id:.128}")),
             labels: Labels {
                 tenant: tenant.name.clone(),
@@ -81,6 +84,10 @@ impl Ticket {
             .begin(account, self.pace.arrived(), jiff::Timestamp::now())?;
         self.is_counted = true;
         Ok(())
+    }
+
+    pub fn refuse(&mut self, outcome: Outcome, error: &Error) {
+        (self.outcome, self.refusal) = (Some(outcome), Some(error.kind));
     }
 
     pub fn unserved(&self) -> Served {
@@ -164,6 +171,7 @@ impl Ticket {
             caller_id = self.caller_id,
             tenant = &*self.labels.tenant,
             outcome = %outcome.name(),
+            refusal = self.refusal.map(tracing::field::debug),
             prompt_tokens = tokens.prompt,
             cached_tokens = tokens.cached,
             completion_tokens = tokens.output,

@@ -68,10 +68,12 @@ fn rejection(status: StatusCode, message: String) -> Response {
 }
 
 pub async fn no_route(method: Method, uri: Uri) -> Response {
-    let message = format!(
-        "there is no route {method} {}; an OpenAI client's base URL should end in /v1",
-        uri.path()
-    );
+    let path = uri.path();
+    let hint = match path {
+        "/" | "/metrics" | "/profile" => "it is at the address in server.admin",
+        _ => "an OpenAI client's base URL should end in /v1",
+    };
+    let message = format!("there is no route {method} {path}; {hint}");
     rejection(StatusCode::NOT_FOUND, message)
 }
 

@@ -9,11 +9,20 @@ use crate::error::Error;
 use crate::text::{Form, Schema, Tool};
 
 #[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[serde(
+    tag = "type",
+    rename_all = "snake_case",
+    expecting = r#"an object, such as {"type": "json_object"}"#
+)]
 pub enum ResponseFormat {
     Text,
-    JsonObject,
-    JsonSchema { json_schema: Wrapped },
+    /// llama.cpp's clients put a schema here.
+    JsonObject {
+        schema: Option<Schema>,
+    },
+    JsonSchema {
+        json_schema: Wrapped,
+    },
 }
 
 #[derive(Deserialize)]
@@ -67,7 +76,9 @@ pub fn read(
     let mut form = Form {
         schema: match format {
             None | Some(ResponseFormat::Text) => None,
-            Some(ResponseFormat::JsonObject) => Some(of_object(Schema::new())),
+            Some(ResponseFormat::JsonObject { schema }) => {
+                Some(schema.unwrap_or(of_object(Schema::new())))
+            }
             Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema),
         },
         tools: raw
@@ -84,13 +95,19 @@ pub fn read(
         Some(ToolChoice::Mode(Mode::Required)) => form.must_call = true,
         Some(ToolChoice::Named { function }) => {
             form.tools.retain(|tool| tool.name == function.name);
+            if form.tools.is_empty() {
+                return Err(Error::invalid(
+                    "tool_choice",
+                    format!("asks for {:.128}, which is not in tools", function.name),
+                ));
+            }
             (form.must_call, form.at_most_one_call) = (true, true);
         }
     }
     if form.must_call && form.tools.is_empty() {
         return Err(Error::invalid(
             "tool_choice",
-            "asks for a tool that is not in tools",
+            "is required, but there are no tools",
         ));
     }
     Ok(form)
@@ -115,6 +132,9 @@ impl RawTool {
             .filter(is_plain)
             .ok_or("needs a name of 1 to 128 letters, digits and _-.:/")?;
         let parameters = match &function["parameters"] {
+            Value::Object(schema) if schema.get("type").is_some_and(|kind| kind != "object") => {
+                return Err(r#"its parameters must have "type": "object""#);
+            }
             Value::Object(schema) => schema.clone(),
             Value::Null => Schema::from_iter([("additionalProperties".into(), false.into())]),
             _ => return Err("its parameters must be a JSON schema"),

@@ -119,9 +119,13 @@ impl Guide {
             .split_once("): ")
             .filter(|(place, _)| place.starts_with("at "))
             .map_or(cause, |(_, cause)| cause);
+        let in_pattern = (error.lines().find_map(|line| line.strip_prefix("error:")))
+            .filter(|_| cause.ends_with("regex parse error:"))
+            .map(|reason| format!(" in a pattern,{reason:.200}"))
+            .unwrap_or_default();
         Error::invalid(
             self.field,
-            format!("the schema can't be enforced: {cause:.300}"),
+            format!("the schema can't be enforced: {cause:.300}{in_pattern}"),
         )
     }
 }

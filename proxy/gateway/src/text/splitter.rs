@@ -56,6 +56,7 @@ pub struct Splitter {
     names: Arc<[String]>,
     calls: usize,
     at_most_one_call: bool,
+    must_call: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +91,7 @@ impl Splitter {
             names: form.tools.iter().map(|tool| tool.name.clone()).collect(),
             calls: 0,
             at_most_one_call: form.at_most_one_call,
+            must_call: form.must_call,
         })
     }
 
@@ -111,14 +113,16 @@ impl Splitter {
         }
     }
 
-    /// Adds what was held back when the output ended, and says whether there was a call.
+    /// Adds what was held back when the output ended, and says whether it ended with whole calls.
     pub fn flush(&mut self, said: &mut Said) -> bool {
         match self.state {
             State::Thinking => said.reasoning += &self.held,
+            State::Arguments(_) => return false,
+            _ if self.must_call => {}
             State::Start | State::Answer | State::Head(..) => {
                 said.content += &(take(&mut self.opening) + &self.held)
             }
-            State::Prose | State::Arguments(_) | State::Tail(_) | State::AfterCall => {}
+            State::Prose | State::Tail(_) | State::AfterCall => {}
         }
         self.calls > 0
     }

@@ -298,3 +298,36 @@ async fn one_tenants_stalled_uploads_leave_room_for_anothers() {
     let is_still_waiting = |socket: &tokio::net::TcpStream| socket.try_read(&mut [0]).is_err();
     assert!(stalled.iter().all(is_still_waiting));
 }
+
+#[tokio::test]
+async fn a_reload_cannot_take_away_the_last_tenant_or_the_last_admin_key() {
+    for access in [
+        Access {
+            accounts: Default::default(),
+            ..everyone()
+        },
+        tenants(&["one"]),
+    ] {
+        let server = limited(Plan::default(), Quota::default()).start(&[]).await;
+        let settings = brim_gateway::Settings {
+            access,
+            ..Plan::default().settings
+        };
+        server.reloads.unbounded_send(Ok(settings)).unwrap();
+        until("it is refused", async || {
+            let asked = reqwest::Client::new().get(format!("{}/metrics", server.http));
+            let metrics = asked
+                .bearer_auth("admin")
+                .send()
+                .await
+                .unwrap()
+                .text()
+                .await
+                .unwrap();
+            sum(&metrics, "config_reload_failed", &[]) == Some(1.0)
+        })
+        .await;
+        assert_eq!(with(&server, "", &[], json!({})).await.0, 401);
+        assert_eq!(server.get("/metrics").await.status(), 401);
+    }
+}

@@ -343,3 +343,49 @@ async fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
     }
     assert_eq!(server.script.steps.load(SeqCst), 0);
 }
+
+#[tokio::test]
+async fn a_call_that_is_cut_off_is_neither_content_nor_called_whole() {
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>";
+    let server = with_template(TAGGED, call).await;
+    let required = |more| tools(merged(json!({"tool_choice": "required"}), &more));
+    assert_eq!(
+        sorted(&server, required(json!({"stop": ["\n", "1"]})))
+            .await
+            .2,
+        [("f".into(), json!({"a": 1}))]
+    );
+    assert_eq!(
+        sorted(&server, required(json!({"max_tokens": 15}))).await,
+        ("".into(), "".into(), vec![], "length".into())
+    );
+    let stopped = server.ok(CHAT, chat(tools(json!({"stop": "1"})))).await;
+    assert_eq!(stopped["choices"][0]["finish_reason"], "stop");
+}
+
+#[tokio::test]
+async fn a_mistake_in_a_tool_or_a_pattern_is_named() {
+    let server = start(&[]).await;
+    let pattern = json!({"type": "string", "pattern": "("});
+    for (more, words) in [
+        (held_to(pattern.clone()), "in a pattern, unclosed group"),
+        (
+            json!({"response_format": {"type": "json_object", "schema": pattern}}),
+            "unclosed group",
+        ),
+        (
+            json!({"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}),
+            "tools[0]: its parameters",
+        ),
+        (
+            tools(json!({"tool_choice": {"function": {"name": "h"}}})),
+            "asks for h,",
+        ),
+    ] {
+        let error = server.refusal(CHAT, chat(more), 400).await;
+        assert!(
+            error["message"].as_str().unwrap().contains(words),
+            "{error}"
+        );
+    }
+}
