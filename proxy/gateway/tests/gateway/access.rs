@@ -26,7 +26,7 @@ fn everyone() -> Access {
 }
 
 async fn with(server: &Server, key: &str, headers: &[(&str, &str)], more: Value) -> (u16, Value) {
-    let mut request = reqwest::Client::new()
+    let mut request = client()
         .post(format!("{}{TEXT}", server.http))
         .bearer_auth(key);
     for &(name, value) in headers {
@@ -83,7 +83,7 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
             .replace("{name}", "owner/model")
             .replace("{id}", answer["id"].as_str().unwrap());
         for (key, expected) in KEYS.into_iter().zip(expected) {
-            let (client, url) = (reqwest::Client::new(), format!("{}{path}", server.http));
+            let (client, url) = (client(), format!("{}{path}", server.http));
             let request = match document["paths"][route]["post"].is_object() {
                 true => client
                     .post(url)
@@ -176,9 +176,7 @@ async fn only_a_gateway_names_the_tenant_and_no_tenant_hits_anothers_cache() {
 #[tokio::test]
 async fn the_dashboard_shows_single_receipts_only_where_tenants_cant_look() {
     let page = async |url: &str| {
-        let request = reqwest::Client::new()
-            .get(url)
-            .basic_auth("anyone", Some("admin"));
+        let request = client().get(url).basic_auth("anyone", Some("admin"));
         request.send().await.unwrap().text().await.unwrap()
     };
     for (access, has_admin_address, shown) in [
@@ -315,7 +313,7 @@ async fn a_reload_cannot_take_away_the_last_tenant_or_the_last_admin_key() {
         };
         server.reloads.unbounded_send(Ok(settings)).unwrap();
         until("it is refused", async || {
-            let asked = reqwest::Client::new().get(format!("{}/metrics", server.http));
+            let asked = client().get(format!("{}/metrics", server.http));
             let metrics = asked
                 .bearer_auth("admin")
                 .send()

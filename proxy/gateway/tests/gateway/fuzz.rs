@@ -46,7 +46,7 @@ fn mutate(value: &mut Value, random: &mut fastrand::Rng) {
 async fn no_mutation_of_a_request_is_a_server_error() {
     let (server, client) = (
         start(&bytes("<think>a</think><tool_call>{\"name\": \"f\"}")).await,
-        reqwest::Client::new(),
+        client(),
     );
     let seeds: Vec<(String, Value)> =
         serde_json::from_str(include_str!("../fixtures/requests.json")).unwrap();

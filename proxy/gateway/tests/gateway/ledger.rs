@@ -216,10 +216,7 @@ async fn a_receipt_is_found_by_its_own_tenant_only_and_holds_no_text() {
     let folder = tempfile::tempdir().unwrap();
     let mut plan = Plan::with_ledger(folder.path());
     plan.settings.access = tenants(&["<b>", "other"]);
-    let (server, client) = (
-        plan.start(&bytes("a secret answer")).await,
-        reqwest::Client::new(),
-    );
+    let (server, client) = (plan.start(&bytes("a secret answer")).await, client());
     let body = json!({"messages": [{"role": "user", "content": "a secret question"}], "stream": true, "user": "ann", "metadata": {"b": 2, "a": "x", "c": null}});
     let events = events(
         client

@@ -171,7 +171,9 @@ async fn a_full_queue_is_a_429_with_retry_after() {
     plan.settings.batching.max_queue = 1;
     let server = plan.start(&[]).await;
     *server.script.step_time.lock().unwrap() = Duration::from_millis(2);
-    let clients = [(); 2].map(|()| server.spawn(TEXT, endless(json!({}))));
+    let running = server.spawn(TEXT, endless(json!({})));
+    server.until_metric("requests_running", &[], 1.0).await;
+    let clients = [running, server.spawn(TEXT, endless(json!({})))];
     server.until_metric("requests_waiting", &[], 1.0).await;
     for stream in [false, true] {
         let response = server

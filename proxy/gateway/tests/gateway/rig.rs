@@ -176,6 +176,12 @@ pub async fn start(answer: &[TokenId]) -> Running {
     Plan::default().start(answer).await
 }
 
+/// Trusts no certificates: reading the system's takes longer than most requests.
+pub fn client() -> reqwest::Client {
+    let builder = reqwest::Client::builder().tls_certs_only([]);
+    builder.build().unwrap()
+}
+
 pub fn merged(mut base: Value, more: &Value) -> Value {
     base.as_object_mut()
         .unwrap()
@@ -248,11 +254,12 @@ impl Server {
     }
 
     pub async fn get(&self, route: &str) -> Response {
-        reqwest::get(format!("{}{route}", self.http)).await.unwrap()
+        let request = client().get(format!("{}{route}", self.http));
+        request.send().await.unwrap()
     }
 
     pub async fn post(&self, route: &str, body: impl ToString) -> Response {
-        let request = reqwest::Client::new().post(format!("{}{route}", self.http));
+        let request = client().post(format!("{}{route}", self.http));
         request.body(body.to_string()).send().await.unwrap()
     }
 

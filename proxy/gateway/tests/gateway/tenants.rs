@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::rig::*;
 
 async fn send(server: &Server, headers: &[(&str, &str)], more: Value) -> reqwest::Response {
-    let request = reqwest::Client::new()
+    let request = client()
         .post(format!("{}{TEXT}", server.http))
         .json(&completion(more));
     headers
