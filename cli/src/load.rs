@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use brim_loadtest::{Api, Connection, Target, Valuation};
+use brim_loadtest::{Api, Connection, Target, Valuation, Workload};
 use serde_json::json;
 
 use crate::config::{Amount, Milliseconds, Positive};
@@ -88,13 +88,18 @@ impl Load {
         }
 
         self.run.check()?;
-        let targets = self.connect().await?;
+        let targets = self.connect(&workload).await?;
         let mut measurement = self.run.begin("Load test", workload)?;
         measurement.add(&targets).await?;
         measurement.finish()
     }
 
-    async fn connect(&self) -> Result<Vec<Target>> {
+    async fn connect(&self, workload: &Workload) -> Result<Vec<Target>> {
+        // Asking for the model takes a key too. If all traffic brings its own, one of those serves for that alone.
+        let keys = workload.groups().iter().map(|group| group.api_key.clone());
+        let traffic_key = keys
+            .collect::<Option<Vec<_>>>()
+            .and_then(|mut keys| keys.pop());
         let shape = match &self.shape {
             Some(model) => Some(crate::hardware::shape(model).await?),
             None => None,
@@ -110,7 +115,8 @@ impl Load {
                 model: self.for_server(index, "--model", &self.model)?,
                 api_key: self
                     .for_server(index, "--api-key", &self.api_key)?
-                    .filter(|key| !key.is_empty()),
+                    .filter(|key| !key.is_empty())
+                    .or_else(|| traffic_key.clone()),
                 api: if self.chat {
                     Api::Chat
                 } else {
