@@ -46,6 +46,8 @@ def check_router(bench: Bench) -> None:
     with ExitStack() as running, ThreadPoolExecutor(8) as clients:
         (first, drained), (second, kept) = (running.enter_context(serving([*command, one])) for one in ledgers)
         router = ["vllm-router", "--host=127.0.0.1", "--port={port}", "--policy=round_robin"]
+        # It stops choosing a replica after 10 failures in a row, so a request must outlast that many.
+        router += ["--retry-max-retries=20"]
         router += [f"--prometheus-port={free_port()}", "--prometheus-host=127.0.0.1", "--worker-urls", first, second]
         url, _ = running.enter_context(serving(router))
         answers = clients.map(ask, [url] * REQUESTS, range(REQUESTS))
