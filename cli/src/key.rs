@@ -34,6 +34,7 @@ impl Key {
     pub fn run(self) {
         let key = format!("brim-{}", hex::encode(rand::random::<[u8; 24]>()));
         let hash = hex::encode(hash_key(&key));
+        let is_in_keys_table = self.holder.tenant.is_none();
         let config = match self.holder {
             Holder {
                 tenant: Some(name), ..
@@ -51,7 +52,7 @@ impl Key {
                 serde_json::json!({"key": key, "sha256": hash, "config": config})
             ),
             false => {
-                let caveat = if config.starts_with("[keys]") {
+                let caveat = if is_in_keys_table {
                     " (if it has [keys] already, add only the second line, under that)"
                 } else {
                     ""

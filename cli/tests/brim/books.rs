@@ -11,7 +11,7 @@ async fn every_receipt_that_a_client_holds_outlives_a_kill() {
     let flags = [&TINY[..], &["--ledger", &ledger, "--replica", "one"]].concat();
     let mut held: Vec<Value> = Vec::new();
     for kill in 0..20 {
-        let (server, client) = (Server::start(&flags).await, reqwest::Client::new());
+        let (server, client) = (Server::start(&flags).await, http_client());
         let (answers, mut answered) = tokio::sync::mpsc::unbounded_channel();
         for tokens in 1..=16 {
             let request = client

@@ -153,7 +153,7 @@ async fn a_config_alone_serves_token_ids_with_random_weights() {
         json(&[&["load", "--json", "--url", &server.http], &SMALL])["targets"][0]["result"]["completion_tokens"],
         30
     );
-    let text = reqwest::Client::new()
+    let text = http_client()
         .post(format!("{}/completions", server.http))
         .body(r#"{"prompt": "a"}"#);
     assert!(

@@ -201,7 +201,7 @@ async fn a_made_key_opens_the_server_whose_json_log_holds_neither_it_nor_the_pro
     ];
     let mut server = Server::start_with(&flags, &[("BRIM_LOG", "warn,brim=trace")]).await;
     let key = made["key"].as_str().unwrap();
-    let request = reqwest::Client::new()
+    let request = http_client()
         .post(format!("{}/completions", server.http))
         .bearer_auth(key);
     let body = serde_json::json!({"prompt": "a private matter", "stream": true, "max_tokens": 30, "ignore_eos": true});

@@ -55,7 +55,7 @@ async fn assert_matches_transformers(reference: &str) {
     println!("{}: log-probabilities are within {worst}", reference.model);
     assert!(worst <= TOLERANCE);
 
-    let tokenize = reqwest::Client::new().post(server.http.replace("/v1", "/tokenize"));
+    let tokenize = http_client().post(server.http.replace("/v1", "/tokenize"));
     let tokenized = tokenize
         .json(&json!({"messages": reference.chat}))
         .send()

@@ -79,7 +79,9 @@ impl Server {
     }
 
     pub async fn get(&self, route: &str) -> String {
-        reqwest::get(self.http.replace("/v1", route))
+        http_client()
+            .get(self.http.replace("/v1", route))
+            .send()
             .await
             .unwrap()
             .text()
@@ -161,3 +163,9 @@ pub fn assert_fails(arguments: &[&str], words: &str) {
 }
 
 pub const TINY: [&str; 3] = ["--model", "../configs/shapes/small", "--random-weights"];
+
+/// Trusts no certificates: reading the system's takes longer than most requests.
+pub fn http_client() -> reqwest::Client {
+    let builder = reqwest::Client::builder().tls_certs_only([]);
+    builder.build().unwrap()
+}
