@@ -7,12 +7,15 @@
 use std::ops::Range;
 
 use super::matrix::{Panels, Weight};
+use super::memory::CACHE_LINE;
 use super::pool::Pool;
 use super::rows::{Operand, Rows, STRIP};
 use super::simd::Simd;
 
 /// How far ahead a lone tile asks for its weights. Of 0.5 to 16 KiB, this measured best.
 pub const PREFETCH_BYTES: usize = 6 << 10;
+/// Inputs in one turn of a kernel's loop. Its counting competes with the multiplies where a core is shared.
+const UNROLLED: usize = 4;
 /// Panels that a thread claims at once, and keeps in its L2 cache while every tile passes over them.
 const PANELS_AT_ONCE: usize = 2;
 
@@ -187,21 +190,26 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
         // SAFETY: passed on to the caller.
         unsafe {
             for _ in 0..self.matrix.inputs / STRIP {
-                for column in 0..STRIP {
-                    s.prefetch(prefetch.address);
-                    let mut pairs = [[s.splat(0.0); 2]; PANELS];
-                    for (panel, pair) in pairs.iter_mut().enumerate() {
-                        *pair = W::load_pair(s, weights.add(panel * panel_len));
-                    }
-                    for row in 0..ROWS {
-                        let value = s.splat(*strip.add(row * STRIP + column));
-                        for (sums, [first, second]) in sums.iter_mut().zip(pairs) {
-                            sums[row][0] = s.mul_add(value, first, sums[row][0]);
-                            sums[row][1] = s.mul_add(value, second, sums[row][1]);
+                for first_column in (0..STRIP).step_by(UNROLLED) {
+                    for offset in 0..UNROLLED {
+                        let column = first_column + offset;
+                        if offset * 2 * S::LANES * size_of::<W>() % CACHE_LINE == 0 {
+                            s.prefetch(prefetch.address.wrapping_add(offset * prefetch.step));
                         }
+                        let mut pairs = [[s.splat(0.0); 2]; PANELS];
+                        for (panel, pair) in pairs.iter_mut().enumerate() {
+                            *pair = W::load_pair(s, weights.add(panel * panel_len));
+                        }
+                        for row in 0..ROWS {
+                            let value = s.splat(*strip.add(row * STRIP + column));
+                            for (sums, [first, second]) in sums.iter_mut().zip(pairs) {
+                                sums[row][0] = s.mul_add(value, first, sums[row][0]);
+                                sums[row][1] = s.mul_add(value, second, sums[row][1]);
+                            }
+                        }
+                        weights = weights.add(2 * S::LANES);
                     }
-                    weights = weights.add(2 * S::LANES);
-                    prefetch.address = prefetch.address.wrapping_add(prefetch.step);
+                    prefetch.address = prefetch.address.wrapping_add(UNROLLED * prefetch.step);
                 }
                 strip = strip.wrapping_add(input.strip_stride);
             }

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
 
 const SLAB_BYTES: usize = 256 << 20;
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 const PAGE: usize = 4096;
 
 #[derive(Default)]

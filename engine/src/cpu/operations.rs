@@ -11,7 +11,7 @@ use cpu_time::ProcessTime;
 use super::InstructionSet;
 use super::attention::{Query, TILE_QUERIES, Tile};
 use super::batch::Batch;
-use super::int8::{ByteKernels, InputGroup, MOST_TILE_ROWS};
+use super::int8::{ByteKernels, InputRoom, MOST_TILE_ROWS};
 use super::kv::KvCache;
 use super::linear::{Output, multiply, tile_rows};
 use super::matrix::{Exact, Matrix, Order, with_panels};
@@ -35,7 +35,7 @@ pub struct Cpu<S> {
     pool: Pool,
     bytes: Box<dyn ByteKernels>,
     /// The input of an 8-bit product.
-    rounded: Buffer<InputGroup>,
+    rounded: Buffer<InputRoom>,
     arena: Arena,
     kv: KvCache,
     batch: Batch,

@@ -1,4 +1,4 @@
-//! Sums of four byte products in each lane, for every instruction set. All give the same whole numbers.
+//! Sums of a few byte products in each lane, for every instruction set. All give the same whole numbers.
 
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::precision::ROUNDER;
@@ -8,11 +8,15 @@ pub trait Dot: Copy + Send + Sync + 'static {
     type S: Simd;
     /// As many 32-bit lanes as the floats have.
     type I: Copy;
+    /// What holds a rounded input: `i8`, or `i16` where weights are widened as they are loaded.
+    type Input: Copy + Default;
 
     const NAME: &'static str;
+    /// The products that one [`Dot::dot`] adds to each lane.
+    const DEPTH: usize = size_of::<i32>() / size_of::<Self::Input>();
     /// Added to each stored weight, for an instruction that takes one side unsigned.
     const BIAS: u8 = 0;
-    /// The most rows in a tile. Each takes four registers.
+    /// The most rows in a tile. Each takes two registers, and two more for its floats if there are enough.
     const ROWS: usize;
 
     fn simd(self) -> Self::S;
@@ -23,10 +27,10 @@ pub trait Dot: Copy + Send + Sync + 'static {
     fn to_floats(self, sums: Self::I) -> <Self::S as Simd>::V;
 
     /// # Safety
-    /// The pointer must be good for one vector, or for one byte a lane.
+    /// The pointer must be good for [`Dot::DEPTH`] bytes a lane, or for one input a lane.
     unsafe fn load(self, from: *const u8) -> Self::I;
-    /// Stores the low byte of each lane: the whole number, once [`ROUNDER`] has been added.
-    unsafe fn store_low_bytes(self, to: *mut u8, rounded: <Self::S as Simd>::V);
+    /// Stores the low bits of each lane: the whole number, once [`ROUNDER`] has been added.
+    unsafe fn store_whole(self, to: *mut Self::Input, rounded: <Self::S as Simd>::V);
 }
 
 /// Plain Rust, for a CPU with none of the others.
@@ -36,6 +40,7 @@ pub struct Plain<S>(pub S);
 impl<S: Simd> Dot for Plain<S> {
     type S = S;
     type I = [i32; MAX_LANES];
+    type Input = i8;
 
     const NAME: &'static str = "no dot product";
     const ROWS: usize = 2;
@@ -83,12 +88,12 @@ impl<S: Simd> Dot for Plain<S> {
     }
 
     #[inline(always)]
-    unsafe fn store_low_bytes(self, to: *mut u8, rounded: S::V) {
+    unsafe fn store_whole(self, to: *mut i8, rounded: S::V) {
         let mut lanes = [ROUNDER; MAX_LANES];
         self.0.write(&mut lanes, rounded);
         // SAFETY: passed on to the caller.
         unsafe {
-            to.copy_from_nonoverlapping(lanes.map(|lane| lane.to_bits() as u8).as_ptr(), S::LANES)
+            to.copy_from_nonoverlapping(lanes.map(|lane| lane.to_bits() as i8).as_ptr(), S::LANES)
         };
     }
 }

@@ -1,10 +1,9 @@
 //! Weights and inputs as bytes, with a scale for each group of 32.
 //!
-//! A panel holds two vectors of output columns. For each group it has `[4 inputs at a time][column][4]`
+//! A panel holds two vectors of output columns. For each group it has `[inputs / depth][column][depth]`
 //! bytes and then each column's scale in f16, so the kernel reads it as one stream.
 
 use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
 use candle_core::Tensor;
 use half::f16;
 
@@ -67,13 +66,13 @@ impl BytePanels {
                                 let (scale, whole) =
                                     quantise(&group, |scale| f16::from_f32(scale).to_f32());
                                 let (lines, scales) = packed.split_at_mut(columns * GROUP);
-                                for (line, four) in lines
-                                    .chunks_exact_mut(4 * columns)
-                                    .zip(whole.as_chunks::<4>().0)
+                                let stored =
+                                    whole.map(|weight| (weight as u8).wrapping_add(D::BIAS));
+                                for (line, lane) in lines
+                                    .chunks_exact_mut(D::DEPTH * columns)
+                                    .zip(stored.chunks_exact(D::DEPTH))
                                 {
-                                    line[4 * column..][..4].copy_from_slice(
-                                        &four.map(|weight| (weight as u8).wrapping_add(D::BIAS)),
-                                    );
+                                    line[D::DEPTH * column..][..D::DEPTH].copy_from_slice(lane);
                                 }
                                 scales[2 * column..][..2]
                                     .copy_from_slice(&f16::from_f32(scale).to_ne_bytes());
@@ -93,14 +92,16 @@ impl BytePanels {
 }
 
 /// One group of one row. No scale spans rows, so a row's result doesn't depend on its neighbours.
-#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct InputGroup {
-    pub words: [i32; GROUP / 4],
+pub struct InputGroup<T> {
+    pub whole: [T; GROUP],
     pub scale: f32,
     /// What takes the weights' bias back out of a sum.
     pub offset: i32,
 }
+
+/// Room for an [`InputGroup`] of either width.
+pub type InputRoom = [i32; size_of::<InputGroup<i16>>() / size_of::<i32>()];
 
 /// Rounds one row of `input` into every `stride`th of `to`.
 ///
@@ -111,7 +112,7 @@ pub unsafe fn round_row<D: Dot>(
     dot: D,
     input: &Operand,
     row: usize,
-    mut to: *mut InputGroup,
+    mut to: *mut InputGroup<D::Input>,
     stride: usize,
 ) {
     let (s, from) = (dot.simd(), input.row(row));
@@ -128,10 +129,10 @@ pub unsafe fn round_row<D: Dot>(
             }
             let largest = s.max_lanes(s.add(largest, zeros)).max(1e-30);
             let (inverse, mut total) = (s.splat(127.0 / largest), zeros);
-            (*to).words = [0; GROUP / 4];
+            (*to).whole = [D::Input::default(); GROUP];
             for column in columns {
                 let rounded = s.mul_add(s.load(from.at(column)), inverse, s.splat(ROUNDER));
-                dot.store_low_bytes(to.cast::<u8>().add(column - first), rounded);
+                dot.store_whole(to.cast::<D::Input>().add(column - first), rounded);
                 total = s.add(total, s.add(rounded, s.splat(-ROUNDER)));
             }
             let total = s.sum_lanes(total);

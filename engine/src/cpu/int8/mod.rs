@@ -23,7 +23,8 @@ use super::simd::Simd;
 use crate::precision::GROUP;
 use dot::Dot;
 pub use dot::Plain;
-pub use layout::{BytePanels, InputGroup};
+use layout::InputGroup;
+pub use layout::{BytePanels, InputRoom};
 use product::Product;
 
 pub const MOST_TILE_ROWS: usize = 6;
@@ -50,7 +51,7 @@ pub trait ByteKernels: Send + Sync {
         &self,
         pool: &mut Pool,
         input: &Operand,
-        rounded: &mut Buffer<InputGroup>,
+        rounded: &mut Buffer<InputRoom>,
         matrix: &BytePanels,
         output: Output,
     );
@@ -87,7 +88,7 @@ impl<D: Dot> ByteKernels for D {
         &self,
         pool: &mut Pool,
         input: &Operand,
-        rounded: &mut Buffer<InputGroup>,
+        rounded: &mut Buffer<InputRoom>,
         matrix: &BytePanels,
         output: Output,
     ) {
@@ -101,7 +102,8 @@ impl<D: Dot> ByteKernels for D {
         let rounded = &*rounded;
         pool.for_each(rows, ROW_GRAIN, |_, claimed| {
             for row in claimed {
-                let first = rounded.at((row - row % tile_rows) * groups + row % tile_rows);
+                let first = rounded.at(0).cast::<InputGroup<D::Input>>();
+                let first = first.wrapping_add((row - row % tile_rows) * groups + row % tile_rows);
                 // SAFETY: there is room, and the pool gives each row to one thread.
                 dot.enter(
                     #[inline(always)]
@@ -147,7 +149,7 @@ impl<D: Dot> ByteKernels for D {
                 black_box(total);
             },
         );
-        LINKS * CHAINS * D::S::LANES * 8
+        LINKS * CHAINS * D::S::LANES * D::DEPTH * 2
     }
 }
 

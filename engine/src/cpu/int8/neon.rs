@@ -25,6 +25,7 @@ fn sdot(mut sums: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t
 dot! {
     NeonDot(Neon), is_aarch64_feature_detected["dotprod"], "dotprod";
     type I = int32x4_t;
+    type Input = i8;
     const NAME: &'static str = "dot product";
     const ROWS: usize = 6;
     intrinsics! {
@@ -32,7 +33,7 @@ dot! {
         fn dot(sums: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t { sdot(sums, weights, inputs) }
         fn to_floats(sums: int32x4_t) -> float32x4_t { vcvtq_f32_s32(sums) }
         unsafe fn load(from: *const u8) -> int32x4_t { vreinterpretq_s32_u8(vld1q_u8(from)) }
-        unsafe fn store_low_bytes(to: *mut u8, rounded: float32x4_t) {
+        unsafe fn store_whole(to: *mut i8, rounded: float32x4_t) {
             let halves = vmovn_u32(vreinterpretq_u32_f32(rounded));
             let bytes = vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves)));
             to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(bytes))

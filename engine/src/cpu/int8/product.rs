@@ -5,18 +5,18 @@
 
 use std::ops::Range;
 
+use half::f16;
+
 use super::dot::Dot;
-use super::layout::{BytePanels, InputGroup, group_bytes};
+use super::layout::{BytePanels, InputGroup, InputRoom, group_bytes};
 use crate::cpu::linear::{Output, PREFETCH_BYTES};
-use crate::cpu::memory::Buffer;
+use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::simd::Simd;
 use crate::precision::GROUP;
 
-const CACHE_LINE: usize = 64;
-
 pub struct Product<'a, D> {
     pub dot: D,
-    pub input: &'a Buffer<InputGroup>,
+    pub input: &'a Buffer<InputRoom>,
     pub rows: usize,
     /// In each tile but perhaps the last.
     pub tile_rows: usize,
@@ -75,11 +75,10 @@ impl<D: Dot> Product<'_, D> {
         mut ahead: *const u8,
         step: usize,
     ) {
-        let (d, s, vector) = (self.dot, self.dot.simd(), 4 * D::S::LANES);
-        let (mut inputs, mut weights) = (
-            self.input.at(first_row * self.groups()).cast_const(),
-            self.panel(panel),
-        );
+        let (d, s, vector) = (self.dot, self.dot.simd(), D::DEPTH * D::S::LANES);
+        let first = self.input.at(0).cast::<InputGroup<D::Input>>();
+        let mut inputs = first.wrapping_add(first_row * self.groups());
+        let mut weights = self.panel(panel);
         let mut sums = [[s.splat(0.0); 2]; ROWS];
         // SAFETY: passed on to the caller.
         unsafe {
@@ -93,20 +92,20 @@ impl<D: Dot> Product<'_, D> {
                 for row in 0..if D::BIAS > 0 { ROWS } else { 0 } {
                     whole[row] = [d.splat((*inputs.add(row)).offset); 2];
                 }
-                for word in 0..GROUP / 4 {
+                for word in 0..GROUP / D::DEPTH {
                     let pair = [d.load(weights), d.load(weights.add(vector))];
                     for row in 0..ROWS {
-                        let four = d.splat((*inputs.add(row)).words[word]);
+                        let input = d.splat(*inputs.add(row).cast::<i32>().add(word));
                         whole[row] = [
-                            d.dot(whole[row][0], pair[0], four),
-                            d.dot(whole[row][1], pair[1], four),
+                            d.dot(whole[row][0], pair[0], input),
+                            d.dot(whole[row][1], pair[1], input),
                         ];
                     }
                     weights = weights.add(2 * vector);
                 }
                 let scales = [
                     s.load_f16(weights.cast()),
-                    s.load_f16(weights.add(vector / 2).cast()),
+                    s.load_f16(weights.cast::<f16>().add(D::S::LANES)),
                 ];
                 for row in 0..ROWS {
                     let scale = s.splat((*inputs.add(row)).scale);
@@ -120,7 +119,7 @@ impl<D: Dot> Product<'_, D> {
                 }
                 (inputs, weights, ahead) = (
                     inputs.wrapping_add(self.tile_rows),
-                    weights.add(vector),
+                    weights.add(2 * D::S::LANES * size_of::<f16>()),
                     ahead.wrapping_add(step),
                 );
             }
