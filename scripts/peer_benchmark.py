@@ -39,6 +39,8 @@ CASES = {str(case): case for case in map(Case._make, [(128, 128, 1), (128, 128, 
 CASES |= {str(case): case for case in (Case(2048, 32, 4), Case(1024, 256, 16))}
 # Gives the output tokens a second of each case.
 Contender = Callable[[list[Case], int], Iterator[float]]
+# A peer under this share of another's speed is not the one to beat, and its repeats would take the longest.
+OUTRUN = 0.75
 
 
 def roofline(profile: Json, case: Case) -> float:
@@ -89,6 +91,11 @@ def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Con
     return {name: contender for name, (contender, is_given) in wanted.items() if is_given}
 
 
+def is_outrun(name: str, rates: dict[str, list[float]]) -> bool:
+    peers = {peer: max(runs) for peer, runs in rates.items() if peer != "brim"}
+    return name in peers and peers[name] < OUTRUN * max(peers.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gguf", required=True, help="the same model, at the same precision")
@@ -108,7 +115,9 @@ def main() -> None:
     for _ in range(given.repeats):
         seed = random.getrandbits(32)
         for name, contender in contenders(given, profiles).items():
-            for case, rate in zip(cases, contender(cases, seed), strict=True):
+            if not (wanted := [case for case in cases if not is_outrun(name, rates[case])]):
+                continue
+            for case, rate in zip(wanted, contender(wanted, seed), strict=True):
                 rates[case][name].append(rate)
                 print(f"{name} at {case}: {rate:.1f} tokens/s", file=sys.stderr, flush=True)
 
@@ -117,7 +126,7 @@ def main() -> None:
     print(f"| Case | {' | '.join(rates[cases[0]])} | Over the fastest peer | Share of the roofline |")
     for case, seen in rates.items():
         ours, *peers = (statistics.median(runs) for runs in seen.values())
-        cells = [f"{statistics.median(runs):.1f} ({min(runs):.0f} to {max(runs):.0f})" for runs in seen.values()]
+        cells = [f"{statistics.median(runs):.1f} ({', '.join(f'{r:.1f}' for r in runs)})" for runs in seen.values()]
         ratio = f"{ours / max(peers):.2f}" if peers else ""
         print(f"| {case} | {' | '.join(cells)} | {ratio} | {ours / roofline(best, case):.0%} |")
 
