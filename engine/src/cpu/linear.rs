@@ -193,7 +193,7 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
                 for first_column in (0..STRIP).step_by(UNROLLED) {
                     for offset in 0..UNROLLED {
                         let column = first_column + offset;
-                        if offset * 2 * S::LANES * size_of::<W>() % CACHE_LINE == 0 {
+                        if (offset * 2 * S::LANES * size_of::<W>()).is_multiple_of(CACHE_LINE) {
                             s.prefetch(prefetch.address.wrapping_add(offset * prefetch.step));
                         }
                         let mut pairs = [[s.splat(0.0); 2]; PANELS];
