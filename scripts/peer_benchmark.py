@@ -68,7 +68,9 @@ def load(brim: str, url: str, case: Case, seed: int) -> float:
 def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Contender]:
     def brim(cases: list[Case], seed: int) -> Iterator[float]:
         config = f"[engine]\nprecision = '{given.precision}'\ninstructions = '{given.instructions}'\n"
-        config += f"threads = {given.threads}\n[batching]\nspeculation = false\n[targets]\ntpot_ms = 60000\n"
+        config += f"threads = {given.threads}\n[batching]\nspeculation = false\n"
+        # Like the peers: 512 tokens a step, and no care for latency.
+        config += "max_step_tokens = 512\n[targets]\ntpot_ms = 60000\noccupancy = 'off'\n"
         with Bench(given.brim, Path(given.brim).parent).server(config, f"--model={given.model}") as url:
             profiles.append(json.loads(get(f"{url}/profile")))
             yield from (load(given.brim, url, case, seed) for case in cases)
@@ -109,6 +111,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
+    if given.openvino and (given.precision, given.instructions) == ("int8", "avx2"):
+        parser.error("OpenVINO's 8-bit products fail when they are held to AVX2: leave out --openvino")
 
     cases, profiles = [CASES[name] for name in given.cases], list[Json]()
     rates: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
