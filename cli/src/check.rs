@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use brim_engine::Check as Findings;
-use brim_step::Ceilings;
+use brim_step::{Ceilings, Execution};
 use comfy_table::{ContentArrangement, Table, presets};
 use serde_json::{Value, json};
 
@@ -57,6 +57,7 @@ fn as_json(
     });
     json!({
         "device": device.name,
+        "uses": {"kernels": device.execution.kernels.name(), "because": device.execution.reason},
         "measured": ceilings(device.measured),
         "rated": device.rated.map(ceilings),
         "kernels": kernels.collect::<Value>(),
@@ -78,6 +79,12 @@ fn as_table(
     table
         .set_width(table.width().unwrap_or(110))
         .set_header(["Device", &device.name]);
+    let Execution {
+        kernels: kind,
+        reason,
+        ..
+    } = &device.execution;
+    table.add_row(["Kernels", &format!("{}, because {reason}", kind.name())]);
     for (name, ceilings) in [
         ("Measured ceilings", Some(device.measured)),
         ("Rated ceilings", device.rated),

@@ -75,7 +75,7 @@ impl Compare {
         if self.int8 && !measurement.session.stopped() {
             let tokens = model.text.tokens_of(&text);
             drop(model);
-            config.engine.precision = Some(Precision(brim_engine::Precision::Int8));
+            config.engine.precision = Some(Precision(brim_step::Precision::Int8));
             measure(
                 INT8,
                 Policy::Adaptive,

@@ -3,18 +3,21 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use brim_engine::{InstructionSet, Target};
+use brim_engine::Target;
 
-use crate::config::{Config, Device, Threads};
+use crate::config::{Config, Device, Kernels, Threads};
 
 #[derive(clap::Args)]
 pub struct DeviceFlags {
     /// A TOML file; flags and BRIM_* variables override it
     #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// auto, cpu, cuda or cuda:N [default: auto]
+    /// auto, cpu, cuda, cuda:N or metal [default: auto]
     #[arg(long, env = "BRIM_DEVICE")]
     device: Option<Device>,
+    /// tuned (brim's own), candle, or auto: the first of those that works here [default: auto]
+    #[arg(long, env = "BRIM_KERNELS")]
+    kernels: Option<Kernels>,
     /// Kernel threads on a CPU [default: one for each core]
     #[arg(long, env = "BRIM_THREADS")]
     threads: Option<Threads>,
@@ -25,6 +28,7 @@ impl DeviceFlags {
     pub fn config(&self) -> Result<Config> {
         let mut config = Config::read_or_default(self.config.as_deref())?;
         config.engine.device = self.device.or(config.engine.device);
+        config.engine.kernels = self.kernels.or(config.engine.kernels);
         config.engine.threads = self.threads.or(config.engine.threads);
         Ok(config)
     }
@@ -35,21 +39,15 @@ pub fn cores() -> usize {
 }
 
 pub fn target(Config { engine, .. }: &Config) -> Target {
-    let deterministic = engine.deterministic.unwrap_or(false);
-    match engine.device.unwrap_or(Device::Auto) {
-        Device::Cuda(ordinal) => Target::Cuda {
-            ordinal,
-            deterministic,
-        },
-        Device::Auto if Target::cuda_is_available() => Target::Cuda {
-            ordinal: 0,
-            deterministic,
-        },
-        Device::Auto | Device::Cpu => Target::Cpu {
-            instruction_set: engine
-                .instructions
-                .map_or_else(InstructionSet::widest, |set| set.0),
-            threads: engine.threads.map_or_else(cores, Into::into),
-        },
+    let defaults = Target::default();
+    Target {
+        device: engine.device.and_then(|device| device.0),
+        kernels: engine.kernels.and_then(|kernels| kernels.0),
+        instruction_set: engine
+            .instructions
+            .map_or(defaults.instruction_set, |set| set.0),
+        threads: engine.threads.map_or(defaults.threads, Into::into),
+        deterministic: engine.deterministic.unwrap_or(defaults.deterministic),
+        graphs: engine.graphs.unwrap_or(defaults.graphs),
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use brim_engine::{Options, Precision};
+use brim_engine::Options;
 use brim_link::{Remote, Source, TOKEN_VARIABLE};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
 use serde::{Deserialize, Serialize};
@@ -93,8 +93,15 @@ fn token() -> Result<String> {
 pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine>)> {
     let orders = Orders::of(config).await?;
     let (folder, step_timeout) = (orders.folder.clone(), orders.step_timeout);
-    let source = match config.engine.process.clone().unwrap_or(Process::Same) {
-        Process::Same => return Ok((folder, brim_engine::load(&orders.folder, &orders.options)?)),
+    let process = match config.engine.process.clone() {
+        // After a fault on a card, only a new process can use it again.
+        None | Some(Process::Auto) if orders.options.target.has_gpu() => Process::Child,
+        process => process.unwrap_or(Process::Auto),
+    };
+    let source = match process {
+        Process::Auto | Process::Same => {
+            return Ok((folder, brim_engine::load(&orders.folder, &orders.options)?));
+        }
         Process::Url(url) => Source::Url {
             url,
             token: token()?,
@@ -120,12 +127,11 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
         "the engine has another model than {}; give both the same --model",
         model::name(config)
     );
-    let is_int8 = theirs.weight_bytes == 1;
     ensure!(
         config
             .engine
             .precision
-            .is_none_or(|asked| (asked.0 == Precision::Int8) == is_int8),
+            .is_none_or(|asked| asked.0 == engine.handshake().device.execution.precision),
         "the engine has another precision; give --precision to `brim engine`"
     );
     Ok((folder, engine))
@@ -134,11 +140,15 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
 fn child(mut command: Command, mut orders: Orders, first: Option<&Handshake>) -> Result<Command> {
     // On a GPU the pool took what was free, which may since have changed.
     if let Some(Handshake {
-        shape, capacity, ..
+        shape,
+        capacity,
+        device,
+        ..
     }) = first
     {
         let bytes = capacity.kv_blocks * BLOCK_TOKENS * shape.kv_bytes_per_position();
         orders.options.kv_cache_mib = Some(bytes.div_ceil(1 << 20));
+        orders.options.target = orders.options.target.settled_on(device);
     }
     command.args([
         "engine",

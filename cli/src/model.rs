@@ -28,10 +28,10 @@ pub struct ModelFlags {
     random_weights: Option<bool>,
     #[command(flatten)]
     pub device: DeviceFlags,
-    /// exact or int8 [default: exact]
+    /// exact, int8 or fp8 [default: exact]
     #[arg(long, env = "BRIM_PRECISION")]
     precision: Option<Precision>,
-    /// Where the engine runs: same, child (supervised), or the URL of a `brim engine` [default: same]
+    /// Where the engine runs: same, child (supervised), or the URL of a `brim engine` [default: auto, which is child on a GPU]
     #[arg(long, env = "BRIM_ENGINE_PROCESS", value_name = "WHERE")]
     engine_process: Option<Process>,
     /// The size of the KV pool

@@ -1,12 +1,12 @@
 //! Times steps of several shapes, for work on the kernels.
 //!
-//! `cargo run --release -p brim-engine --example step_times -- FOLDER [avx2|cuda] [int8]`
+//! `cargo run --release -p brim-engine --example step_times -- FOLDER [avx2|cuda] [int8|fp8] [candle]`
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use brim_engine::{InstructionSet, Options, Precision, Target};
-use brim_step::{BLOCK_TOKENS, Sampling, Step, StepResult};
+use brim_engine::{DeviceId, InstructionSet, Options, Target};
+use brim_step::{BLOCK_TOKENS, Kernels, Precision, Sampling, Step, StepResult};
 
 /// Sequences, new tokens in each, and the positions before them.
 const SHAPES: [(usize, usize, usize); 11] = [
@@ -27,25 +27,25 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let folder = PathBuf::from(arguments.next().context("give a model's folder")?);
     let words: Vec<_> = arguments.collect();
-    let wanted = words.first().cloned().unwrap_or_default();
-    let named = |set: &InstructionSet| format!("{set:?}").eq_ignore_ascii_case(&wanted);
-    let instruction_set = InstructionSet::available().into_iter().find(named);
+    let has = |name: &str| words.iter().any(|word| word.eq_ignore_ascii_case(name));
+    let instruction_set =
+        (InstructionSet::available().into_iter()).find(|set| has(&format!("{set:?}")));
     let options = Options {
-        target: match wanted.as_str() {
-            "cuda" => Target::Cuda {
-                ordinal: 0,
-                deterministic: false,
-            },
-            _ => Target::Cpu {
-                instruction_set: instruction_set.unwrap_or_else(InstructionSet::widest),
-                threads: std::thread::available_parallelism()?.get(),
-            },
+        target: Target {
+            device: Some(if has("cuda") {
+                DeviceId::Cuda(0)
+            } else {
+                DeviceId::Cpu
+            }),
+            kernels: Some(if has("candle") {
+                Kernels::Candle
+            } else {
+                Kernels::Tuned
+            }),
+            instruction_set: instruction_set.unwrap_or_else(InstructionSet::widest),
+            ..Target::default()
         },
-        precision: if words.iter().any(|word| word == "int8") {
-            Precision::Int8
-        } else {
-            Precision::Exact
-        },
+        precision: (Precision::ALL.into_iter().find(|each| has(each.name()))).unwrap_or_default(),
         kv_cache_mib: None,
         max_step_tokens: 512,
         max_sequences: 64,

@@ -5,7 +5,7 @@
 // output g + 8. Its scales are one word for each g, holding those two outputs' in bf16.
 #pragma once
 
-#include "warp.cuh"
+#include "output.cuh"
 
 constexpr int GROUP = 32;
 constexpr int PRODUCT_WARPS = 8;
@@ -21,8 +21,7 @@ __device__ __forceinline__ unsigned widen_pair(unsigned word, int pair, float sc
 // then added in order, so a row's result doesn't depend on the others.
 extern "C" __global__ void __launch_bounds__(PRODUCT_WARPS * WARP)
     multiply_bytes(const uint4* __restrict__ tiles, const unsigned* __restrict__ scales,
-                   const bf16* __restrict__ input, int inputs, int rows, int adds, float* __restrict__ output,
-                   int stride) {
+                   const bf16* __restrict__ input, int inputs, int rows, int mode, void* output, int stride) {
     __shared__ float partial[PRODUCT_WARPS][ROW_TILES][4][WARP];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
     const int groups = (inputs + GROUP - 1) / GROUP, first_row = blockIdx.y * 8 * ROW_TILES;
@@ -61,8 +60,7 @@ extern "C" __global__ void __launch_bounds__(PRODUCT_WARPS * WARP)
         if (row >= rows) continue;
         float sum = 0.0f;
         for (int w = 0; w < PRODUCT_WARPS; w++) sum += partial[w][n][i][lane];
-        float* to = output + size_t(row) * stride + blockIdx.x * 16 + g + i / 2 * 8;
-        *to = adds ? *to + sum : sum;
+        write_product(output, size_t(row) * stride + blockIdx.x * 16 + g + i / 2 * 8, mode, sum);
     }
 }
 

@@ -1,8 +1,8 @@
 // The layout of one layer's KV cache: [block][KV head][keys, values], in bf16.
 //
 // Keys and values are stored in the order that the tensor cores take them, as
-// [16 dimensions][lane][8 numbers], so attention loads each operand with one 16-byte read for each
-// lane and needs no shared memory.
+// [16 dimensions][lane][8 numbers], so attention copies a block into shared memory as it is, and
+// reads each operand from there with one 16-byte load for each lane and no bank conflict.
 #pragma once
 
 #include "step.cuh"

@@ -7,7 +7,8 @@
 extern "C" __global__ void fill_noise(bf16* numbers, int count) {
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
         const unsigned mixed = unsigned(i) * 0x9e3779b1u;
-        numbers[i] = to_bf16(float((mixed ^ mixed >> 15) * 0x85ebca6bu >> 16) / 65536.0f - 0.5f);
+        // With these bits clear it is finite as one bf16, and as two FP8 numbers.
+        numbers[i] = to_bf16(float((mixed ^ mixed >> 15) * 0x85ebca6bu >> 16) / 65536.0f - 0.5f) & ~0x4040;
     }
 }
 

@@ -30,45 +30,47 @@ extern "C" __global__ void rms_norm(const float* __restrict__ input, const Sampl
     }
 }
 
-// Each input row holds the gates, then the values that they gate. A thread takes four columns.
-extern "C" __global__ void gate(const float* __restrict__ input, int width, bf16* __restrict__ output) {
+// Each input row holds the gates, then the values that they gate. A thread takes eight columns.
+extern "C" __global__ void gate(const bf16* __restrict__ input, int width, bf16* __restrict__ output) {
     const int i = blockIdx.y * blockDim.x + threadIdx.x;
-    if (i >= width / 4) return;
-    const float4* from = reinterpret_cast<const float4*>(input + size_t(blockIdx.x) * 2 * width);
-    const float4 g = from[i], up = from[width / 4 + i];
-    const auto silu = [](float x) { return x / (1.0f + expf(-x)); };
-    reinterpret_cast<uint2*>(output + size_t(blockIdx.x) * width)[i] = {
-        pack_bf16(silu(g.x) * up.x, silu(g.y) * up.y), pack_bf16(silu(g.z) * up.z, silu(g.w) * up.w)};
+    if (i >= width / 8) return;
+    const uint4* from = reinterpret_cast<const uint4*>(input + size_t(blockIdx.x) * 2 * width);
+    const uint4 gates = from[i], values = from[width / 8 + i];
+    const auto gated = [](unsigned gate_pair, unsigned value_pair) {
+        const float2 g = unpack_bf16(gate_pair), value = unpack_bf16(value_pair);
+        return pack_bf16(g.x / (1.0f + expf(-g.x)) * value.x, g.y / (1.0f + expf(-g.y)) * value.y);
+    };
+    reinterpret_cast<uint4*>(output + size_t(blockIdx.x) * width)[i] = {
+        gated(gates.x, values.x), gated(gates.y, values.y), gated(gates.z, values.z), gated(gates.w, values.w)};
 }
 
 // Adds a bias, and then norms the heads of queries and keys. Either may be null. A block is one warp,
 // and takes head blockIdx.y.
 extern "C" __global__ void adjust_heads(const float* bias, const float* norms, int heads, int kv_heads,
-                                        int head_size, float epsilon, float* qkv) {
+                                        int head_size, float epsilon, bf16* qkv) {
     const int head = blockIdx.y;
-    float* numbers = qkv + (size_t(blockIdx.x) * gridDim.y + head) * head_size;
+    bf16* numbers = qkv + (size_t(blockIdx.x) * gridDim.y + head) * head_size;
+    const auto biased = [&](int i) { return from_bf16(numbers[i]) + (bias ? bias[head * head_size + i] : 0.0f); };
+    const bool is_normed = norms && head < heads + kv_heads;
     float squares = 0.0f;
-    for (int i = threadIdx.x; i < head_size; i += WARP) {
-        if (bias) numbers[i] += bias[head * head_size + i];
-        squares += numbers[i] * numbers[i];
-    }
-    if (!norms || head >= heads + kv_heads) return;
+    for (int i = threadIdx.x; i < head_size; i += WARP) squares += biased(i) * biased(i);
     const float scale = 1.0f / sqrtf(sum_lanes(squares) / head_size + epsilon);
-    for (int i = threadIdx.x; i < head_size; i += WARP) numbers[i] *= scale * norms[(head >= heads) * head_size + i];
+    for (int i = threadIdx.x; i < head_size; i += WARP)
+        numbers[i] = to_bf16(is_normed ? biased(i) * scale * norms[(head >= heads) * head_size + i] : biased(i));
 }
 
 // Rotates queries in place, and stores rotated keys and plain values. A thread takes one pair of
 // dimensions of one head.
 extern "C" __global__ void rotate_and_store(const Row* rows, const float* frequencies, int heads, int kv_heads,
-                                            int head_size, float* qkv, bf16* kv) {
+                                            int head_size, bf16* qkv, bf16* kv) {
     const int half = head_size / 2, all_heads = heads + 2 * kv_heads;
     const int pair = blockIdx.y * blockDim.x + threadIdx.x;
     const int head = pair / half, i = pair % half;
     if (head >= all_heads) return;
 
     const Row row = rows[blockIdx.x];
-    float* numbers = qkv + (size_t(blockIdx.x) * all_heads + head) * head_size;
-    float two[2] = {numbers[i], numbers[i + half]};
+    bf16* numbers = qkv + (size_t(blockIdx.x) * all_heads + head) * head_size;
+    float two[2] = {from_bf16(numbers[i]), from_bf16(numbers[i + half])};
     const bool is_value = head >= heads + kv_heads;
     if (!is_value) {
         float sine, cosine;
@@ -83,7 +85,7 @@ extern "C" __global__ void rotate_and_store(const Row* rows, const float* freque
     for (int side = 0; side < 2; side++) {
         const int dimension = i + side * half;
         if (head < heads) {
-            numbers[dimension] = two[side];
+            numbers[dimension] = to_bf16(two[side]);
         } else {
             // Stored numbers are always finite: attention multiplies a block's stale slots by zero.
             const float finite = fminf(fmaxf(two[side], -1e30f), 1e30f);

@@ -1,17 +1,18 @@
 // Chooses a token from each row of logits, one thread block to a row, with no sort and no atomics,
-// so that a seed always gives the same token. The rules are those of src/reference.rs.
+// so that a seed always gives the same token. The rules are those of src/sampling.rs.
 #pragma once
 
 #include "step.cuh"
 #include "warp.cuh"
 
-constexpr int SAMPLE_THREADS = 1024;
+// A block has from two warps to this many threads.
+constexpr int MOST_SAMPLE_THREADS = 1024;
 
 // The likeliest token that ranks below `above`. Of equals, the lower id ranks first.
 __device__ __forceinline__ Scored best_below(const float* logits, int vocabulary, Scored above) {
     Scored best = {vocabulary, -INFINITY};
 #pragma unroll 8
-    for (int token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) {
+    for (int token = threadIdx.x; token < vocabulary; token += blockDim.x) {
         const float logit = logits[token];
         const bool below = logit < above.logprob || (logit == above.logprob && token > above.token);
         if (below && logit > best.logprob) best = {token, logit};
@@ -37,7 +38,7 @@ struct Weights {
     __device__ float total() const {
         float sum = 0.0f;
 #pragma unroll 8
-        for (int token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) sum += (*this)[token];
+        for (int token = threadIdx.x; token < vocabulary; token += blockDim.x) sum += (*this)[token];
         return sum_block(sum);
     }
 
@@ -49,7 +50,7 @@ struct Weights {
         for (int shift = 30 - BITS; shift >= 0; shift -= BITS) {
             float kept[DIGITS] = {};
 #pragma unroll 4
-            for (int token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) {
+            for (int token = threadIdx.x; token < vocabulary; token += blockDim.x) {
                 const float weight = (*this)[token];
 #pragma unroll
                 for (unsigned digit = 1; digit < DIGITS; digit++)
@@ -71,8 +72,9 @@ struct Weights {
     __device__ int pick(float draw) const {
         float left = draw * total();
         int first = 0, end = vocabulary;
+        const int warps = blockDim.x / WARP;
         while (end - first > 1) {
-            const int part = (end - first + WARP - 1) / WARP, own = first + threadIdx.x / WARP * part;
+            const int part = (end - first + warps - 1) / warps, own = first + threadIdx.x / WARP * part;
             float sum = 0.0f;
 #pragma unroll 4
             for (int token = own + threadIdx.x % WARP; token < min(end, own + part); token += WARP)
@@ -82,7 +84,7 @@ struct Weights {
             // Rounding can leave `left` past every part; the last one with weight then takes it.
             int chosen = 0;
             float before = 0.0f, running = 0.0f;
-            for (int index = 0; index < WARP; index++) {
+            for (int index = 0; index < warps; index++) {
                 const float weight = __shfl_sync(ALL_LANES, sums, index);
                 if (weight > 0.0f && running <= left) chosen = index, before = running;
                 running += weight;
@@ -95,7 +97,7 @@ struct Weights {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
+extern "C" __global__ void __launch_bounds__(MOST_SAMPLE_THREADS)
     sample(const Sampler* samplers, float* all_logits, int stride, int vocabulary, const int* end_tokens,
            int end_count, const Adjustment* all_adjustments, const unsigned* masks, Choice* choices) {
     const Sampler sampler = samplers[blockIdx.x];
@@ -105,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
 
     float zeros = 0.0f;
 #pragma unroll 8
-    for (int token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS) zeros += logits[token] * 0.0f;
+    for (int token = threadIdx.x; token < vocabulary; token += blockDim.x) zeros += logits[token] * 0.0f;
     if (sum_block(zeros) != 0.0f) {
         if (threadIdx.x == 0) choice->chosen.token = -1;
         return;
@@ -131,15 +133,15 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
 
     const Adjustment* adjustments = all_adjustments + sampler.first_adjustment;
     if (!sampler.may_end || sampler.adjustment_count > 0 || sampler.mask >= 0) {
-        for (int i = threadIdx.x; i < sampler.adjustment_count; i += SAMPLE_THREADS) {
+        for (int i = threadIdx.x; i < sampler.adjustment_count; i += blockDim.x) {
             const Adjustment a = adjustments[i];
             const float logit = logits[a.token];
             logits[a.token] = a.shift + (logit > 0.0f ? logit / a.damping : logit * a.damping);
         }
         __syncthreads();
-        for (int token = threadIdx.x; sampler.mask >= 0 && token < vocabulary; token += SAMPLE_THREADS)
+        for (int token = threadIdx.x; sampler.mask >= 0 && token < vocabulary; token += blockDim.x)
             if (!(masks[sampler.mask + token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
-        for (int i = threadIdx.x; !sampler.may_end && i < end_count; i += SAMPLE_THREADS)
+        for (int i = threadIdx.x; !sampler.may_end && i < end_count; i += blockDim.x)
             logits[end_tokens[i]] = -INFINITY;
         __syncthreads();
         best = best_below(logits, vocabulary, above_all);
@@ -157,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
     // A log-probability is of the model's own logit, so the token's adjustment is undone.
     if (threadIdx.x == 0) choose(token, logits[token]);
     __syncthreads();
-    for (int i = threadIdx.x; i < sampler.adjustment_count; i += SAMPLE_THREADS) {
+    for (int i = threadIdx.x; i < sampler.adjustment_count; i += blockDim.x) {
         const Adjustment a = adjustments[i];
         const float damped = logits[token] - a.shift;
         if (a.token == token) choose(token, damped > 0.0f ? damped * a.damping : damped / a.damping);

@@ -1,4 +1,4 @@
-// A step as the host lays it out. Each struct has a twin in src/gpu/batch.rs.
+// A step as the host lays it out. Each struct has a twin in src/gpu/batch.rs or src/gpu/tiling.rs.
 #pragma once
 
 constexpr int BLOCK_TOKENS = 16;
@@ -8,14 +8,24 @@ struct Row {
     int token;
     int position;
     int block;  // holds this position's key and value
-    int table;  // where the sequence's block table starts
 };
 
-// Up to 16 queries of one sequence that share a KV head. With `sharing` heads to a KV head, query q
-// is row q / sharing, and the remainder picks its head.
+// Queries of one sequence that share a KV head, and the blocks of its table that they attend to.
 struct Tile {
     int first_query;
+    int queries;  // none in a tile that only fills a graph's grid
+    int table;    // where the sequence's block table starts
+    int first_block;
+    int end_block;
+    int partial;  // where its partial result goes, or negative if it has the whole context
+};
+
+// Queries whose context was split among several tiles.
+struct Merge {
+    int first_query;
     int queries;
+    int first_partial;
+    int splits;
 };
 
 struct Sampler {

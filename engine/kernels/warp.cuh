@@ -1,20 +1,37 @@
-// bf16, reductions and the tensor-core product.
+// bf16, reductions, copies into shared memory and the tensor-core product.
 #pragma once
 
-#ifdef __CUDACC__
 #include <cuda_bf16.h>
-#endif
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
 using bf16 = unsigned short;
 
-#ifdef __CUDACC__
 __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return *reinterpret_cast<const unsigned*>(&pair);
 }
+
+__device__ __forceinline__ float2 unpack_bf16(unsigned pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+
+// The emulator has its own of these.
+#ifdef __CUDACC__
+__device__ __forceinline__ uint4* dynamic_shared() {
+    extern __shared__ uint4 words[];
+    return words;
+}
+
+// From global to shared memory, past the registers. The word is there after `await_copies`.
+__device__ __forceinline__ void copy_async(uint4* to, const uint4* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from)
+                 : "memory");
+}
+
+// Waits for this thread's copies.
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // c (16 x 8) += a (16 x 16) * b (16 x 8), spread over a warp. With g = lane / 4 and t = lane % 4:
 //   a.x, a.y: rows g and g + 8, columns 2t and 2t + 1;  a.z, a.w: the same, 8 columns on

@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use brim_step::{Counter, DeviceInfo};
+use brim_step::{Counter, DeviceInfo, Engine, Precision};
 
-use crate::counters::Monitor;
-use crate::device::{Device, Setup, WithDevice};
-use crate::precision::Precision;
+use crate::checkpoint::Checkpoint;
+use crate::decoder::Decoder;
+use crate::device::{Platform, Setup, Unusable, WithPlatform};
 use crate::self_test::{Case, KernelCheck};
 use crate::target::Target;
+use crate::whole_steps;
 
 /// Long enough for two samples from NVML or RAPL, and for an exporter to time out.
 const LISTENING: Duration = Duration::from_millis(600);
 const EXPORTER_TIME_OUT: Duration = Duration::from_secs(2);
+/// Every size that a tuned kernel is compiled for.
+const HEAD_SIZES: [usize; 7] = [16, 32, 64, 80, 96, 128, 256];
 
 pub struct Check {
     pub device: DeviceInfo,
@@ -23,55 +26,82 @@ pub struct Check {
     pub counters: Vec<(Counter, Result<f64, String>)>,
 }
 
+/// It falls back only from kernels that can't run at all, so that wrong ones are shown.
 pub fn check(target: Target, dcgm_url: Option<&str>) -> Result<Check> {
-    let (device, kernels) = target.with_device(Examine)?;
-    let monitor = Monitor::start(&device.kind, dcgm_url)?;
-    std::thread::sleep(LISTENING + dcgm_url.map_or(Duration::ZERO, |_| EXPORTER_TIME_OUT));
-    Ok(Check {
-        device,
-        kernels,
-        counters: monitor.explain(),
-    })
+    let (mut check, choice) = target.with_platform(&Examine { target, dcgm_url })?;
+    choice.record(&mut check.device.execution);
+    Ok(check)
 }
 
-struct Examine;
+struct Examine<'a> {
+    target: Target,
+    dcgm_url: Option<&'a str>,
+}
 
-impl WithDevice for Examine {
-    type Output = (DeviceInfo, Vec<KernelCheck>);
+impl WithPlatform for Examine<'_> {
+    type Output = Check;
 
-    fn call<D: Device>(
-        self,
-        open: impl Fn(&Setup) -> Result<D>,
-        free_bytes: Option<usize>,
-    ) -> Result<Self::Output> {
+    fn call(&self, platform: &impl Platform) -> Result<Check> {
         let first = Case::with_heads(6, 2, 64);
-        let mut worst = first.clone().call(&open, free_bytes)?;
-        let long = Case::new(2, 1, 64, vec![vec![600, 1], vec![1, 1]]);
-        for case in [
-            Case::with_heads(8, 2, 128),
-            Case::with_heads(3, 3, 80),
-            long,
-        ] {
-            for (worst, check) in worst.iter_mut().zip(case.call(&open, free_bytes)?) {
+        let mut kernels = first.call(platform).map_err(Unusable::from)?;
+        let layouts = [(2, 1), (3, 3), (4, 1)].into_iter().cycle();
+        let sized = (layouts.zip(HEAD_SIZES))
+            .map(|((heads, kv_heads), size)| Case::with_heads(heads, kv_heads, size));
+        // Long enough that attention is split, and with enough tokens for sampling's largest block.
+        let mut large = Case::new(2, 1, 64, vec![vec![600, 1], vec![1, 1]]);
+        large.shape.vocabulary = 4099;
+        for case in sized.chain([large]) {
+            for (worst, check) in kernels.iter_mut().zip(case.call(platform)?) {
                 worst.error = worst.error.max(check.error);
             }
         }
-        let int8 = Case {
-            precision: Precision::Int8,
-            ..first.clone()
+        for (precision, kernel) in [
+            (Precision::Int8, "8-bit product"),
+            (Precision::Fp8, "FP8 product"),
+        ] {
+            let case = Case {
+                precision,
+                ..first.clone()
+            };
+            match case.call(platform) {
+                Ok(checks) => kernels.extend(
+                    (checks
+                        .into_iter()
+                        .filter(|check| check.kernel == "matrix product"))
+                    .map(|check| KernelCheck { kernel, ..check }),
+                ),
+                // These kernels don't have that precision on this device.
+                Err(error) if error.is::<Unusable>() => {}
+                Err(error) => return Err(error),
+            }
         }
-        .call(&open, free_bytes)?;
-        worst.extend(
-            int8.into_iter()
-                .filter(|check| check.kernel == "matrix product")
-                .map(|check| KernelCheck {
-                    kernel: "8-bit product",
-                    ..check
-                }),
-        );
+
+        let mut setup = Setup {
+            deterministic: self.target.deterministic,
+            graphs: self.target.graphs,
+            ..first.plan().0
+        };
         // The CPU's memory probe is as large as the pool, which here is 256 MiB.
-        let mut setup = first.plan().0;
         setup.capacity.kv_blocks = 1 << 14;
-        Ok((open(&setup)?.describe()?, worst))
+        let checkpoint = Checkpoint::made_up(setup.model.clone());
+        let mut decoder = Decoder::load(platform.open(&setup)?, &checkpoint, setup, self.dcgm_url)?;
+        let verdict = |kernel, passed| KernelCheck {
+            kernel,
+            error: if passed { 0.0 } else { f32::INFINITY },
+            tolerance: 0.0,
+        };
+        let graphs = whole_steps::graphs(&mut decoder)?;
+        kernels.extend(graphs.map(|works| verdict("graphs", works.is_ok())));
+        if self.target.deterministic {
+            let is_invariant = whole_steps::is_batch_invariant(&mut decoder)?;
+            kernels.push(verdict("batch invariance", is_invariant));
+        }
+
+        std::thread::sleep(LISTENING + self.dcgm_url.map_or(Duration::ZERO, |_| EXPORTER_TIME_OUT));
+        Ok(Check {
+            device: decoder.handshake().device.clone(),
+            kernels,
+            counters: decoder.monitor.explain(),
+        })
     }
 }

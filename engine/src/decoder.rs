@@ -1,22 +1,23 @@
 //! The decoder, written once for every device and model family.
 
 use anyhow::Result;
-use brim_step::{Chunk, Counters, Engine, EngineError, Handshake, Step, StepResult};
+use brim_step::{
+    Chunk, Counters, Engine, EngineError, Execution, Handshake, Precision, Step, StepResult,
+};
 use candle_core::Tensor;
 
 use crate::checkpoint::{Checkpoint, Family};
 use crate::counters::Monitor;
 use crate::device::{Device, Select, Setup, Write};
-use crate::precision::Precision;
 use crate::quality::Inspected;
 use crate::validate::Validator;
 
 pub struct Decoder<D: Device> {
-    device: D,
+    pub device: D,
     weights: Weights<D>,
     buffers: Buffers<D>,
-    handshake: Handshake,
-    monitor: Monitor,
+    pub handshake: Handshake,
+    pub monitor: Monitor,
     validator: Validator,
 }
 
@@ -85,11 +86,22 @@ impl<D: Device> Engine for Decoder<D> {
     }
 
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        self.validator.check(step, &self.handshake)?;
-        let executed = self.device.run(step, |device| {
+        self.run_overlapped(step, result, &mut || ())
+    }
+
+    fn run_overlapped(
+        &mut self,
+        step: &Step,
+        result: &mut StepResult,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<(), EngineError> {
+        let pass = |device: &mut D| {
             forward(device, &self.weights, &mut self.buffers)?;
             device.sample(&mut self.buffers.logits)
-        })?;
+        };
+        let executed = self
+            .device
+            .serve(self.validator.check(step)?, pass, meanwhile)?;
         result.elapsed = executed.elapsed;
         result.stalled = executed.stalled;
         result.starved = executed.starved;
@@ -106,14 +118,18 @@ impl<D: Device> Engine for Decoder<D> {
 
 impl<D: Device> Inspected for Decoder<D> {
     fn logits(&mut self, step: &Step) -> Result<Vec<f32>> {
-        self.validator.check(step, &self.handshake)?;
-        self.device.run(step, |device| {
-            forward(device, &self.weights, &mut self.buffers)
-        })?;
+        self.device
+            .run(self.validator.check(step)?, |device: &mut D| {
+                forward(device, &self.weights, &mut self.buffers)
+            })?;
         self.device.read(
             &self.buffers.logits,
             step.chunks.iter().flat_map(Chunk::sampled).count(),
         )
+    }
+
+    fn execution_mut(&mut self) -> &mut Execution {
+        &mut self.handshake.device.execution
     }
 }
 
@@ -131,13 +147,13 @@ impl<D: Device> Decoder<D> {
             ..
         } = setup;
         let shape = model.shape;
-        let info = device.describe()?;
+        let mut info = device.describe()?;
+        info.execution.precision = precision;
         let weights = Weights::load(&mut device, checkpoint, precision)?;
-        let qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_size;
         let buffers = Buffers {
             hidden: device.rows(capacity.step_tokens, shape.hidden)?,
             normed: device.operand(shape.hidden)?,
-            qkv: device.rows(capacity.step_tokens, qkv_width)?,
+            qkv: device.head_rows(capacity.step_tokens, shape.qkv_width())?,
             attended: device.operand(shape.heads * shape.head_size)?,
             gated: device.operand(shape.intermediate)?,
             logits: device.rows(capacity.step_sequences, shape.vocabulary)?,
@@ -146,7 +162,7 @@ impl<D: Device> Decoder<D> {
             device,
             weights,
             buffers,
-            validator: Validator::new(capacity.kv_blocks),
+            validator: Validator::new(shape, capacity),
             monitor: Monitor::start(&info.kind, dcgm_url)?,
             handshake: Handshake {
                 shape,
@@ -166,7 +182,7 @@ impl<D: Device> Weights<D> {
         let embedding = device.table(table("model.embed_tokens")?)?;
         let head = match (checkpoint.model.tied_embeddings, precision) {
             (true, Precision::Exact) => None,
-            (true, Precision::Int8) => Some(device.matrix(&[table("model.embed_tokens")?])?),
+            (true, _) => Some(device.matrix(&[table("model.embed_tokens")?])?),
             (false, _) => Some(device.matrix(&[table("lm_head")?])?),
         };
         Ok(Self {

@@ -1,15 +1,16 @@
 //! The operations that a device gives the model.
 //!
-//! Every buffer is made once, at load. Operations work in place on the rows of the current step.
+//! Every buffer is made once, at load. Operations work on the rows of the current step.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use brim_step::{Capacity, DeviceInfo, Sampled, Step};
+use brim_step::{Capacity, DeviceInfo, ModelShape, Precision, Sampled};
 use candle_core::{Storage, Tensor, WithDType};
 
 use crate::checkpoint::Model;
-use crate::precision::Precision;
+use crate::memory::Free;
+use crate::validate::ValidStep;
 
 /// What a device sizes its buffers from.
 #[derive(Clone, Debug)]
@@ -17,9 +18,21 @@ pub struct Setup {
     pub model: Model,
     pub capacity: Capacity,
     pub precision: Precision,
-    /// Whether every step runs the same pass, which reads nothing back, so that it can be recorded.
-    #[cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
-    pub may_replay: bool,
+    pub deterministic: bool,
+    /// Whether [`Device::serve`] may record its pass and replay it.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub graphs: bool,
+}
+
+/// Why some kernels can't serve on a device. Unlike any other error, it lets the next ones try.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unusable(pub String);
+
+impl From<anyhow::Error> for Unusable {
+    fn from(error: anyhow::Error) -> Self {
+        Self(format!("{error:#}"))
+    }
 }
 
 /// Which of the step's rows an operation takes.
@@ -46,20 +59,18 @@ pub struct Executed {
     pub padding_flops: u64,
 }
 
+/// A step's operations, in order. A device may run it more than once.
+pub trait Pass<D>: FnMut(&mut D) -> Result<()> + Send {}
+impl<D, F: FnMut(&mut D) -> Result<()> + Send> Pass<D> for F {}
+
 pub trait Device: Sized + Send + 'static {
     /// A weight matrix, in whatever form the device multiplies fastest.
-    type Matrix: Send;
+    type Matrix: Send + Sync;
     /// A norm's weights.
-    type Gains: Send;
-    /// Rows of f32.
+    type Gains: Send + Sync;
     type Rows: Send;
     /// Rows in the form that the device's products take as input.
     type Operand: Send;
-
-    /// The error, relative to the largest value, that this device's arithmetic stays within.
-    const TOLERANCE: f32;
-    /// The size of an exact weight, unless the device keeps the checkpoint's own type.
-    const WEIGHT_BYTES: Option<usize> = None;
 
     /// Names the device and measures its ceilings. Called before the weights take their memory.
     fn describe(&mut self) -> Result<DeviceInfo>;
@@ -71,11 +82,30 @@ pub trait Device: Sized + Send + 'static {
     /// The pair of matrices that [`Device::gated_linear`] takes.
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Self::Matrix>;
     fn gains(&mut self, weights: &Tensor) -> Result<Self::Gains>;
+    /// In f32.
     fn rows(&mut self, count: usize, width: usize) -> Result<Self::Rows>;
+    /// For queries, keys and values, which a device may keep in 16 bits.
+    fn head_rows(&mut self, count: usize, width: usize) -> Result<Self::Rows> {
+        self.rows(count, width)
+    }
     fn operand(&mut self, width: usize) -> Result<Self::Operand>;
 
-    /// Makes `step`, which has been validated, the current step, and runs `pass` on it.
-    fn run(&mut self, step: &Step, pass: impl FnOnce(&mut Self) -> Result<()>) -> Result<Executed>;
+    /// Makes `step` the current step, and runs `pass` on it.
+    fn run(&mut self, step: ValidStep, pass: impl Pass<Self>) -> Result<Executed>;
+    /// The same, for a pass that is the same at every call and reads nothing back, so that it can be
+    /// recorded. It calls `meanwhile` if the host would otherwise only wait for the device.
+    fn serve(
+        &mut self,
+        step: ValidStep,
+        pass: impl Pass<Self>,
+        _meanwhile: &mut dyn FnMut(),
+    ) -> Result<Executed> {
+        self.run(step, pass)
+    }
+    /// Whether graphs have worked so far, or why they were given up. `None` if it never used them.
+    fn graphs(&self) -> Option<Result<(), String>> {
+        None
+    }
 
     fn embed(&mut self, table: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
     /// RMS norm.
@@ -121,16 +151,38 @@ pub trait Device: Sized + Send + 'static {
     fn read(&mut self, rows: &Self::Rows, count: usize) -> Result<Vec<f32>>;
 }
 
-/// A job that is generic over a device whose type is known only at run time.
-pub trait WithDevice {
+/// Hardware and one kind of kernels for it, before any model is loaded.
+pub trait Platform {
+    type Device: Device;
+
+    fn open(&self, setup: &Setup) -> Result<Self::Device>;
+    /// The error, relative to the largest value, that its exact arithmetic stays within.
+    fn tolerance(&self) -> f32;
+    /// For a model's weights, buffers and KV pool.
+    fn free_memory(&self, shape: &ModelShape) -> Free;
+    /// The size of one weight in memory, given its size in the checkpoint.
+    fn weight_bytes(&self, precision: Precision, saved: usize) -> usize;
+}
+
+/// A job that is generic over a platform whose type is known only at run time.
+pub trait WithPlatform {
     type Output;
 
-    /// `free_bytes` is given for a device with memory of its own.
-    fn call<D: Device>(
-        self,
-        open: impl Fn(&Setup) -> Result<D>,
-        free_bytes: Option<usize>,
-    ) -> Result<Self::Output>;
+    fn call(&self, platform: &impl Platform) -> Result<Self::Output>;
+}
+
+/// `amount` for each second of the quickest of several rounds: noise only ever makes one slower.
+pub fn best_rate(amount: usize, mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+    const ROUNDS: usize = 6;
+    // To outlast a neighbour's burst.
+    const LEAST_TIME: Duration = Duration::from_millis(150);
+    let (began, mut best) = (Instant::now(), 0.0_f64);
+    for _ in (0..).take_while(|&round| round < ROUNDS || began.elapsed() < LEAST_TIME) {
+        let start = Instant::now();
+        round()?;
+        best = best.max(amount as f64 / start.elapsed().as_secs_f64());
+    }
+    Ok(best)
 }
 
 /// Lends out the numbers of host tensors, with no copy.

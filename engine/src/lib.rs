@@ -3,6 +3,7 @@
 //! The model ([`decoder`]) is written once over a few operations ([`device`]), which each device
 //! implements. The engine knows tokens and blocks, and nothing of requests, queues or money.
 
+mod candle;
 mod check;
 mod checkpoint;
 mod counters;
@@ -10,27 +11,27 @@ mod cpu;
 mod decoder;
 mod device;
 mod draw;
-#[cfg(any(feature = "cuda", feature = "emulator"))]
+#[cfg(feature = "cuda")]
 mod gpu;
 mod load;
 mod memory;
 mod precision;
 mod quality;
-mod reference;
 mod rotary;
+mod sampling;
 mod self_test;
 mod steering;
 mod target;
 mod validate;
+mod whole_steps;
 
 pub use check::{Check, check};
 pub use checkpoint::read_dimensions;
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
 pub use load::{Options, check_fit, load, read_shape};
-pub use precision::Precision;
 pub use quality::{Quality, quality};
 pub use self_test::KernelCheck;
-pub use target::Target;
+pub use target::{DeviceId, Target};
 
 const MIB: usize = 1 << 20;

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use brim_step::{Capacity, Engine, ModelShape};
+use anyhow::{Result, ensure};
+use brim_step::{Capacity, Engine, ModelShape, Precision};
 
-use crate::checkpoint::{Checkpoint, read_config};
+use crate::checkpoint::{Checkpoint, Model, read_config};
 use crate::decoder::Decoder;
-use crate::device::{Device, Setup, WithDevice};
-use crate::memory::{Free, kv_blocks};
-use crate::precision::Precision;
+use crate::device::{Platform, Setup, Unusable, WithPlatform};
+use crate::memory::kv_blocks;
 use crate::quality::Inspected;
 use crate::self_test::Case;
 use crate::target::Target;
+use crate::whole_steps;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Options {
@@ -27,8 +27,15 @@ pub struct Options {
     pub dcgm_url: Option<String>,
 }
 
+/// Logs one line on which kernels run, and why.
 pub fn load(folder: &Path, options: &Options) -> Result<Box<dyn Engine>> {
-    Ok(open(folder, options)?)
+    let engine = open(folder, options)?;
+    let device = &engine.handshake().device;
+    match device.execution.is_fallback {
+        true => tracing::warn!("{}", device.kernels_in_words()),
+        false => tracing::info!("{}", device.kernels_in_words()),
+    }
+    Ok(engine)
 }
 
 pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
@@ -36,7 +43,9 @@ pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
         true => Checkpoint::random(folder)?,
         false => Checkpoint::open(folder)?,
     };
-    options.target.with_device(Load(checkpoint, options))
+    let (mut engine, choice) = options.target.with_platform(&Load(checkpoint, options))?;
+    choice.record(engine.execution_mut());
+    Ok(engine)
 }
 
 /// From `config.json` alone. A model that brim can't run is refused.
@@ -46,89 +55,92 @@ pub fn read_shape(folder: &Path) -> Result<ModelShape> {
 
 /// From `config.json` alone, so that nothing is downloaded for a model that this CPU can't serve.
 pub fn check_fit(folder: &Path, options: &Options) -> Result<()> {
-    let mut model = read_config(folder)?;
-    if options.precision == Precision::Int8 {
-        model.shape.weight_bytes = 1;
+    let fit = Fit(read_config(folder)?, options);
+    match options.target.has_gpu() {
+        true => Ok(()),
+        false => options.target.with_platform(&fit).map(drop),
     }
-    match options.target {
-        Target::Cpu { .. } => kv_blocks(&model, options, Free::on_host()).map(drop),
-        _ => Ok(()),
+}
+
+/// Sizes the buffers, or says why the model doesn't fit.
+struct Fit<'a>(Model, &'a Options);
+
+impl WithPlatform for Fit<'_> {
+    type Output = Setup;
+
+    fn call(&self, platform: &impl Platform) -> Result<Setup> {
+        let (mut model, options) = (self.0.clone(), self.1);
+        model.shape.weight_bytes =
+            platform.weight_bytes(options.precision, model.shape.weight_bytes);
+        Ok(Setup {
+            capacity: Capacity {
+                kv_blocks: kv_blocks(&model, options, platform.free_memory(&model.shape))?,
+                step_tokens: options.max_step_tokens,
+                step_sequences: options.max_sequences.min(options.max_step_tokens),
+            },
+            model,
+            precision: options.precision,
+            deterministic: options.target.deterministic,
+            graphs: options.target.graphs,
+        })
     }
 }
 
 struct Load<'a>(Checkpoint, &'a Options);
 
-impl WithDevice for Load<'_> {
+impl WithPlatform for Load<'_> {
     type Output = Box<dyn Inspected>;
 
-    fn call<D: Device>(
-        self,
-        open: impl Fn(&Setup) -> Result<D>,
-        free_bytes: Option<usize>,
-    ) -> Result<Self::Output> {
+    fn call(&self, platform: &impl Platform) -> Result<Self::Output> {
         let Self(checkpoint, options) = self;
-        let mut model = checkpoint.model.clone();
-        let shape = &mut model.shape;
-        shape.weight_bytes = match options.precision {
-            Precision::Exact => D::WEIGHT_BYTES.unwrap_or(shape.weight_bytes),
-            Precision::Int8 => 1,
-        };
+        test_kernels(platform, &checkpoint.model.shape, options.precision)
+            .map_err(Unusable::from)?;
+        let setup = Fit(checkpoint.model.clone(), options).call(platform)?;
+        let device = platform.open(&setup).map_err(Unusable::from)?;
+        let mut decoder = Decoder::load(device, checkpoint, setup, options.dcgm_url.as_deref())?;
 
-        let mut case = Case {
-            precision: options.precision,
-            ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
-        };
-        case.shape.window = shape.window.map(|_| 21);
-        if let Some(check) = case
-            .call(&open, free_bytes)?
-            .iter()
-            .find(|check| !check.passed())
-        {
-            bail!(
-                "the {} kernel failed its self-test, with an error of {} against a tolerance of {}; `brim check` shows every kernel",
-                check.kernel,
-                check.error,
-                check.tolerance
-            );
+        if let Some(Err(why)) = whole_steps::graphs(&mut decoder).map_err(Unusable::from)? {
+            let execution = decoder.execution_mut();
+            (execution.reason, execution.is_fallback) = (format!("graphs are off: {why}"), true);
         }
-
-        let capacity = Capacity {
-            kv_blocks: kv_blocks(
-                &model,
-                options,
-                free_bytes.map_or_else(Free::on_host, Free::Gpu),
-            )?,
-            step_tokens: options.max_step_tokens,
-            step_sequences: options.max_sequences.min(options.max_step_tokens),
-        };
-        let setup = Setup {
-            model,
-            capacity,
-            precision: options.precision,
-            may_replay: true,
-        };
-        Ok(Box::new(Decoder::load(
-            open(&setup)?,
-            &checkpoint,
-            setup,
-            options.dcgm_url.as_deref(),
-        )?))
+        ensure!(
+            !options.target.deterministic
+                || whole_steps::is_batch_invariant(&mut decoder).map_err(Unusable::from)?,
+            Unusable("engine.deterministic is set, but a row's result depends on its batch".into())
+        );
+        Ok(Box::new(decoder))
     }
+}
+
+/// With the model's own head size and sharing of KV heads.
+fn test_kernels(platform: &impl Platform, shape: &ModelShape, precision: Precision) -> Result<()> {
+    let mut case = Case {
+        precision,
+        ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
+    };
+    case.shape.window = shape.window.map(|_| 21);
+    for check in case.call(platform)? {
+        ensure!(
+            check.passed(),
+            "the {} kernel failed its self-test, with an error of {} against a tolerance of {}; `brim check` shows every kernel",
+            check.kernel,
+            check.error,
+            check.tolerance
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::MIB;
-    use crate::memory::weight_bytes;
-    use crate::reference::Reference;
+    use crate::candle::CandlePlatform;
+    use crate::memory::{Free, weight_bytes};
 
     fn options() -> Options {
         Options {
-            target: Target::Cuda {
-                ordinal: 0,
-                deterministic: false,
-            },
+            target: Target::default(),
             precision: Precision::Exact,
             kv_cache_mib: None,
             max_step_tokens: 2048,
@@ -154,18 +166,38 @@ mod tests {
         );
     }
 
+    struct WrongRotation(CandlePlatform);
+
+    impl Platform for WrongRotation {
+        type Device = <CandlePlatform as Platform>::Device;
+
+        fn open(&self, setup: &Setup) -> Result<Self::Device> {
+            let mut setup = setup.clone();
+            setup.model.rotary.theta *= 1.1;
+            self.0.open(&setup)
+        }
+
+        fn tolerance(&self) -> f32 {
+            self.0.tolerance()
+        }
+
+        fn free_memory(&self, shape: &ModelShape) -> Free {
+            self.0.free_memory(shape)
+        }
+
+        fn weight_bytes(&self, precision: Precision, saved: usize) -> usize {
+            self.0.weight_bytes(precision, saved)
+        }
+    }
+
     #[test]
     fn a_device_that_fails_its_self_test_never_serves() {
         let checkpoint = Checkpoint::open(Path::new("tests/checkpoints/bf16-tied")).unwrap();
-        let wrong_rotation = |setup: &Setup| {
-            let mut setup = setup.clone();
-            setup.model.rotary.theta *= 1.1;
-            Ok(Reference::new(&setup))
-        };
         let error = Load(checkpoint, &options())
-            .call(wrong_rotation, None)
+            .call(&WrongRotation(CandlePlatform::cpu(1).unwrap()))
             .err()
             .unwrap();
+        assert!(error.is::<Unusable>());
         assert!(
             error
                 .to_string()

@@ -1,7 +1,7 @@
 //! Whether a model fits, and how large a KV pool that leaves room for.
 
 use anyhow::{Result, ensure};
-use brim_step::{BLOCK_TOKENS, ModelShape};
+use brim_step::{BLOCK_TOKENS, ModelShape, Precision};
 
 use crate::MIB;
 use crate::checkpoint::Model;
@@ -45,7 +45,7 @@ pub fn kv_blocks(model: &Model, options: &Options, free: Free) -> Result<usize> 
         "this model needs {} MiB before its KV pool, and {place} has {} MiB free; use a smaller model{}",
         needed / MIB,
         free / MIB,
-        if model.shape.weight_bytes > 1 {
+        if options.precision == Precision::Exact {
             ", or engine.precision = \"int8\""
         } else {
             ""

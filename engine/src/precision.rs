@@ -1,18 +1,10 @@
-//! How weights are stored, and how they are rounded to eight bits.
+//! How the tuned kernels round weights to eight-bit whole numbers.
 
 /// Weights, or a product's inputs, that share one scale.
 pub const GROUP: usize = 32;
 const LARGEST: f32 = 127.0;
 /// Scales that are tried for a group, each a little coarser than the last.
 const TRIES: usize = 8;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Precision {
-    /// The checkpoint's own weights.
-    #[default]
-    Exact,
-    Int8,
-}
 
 /// Adding this rounds to a whole number, and leaves it in the low bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use brim_step::{BLOCK_TOKENS, BlockId, Engine, Sampling, Step, TokenId};
+use brim_step::{BLOCK_TOKENS, BlockId, Engine, Execution, Precision, Sampling, Step, TokenId};
 
 use crate::load::{Options, open};
-use crate::precision::Precision;
+use crate::sampling::log_total;
 
 /// The text is cut into windows, and the second half of each is scored, as llama.cpp's perplexity tool does.
 const WINDOW: usize = 512;
@@ -15,6 +15,7 @@ const WINDOW: usize = 512;
 pub trait Inspected: Engine {
     /// Of the rows that the step would sample.
     fn logits(&mut self, step: &Step) -> Result<Vec<f32>>;
+    fn execution_mut(&mut self) -> &mut Execution;
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -84,9 +85,5 @@ fn top_and_log_total(logits: &[f32]) -> (usize, f64) {
     let top = (0..logits.len())
         .max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
         .unwrap_or(0);
-    let total: f64 = logits
-        .iter()
-        .map(|&logit| f64::from((logit - logits[top]).exp()))
-        .sum();
-    (top, f64::from(logits[top]) + total.ln())
+    (top, log_total(logits))
 }

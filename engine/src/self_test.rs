@@ -1,18 +1,21 @@
-//! Holds each of a device's kernels to the plain reference.
+//! Holds each of a device's kernels to the reference: candle on the CPU, one row at a time.
 //!
 //! Both run the same ragged steps over a random one-layer model, and their values are compared
 //! after each operation, so the first check that fails names the kernel at fault.
 
 use anyhow::Result;
-use brim_step::{Adjustment, BLOCK_TOKENS, BlockId, Capacity, ModelShape, Sampled, Sampling, Step};
+use brim_step::{
+    Adjustment, BLOCK_TOKENS, BlockId, Capacity, ModelShape, Precision, Sampled, Sampling, Step,
+};
 use candle_core::{DType, Tensor};
 use fastrand::Rng;
 
+use crate::candle::CandlePlatform;
 use crate::checkpoint::{Family, Model};
-use crate::device::{Device, Select, Setup, WithDevice, Write};
-use crate::precision::Precision;
-use crate::reference::{self, Reference};
+use crate::device::{Device, Platform, Select, Setup, WithPlatform, Write};
 use crate::rotary::{Rotary, Scaling};
+use crate::sampling::sample_step;
+use crate::validate::Validator;
 
 const KERNELS: [&str; 8] = [
     "embedding",
@@ -26,6 +29,9 @@ const KERNELS: [&str; 8] = [
 ];
 /// Set by rounding to eight bits, which peaked attention magnifies.
 const INT8_TOLERANCE: f32 = 6e-2;
+/// Against the reference's own FP8. A last-bit difference in an input can round to the next E4M3
+/// number, a sixteenth away, which peaked attention magnifies.
+const FP8_TOLERANCE: f32 = 0.15;
 /// Sampling is checked on the device's own logits, so only its own rounding counts.
 const LOGPROB_TOLERANCE: f32 = 1e-3;
 
@@ -49,6 +55,7 @@ pub struct Case {
     pub shape: ModelShape,
     pub dtype: DType,
     pub precision: Precision,
+    pub deterministic: bool,
     /// For each step, how many tokens each sequence adds.
     pub steps: Vec<Vec<usize>>,
     pub seed: u64,
@@ -61,17 +68,27 @@ struct Trace {
     sampled: Vec<Option<Sampled>>,
 }
 
-impl WithDevice for Case {
+impl WithPlatform for Case {
     type Output = Vec<KernelCheck>;
 
-    fn call<D: Device>(
-        self,
-        open: impl Fn(&Setup) -> Result<D>,
-        _: Option<usize>,
-    ) -> Result<Vec<KernelCheck>> {
+    fn call(&self, platform: &impl Platform) -> Result<Vec<KernelCheck>> {
         let (setup, steps) = self.plan();
-        let found = self.trace(open(&setup)?, &setup, &steps)?;
-        let expected = self.trace(Reference::new(&setup), &setup, &steps)?;
+        let found = self.trace(platform.open(&setup)?, &setup, &steps)?;
+        // Devices round to int8 in ways of their own, so those are held to the exact model.
+        let (precision, tolerance) = match self.precision {
+            Precision::Exact => (Precision::Exact, platform.tolerance()),
+            Precision::Int8 => (
+                Precision::Exact,
+                INT8_TOLERANCE.max(2.0 * platform.tolerance()),
+            ),
+            Precision::Fp8 => (Precision::Fp8, FP8_TOLERANCE),
+        };
+        let reference = CandlePlatform::cpu(1)?.open(&Setup {
+            precision,
+            deterministic: true,
+            ..setup.clone()
+        })?;
+        let expected = self.trace(reference, &setup, &steps)?;
 
         let mut checks = Vec::new();
         for (index, kernel) in KERNELS.into_iter().enumerate() {
@@ -81,11 +98,7 @@ impl WithDevice for Case {
                 error: worst(
                     errors.map(|(f, e)| relative_error(&f.values[index], &e.values[index])),
                 ),
-                tolerance: if self.precision == Precision::Int8 {
-                    INT8_TOLERANCE
-                } else {
-                    D::TOLERANCE
-                },
+                tolerance,
             });
         }
         let errors = steps.iter().zip(&found);
@@ -126,6 +139,7 @@ impl Case {
             },
             dtype: DType::BF16,
             precision: Precision::Exact,
+            deterministic: false,
             steps,
             seed: 1,
         }
@@ -183,7 +197,8 @@ impl Case {
                 step_sequences: sequences,
             },
             precision: self.precision,
-            may_replay: false,
+            deterministic: self.deterministic,
+            graphs: false,
         };
         (setup, steps)
     }
@@ -223,17 +238,17 @@ impl Case {
         let unchanged = d.matrix(&[identity(width)?])?;
         let mut hidden = d.rows(capacity.step_tokens, width)?;
         let mut shown = d.rows(capacity.step_tokens, width)?;
-        let mut qkv = d.rows(capacity.step_tokens, queries + 2 * keys)?;
+        let mut qkv = d.head_rows(capacity.step_tokens, queries + 2 * keys)?;
         let mut logits = d.rows(capacity.step_sequences, shape.vocabulary)?;
         let (mut normed, mut attended) = (d.operand(width)?, d.operand(queries)?);
         let mut gated = d.operand(inner)?;
 
-        let mut traces = Vec::new();
+        let (mut validator, mut traces) = (Validator::new(shape, capacity), Vec::new());
         for step in steps {
             let (rows, layer) = (step.tokens.len(), shape.layers - 1);
             let wanted = step.chunks.iter().filter(|c| c.sampling.is_some()).count();
             let mut values = Vec::new();
-            d.run(step, |d| {
+            d.run(validator.check(step)?, |d: &mut D| {
                 d.embed(&table, &mut hidden)?;
                 values.push(d.read(&hidden, rows)?);
                 d.norm(Select::All, &hidden, &gains, &mut normed)?;
@@ -310,6 +325,9 @@ fn worst(errors: impl Iterator<Item = f32>) -> f32 {
 }
 
 fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    if found.len() != expected.len() {
+        return f32::INFINITY;
+    }
     let largest = worst(expected.iter().map(|value| value.abs()));
     worst(
         found
@@ -320,9 +338,9 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 }
 
 fn sampling_error(step: &Step, trace: &Trace, model: &Model) -> f32 {
-    let logits = trace.values[KERNELS.len() - 1].chunks(model.shape.vocabulary);
+    let logits = &trace.values[KERNELS.len() - 1];
     worst(
-        (reference::sample_step(step, logits, &model.end_tokens).into_iter())
+        (sample_step(step, logits, model.shape.vocabulary, &model.end_tokens).into_iter())
             .enumerate()
             .map(|(row, expected)| {
                 let (Some(Some(found)), Some(expected)) = (trace.sampled.get(row), expected) else {
@@ -343,7 +361,7 @@ fn sampling_error(step: &Step, trace: &Trace, model: &Model) -> f32 {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::cpu::{InstructionSet, with_device};
+    use crate::cpu::{InstructionSet, with_platform};
 
     /// Ragged steps over random head layouts.
     pub fn random_case(seed: u64, head_sizes: &[usize]) -> Case {
@@ -365,7 +383,7 @@ pub mod tests {
 
     fn assert_passes(case: &Case, threads: usize) {
         for set in InstructionSet::available() {
-            for check in with_device(set, threads, case.clone()).unwrap() {
+            for check in with_platform(set, threads, case).unwrap() {
                 assert!(check.passed(), "{set:?}: {check:?} in {case:?}");
             }
         }
@@ -394,6 +412,20 @@ pub mod tests {
                 },
                 3,
             );
+        }
+    }
+
+    #[test]
+    fn candle_in_batches_matches_itself_row_by_row() {
+        let candle = CandlePlatform::cpu(2).unwrap();
+        for seed in 0..18 {
+            let case = Case {
+                precision: Precision::ALL[seed as usize % 3],
+                ..random_case(seed, &[16, 48, 128, 256])
+            };
+            for check in case.call(&candle).unwrap() {
+                assert!(check.passed(), "{check:?} in {case:?}");
+            }
         }
     }
 

@@ -2,29 +2,46 @@
 
 use anyhow::{Context, Result, ensure};
 use brim_step::{
-    BLOCK_TOKENS, Chunk, Handshake, InvalidStep, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, Sampling, Step,
-    TokenId,
+    BLOCK_TOKENS, Capacity, Chunk, InvalidStep, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, ModelShape,
+    Sampling, Step, TokenId,
 };
 
+/// A step that a [`Validator`] has passed.
+#[derive(Clone, Copy)]
+pub struct ValidStep<'a>(&'a Step);
+
+impl std::ops::Deref for ValidStep<'_> {
+    type Target = Step;
+
+    fn deref(&self) -> &Step {
+        self.0
+    }
+}
+
 pub struct Validator {
+    shape: ModelShape,
+    capacity: Capacity,
     /// For each block, the last step that wrote to it.
     written_in: Vec<u64>,
     steps: u64,
 }
 
 impl Validator {
-    pub fn new(kv_blocks: usize) -> Self {
+    pub fn new(shape: ModelShape, capacity: Capacity) -> Self {
         Self {
-            written_in: vec![0; kv_blocks],
+            shape,
+            capacity,
+            written_in: vec![0; capacity.kv_blocks],
             steps: 0,
         }
     }
 
-    pub fn check(&mut self, step: &Step, handshake: &Handshake) -> Result<(), InvalidStep> {
-        let checked = check_bounds(step, handshake)
-            .and(check_rules(step, handshake))
-            .and_then(|()| self.check_writers(step));
-        checked.map_err(|error| InvalidStep(error.to_string()))
+    pub fn check<'a>(&mut self, step: &'a Step) -> Result<ValidStep<'a>, InvalidStep> {
+        check_bounds(step, &self.shape, &self.capacity)
+            .and(check_rules(step, &self.shape, &self.capacity))
+            .and_then(|()| self.check_writers(step))
+            .map(|()| ValidStep(step))
+            .map_err(|error| InvalidStep(error.to_string()))
     }
 
     /// Two rows with one slot would be a race between threads.
@@ -58,12 +75,7 @@ fn check_sampling(sampling: &Sampling) -> Result<()> {
     Ok(())
 }
 
-fn check_rules(
-    step: &Step,
-    Handshake {
-        shape, capacity, ..
-    }: &Handshake,
-) -> Result<()> {
+fn check_rules(step: &Step, shape: &ModelShape, capacity: &Capacity) -> Result<()> {
     let is_token = |token: TokenId| (token as usize) < shape.vocabulary;
     ensure!(
         step.adjustments.len() <= capacity.step_sequences * MAX_ADJUSTMENTS.min(shape.vocabulary)
@@ -90,10 +102,7 @@ fn check_rules(
     Ok(())
 }
 
-fn check_bounds(step: &Step, handshake: &Handshake) -> Result<()> {
-    let Handshake {
-        shape, capacity, ..
-    } = handshake;
+fn check_bounds(step: &Step, shape: &ModelShape, capacity: &Capacity) -> Result<()> {
     let (rows, sequences) = (step.tokens.len(), step.chunks.len());
     ensure!(
         (1..=capacity.step_tokens).contains(&rows) && sequences <= capacity.step_sequences,

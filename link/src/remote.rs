@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use brim_step::{Counter, Counters, Engine, EngineError, Handshake, Step, StepResult};
+use brim_step::{
+    Counter, Counters, DeviceKind, Engine, EngineError, Execution, Handshake, Step, StepResult,
+};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
 
@@ -14,6 +16,8 @@ use crate::session::{Session, Source};
 const PING_PERIOD: Duration = Duration::from_millis(100);
 /// How long one call of [`Engine::epoch`] waits for a lost engine.
 const GLANCE: Duration = Duration::from_millis(10);
+/// For a step to leave this process, before the thread turns to other work.
+const SENDING: Duration = Duration::from_micros(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -56,12 +60,25 @@ impl Remote {
         })
     }
 
-    fn ask(&mut self, step: Option<&Step>) -> Result<StepResult> {
+    fn ask(
+        &mut self,
+        step: Option<&Step>,
+        meanwhile: Option<&mut dyn FnMut()>,
+    ) -> Result<StepResult> {
         let session = self
             .session
             .as_mut()
             .ok_or_else(|| anyhow!("the engine is down"))?;
-        let answer = self.runtime.wait(session.ask(step, self.step_timeout));
+        let answer = self.runtime.wait(async {
+            let mut answer = std::pin::pin!(session.ask(step, self.step_timeout));
+            if let Some(meanwhile) = meanwhile {
+                match tokio::time::timeout(SENDING, &mut answer).await {
+                    Ok(answer) => return answer,
+                    Err(_) => meanwhile(),
+                }
+            }
+            answer.await
+        });
         self.heard = Instant::now();
         let result = answer.and_then(|answer| {
             self.take_counters(answer.counters);
@@ -133,6 +150,21 @@ fn can_replace(new: &Handshake, first: &Handshake) -> Result<()> {
         new.shape == first.shape && new.end_tokens == first.end_tokens,
         "the engine now has another model"
     );
+    let how = |engine: &Handshake| {
+        let Execution {
+            kernels, precision, ..
+        } = engine.device.execution;
+        (
+            std::mem::discriminant(&engine.device.kind),
+            kernels,
+            precision,
+        )
+    };
+    ensure!(
+        how(new) == how(first),
+        "the engine now has another kind of device, kernels or precision: {}",
+        new.device.kernels_in_words()
+    );
     let (has, needed) = (new.capacity, first.capacity);
     ensure!(
         has.kv_blocks >= needed.kv_blocks
@@ -149,7 +181,18 @@ impl Engine for Remote {
     }
 
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        *result = self.ask(Some(step))?;
+        self.run_overlapped(step, result, &mut || ())
+    }
+
+    fn run_overlapped(
+        &mut self,
+        step: &Step,
+        result: &mut StepResult,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<(), EngineError> {
+        // A CPU's kernels need every core.
+        let is_gpu = matches!(self.handshake.device.kind, DeviceKind::Gpu { .. });
+        *result = self.ask(Some(step), is_gpu.then_some(meanwhile))?;
         self.losses = 0;
         Ok(())
     }
@@ -174,7 +217,7 @@ impl Engine for Remote {
             tracing::info!("the engine is back");
         }
         if self.heard.elapsed() > PING_PERIOD {
-            self.ask(None).ok()?;
+            self.ask(None, None).ok()?;
         }
         Some(self.epoch)
     }

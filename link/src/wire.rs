@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The last number goes up with any change to the seam's types.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.

@@ -186,6 +186,7 @@ impl Device {
             kind,
             measured: profile.peaks,
             rated: None,
+            execution: Default::default(),
         };
         Ok(Self {
             model: profile.model,
@@ -236,6 +237,7 @@ impl Device {
                 bytes_per_second: BANDWIDTH_REACHED * card.ceilings.bytes_per_second,
             },
             rated: Some(card.ceilings),
+            execution: Default::default(),
         };
         let capacity = Capacity {
             kv_blocks: kv_blocks.min(MOST_KV_BLOCKS),

@@ -1,4 +1,4 @@
-"""Checks brim on this machine's GPU in under 8 minutes, and writes results.json.
+"""Checks brim on this machine's GPU in under 10 minutes, and writes results.json.
 
 python3 check.py --out RESULTS [--peer http://127.0.0.1:8000] [--device cpu]
 
@@ -8,6 +8,7 @@ Each step runs in a process of its own, so one that fails or hangs doesn't stop 
 import argparse
 import contextlib
 import json
+import lzma
 import os
 import signal
 import subprocess
@@ -20,16 +21,17 @@ from typing import Any
 
 import correctness
 import speed
-from rig import Finding, Rig
+from rig import BRIM, Finding, Rig
 
-BUDGET_SECONDS = 460
+BUDGET_SECONDS = 560
 # In order of importance, with the most seconds that each may take.
 STEPS = {
     "device": (correctness.device, 40),
-    "numerics": (correctness.numerics, 90),
-    "sweep": (speed.sweep, 120),
+    "numerics": (correctness.numerics, 130),
+    "sweep": (speed.sweep, 160),
     "compare": (speed.compare, 150),
     "deterministic": (speed.deterministic, 60),
+    "candle": (speed.candle, 70),
     "sanitizer": (correctness.sanitizer, 70),
     "transformers": (speed.transformers_generate, 90),
     "peers": (speed.peers, 90),
@@ -73,6 +75,8 @@ def main() -> None:
             print(json.dumps(asdict(finding)), flush=True)
         return
 
+    Path(BRIM).write_bytes(lzma.decompress(Path(f"{BRIM}.xz").read_bytes()))
+    Path(BRIM).chmod(0o755)
     arguments.out.mkdir(parents=True, exist_ok=True)
     start, findings = time.monotonic(), []
     for step in arguments.only or STEPS:

@@ -9,21 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rig import BRIM, Finding, Rig, Server, brim
+from rig import BRIM, BUNDLE, Finding, Rig, Server, brim
 
 VOCABULARY = 1000
 PROMPT_LENGTHS = [1, 16, 17, 100, 333, 1500, 2600]
 OUTPUT_TOKENS = 24
-OWN_KERNELS = "embed|rms_norm|gate|rotate_and_store|attend_.*|merge_splits|sample"
 
 
 def device(rig: Rig) -> Iterator[Finding]:
-    found = brim("check", device=rig.device)
+    found = brim("check", device=rig.device, kernels="tuned")
     measured = found["measured"]
     ceilings = f"{measured['flops_per_second'] / 1e12:.2f} TFLOP/s, {measured['bytes_per_second'] / 1e9:.0f} GB/s"
     yield Finding("ceilings", None, f"{found['device']}: {ceilings}", found)
     failed = [kernel["kernel"] for kernel in found["kernels"] if not kernel["passed"]]
     yield Finding("kernels", not failed, f"wrong: {', '.join(failed)}" if failed else "all match the reference")
+    if rig.has_candle:
+        wrong = [k["kernel"] for k in brim("check", device=rig.device, kernels="candle")["kernels"] if not k["passed"]]
+        yield Finding("candle", not wrong, f"wrong: {', '.join(wrong)}" if wrong else "matches the reference")
+    else:
+        yield Finding("candle", False, "this bundle was built without candle-cuda")
     absent = [name for name, counter in found["counters"].items() if "absent" in counter]
     yield Finding("counters", None, f"absent: {', '.join(absent)}" if absent else "all can be read")
 
@@ -33,6 +37,8 @@ def sanitizer(rig: Rig) -> Iterator[Finding]:
     if not (program and rig.on_gpu):
         yield Finding("compute-sanitizer", None, "skipped: it needs a GPU, and compute-sanitizer on PATH")
         return
+    # `brim check` launches every one that the card can use.
+    own_kernels = "|".join((BUNDLE / "names.txt").read_text().split())
     for tool in ["memcheck", "racecheck"]:
         command = [
             program,
@@ -43,7 +49,7 @@ def sanitizer(rig: Rig) -> Iterator[Finding]:
             "--report-api-errors",
             "no",
             "--kernel-name",
-            f"regex={OWN_KERNELS}",
+            f"regex=^({own_kernels})$",
         ]
         run = subprocess.run([*command, BRIM, "check", "--device", rig.device], capture_output=True, text=True)
         log = (run.stdout + run.stderr).strip()
@@ -92,15 +98,16 @@ def numerics(rig: Rig) -> Iterator[Finding]:
     prompts = [source.choices(range(VOCABULARY), k=length) for length in PROMPT_LENGTHS]
     shape = {"num_hidden_layers": 3, "hidden_size": 768, "intermediate_size": 1024, "vocab_size": VOCABULARY}
     shape |= {"num_key_value_heads": 2, "max_position_embeddings": 4096}
-    for head_size, heads in [(64, 6), (128, 8)]:
+    for head_size, heads in [(64, 6), (128, 8), (256, 4)]:
         with tempfile.TemporaryDirectory() as folder:
             model = random_model(head_size, head_dim=head_size, num_attention_heads=heads, **shape)
             model.to(torch.bfloat16).save_pretrained(folder)
-            with rig.serve(Path(folder), "--kv-cache-mib=256") as server:
-                found = answers(server, prompts, len(prompts))
-            ours, theirs = errors(rig, folder, prompts, found)
-            summary = f"error {ours:.4f}; transformers' bf16 has {theirs:.4f}"
-            yield Finding(f"numerics, heads of {head_size}", ours <= 2 * theirs, summary, [ours, theirs])
+            for kernels in ["tuned", "candle"] if rig.has_candle else ["tuned"]:
+                with rig.serve(Path(folder), "--kv-cache-mib=256", kernels=kernels) as server:
+                    found = answers(server, prompts, len(prompts))
+                ours, theirs = errors(rig, folder, prompts, found)
+                summary = f"error {ours:.4f}; transformers' bf16 has {theirs:.4f}"
+                yield Finding(f"{kernels}, heads of {head_size}", ours <= 2 * theirs, summary, [ours, theirs])
 
             with rig.serve(Path(folder), "--kv-cache-mib=256", "--max-step-tokens=300", deterministic=True) as server:
                 same = answers(server, prompts, len(prompts)) == answers(server, prompts, 1)

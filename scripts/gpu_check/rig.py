@@ -72,15 +72,23 @@ class Rig:
         return self.device != "cpu"
 
     @property
+    def has_candle(self) -> bool:
+        """A build with candle's CUDA back end links the driver's library."""
+        return not self.on_gpu or "libcuda" in subprocess.run(["ldd", BRIM], capture_output=True, text=True).stdout
+
+    @property
     def shape(self) -> Path:
         return BUNDLE / "shapes" / ("llama-3.1-8b" if self.on_gpu else "small")
 
     @contextmanager
-    def serve(self, model: Path, *arguments: str, deterministic: bool = False) -> Iterator[Server]:
+    def serve(
+        self, model: Path, *arguments: str, kernels: str = "tuned", deterministic: bool = False
+    ) -> Iterator[Server]:
+        """The kernels are named, so that a fallback can't pass for them."""
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
             print(f"[engine]\ndeterministic = {json.dumps(deterministic)}", file=config, flush=True)
             options = flags(model=model, device=self.device, config=config.name, http="127.0.0.1:0", grpc="127.0.0.1:0")
-            command = [BRIM, "serve", "--ledger=off", *options, *arguments]
+            command = [BRIM, "serve", "--ledger=off", f"--kernels={kernels}", *options, *arguments]
             with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
                 try:
                     line, log = "", process.stderr or io.StringIO()

@@ -46,7 +46,7 @@ def decode_bytes(rig: Rig) -> float:
 
 
 def sweep(rig: Rig) -> Iterator[Finding]:
-    card = brim("check", device=rig.device)
+    card = brim("check", device=rig.device, kernels="tuned")
     results = {}
     with rig.serve(rig.shape, "--random-weights", f"--max-sequences={SWEEP[-1]}") as server:
         time.sleep(1)
@@ -62,22 +62,27 @@ def sweep(rig: Rig) -> Iterator[Finding]:
         after = server.metrics()
 
     share = decode_bytes(rig) / (results[1]["tpot_ms"]["p50"] / 1e3) / card["measured"]["bytes_per_second"]
-    yield Finding("bandwidth at 1 client", share >= 0.7 if rig.on_gpu else None, f"{share:.0%}; target 70%", share)
+    yield Finding("bandwidth at 1 client", share >= 0.75 if rig.on_gpu else None, f"{share:.0%}; target 75%", share)
     rate = results[256]["output_tokens_per_second"]
     hopper = "H100" in card["device"] or "H200" in card["device"]
-    yield Finding("256 clients", rate >= 10_000 if hopper else None, f"{rate:.0f} tokens/s; H100 target 10000", rate)
+    yield Finding("256 clients", rate >= 12_500 if hopper else None, f"{rate:.0f} tokens/s; H100 target 12500", rate)
     if "energy_counter_joules" in before and "energy_counter_joules" in after:
         booked, counted = (after[name] - before[name] for name in ("energy_joules_total", "energy_counter_joules"))
         summary = f"{booked:.0f} J booked, {counted:.0f} J counted; target within 3%"
         yield Finding("energy", abs(booked / counted - 1) <= 0.03, summary, [booked, counted])
     else:
         yield Finding("energy", None, "skipped: there is no energy counter")
+    if any(kernel["kernel"] == "FP8 product" for kernel in card["kernels"]):
+        with rig.serve(rig.shape, "--random-weights", "--precision=fp8", f"--max-sequences={SWEEP[-1]}") as server:
+            rate = load(server.url, 256, 3 * 256)["output_tokens_per_second"]
+        summary = f"{rate:.0f} tokens/s; H100 target 18750"
+        yield Finding("256 clients in FP8", rate >= 18_750 if hopper else None, summary, rate)
 
 
 def compare(rig: Rig) -> Iterator[Finding]:
     for prompt_tokens, clients in CASES:
         workload = {"clients": clients, "requests": clients, "prompt_tokens": prompt_tokens, "output_tokens": TOKENS}
-        found = brim("compare", "--random-weights", model=rig.shape, device=rig.device, **workload)
+        found = brim("compare", "--random-weights", model=rig.shape, device=rig.device, kernels="tuned", **workload)
         rates = (f"{run['name']} {run['result']['output_tokens_per_second']:.0f}" for run in found["targets"])
         answered = not any(run["result"]["failed"] for run in found["targets"])
         yield Finding(f"brim {prompt_tokens}/{TOKENS} x {clients}", answered, f"tokens/s: {', '.join(rates)}", found)
@@ -90,6 +95,16 @@ def deterministic(rig: Rig) -> Iterator[Finding]:
             result = load(server.url, clients, 3 * clients)
             summary = f"{result['output_tokens_per_second']:.0f} tokens/s"
             yield Finding(f"deterministic, {clients} clients", None, summary, result)
+
+
+def candle(rig: Rig) -> Iterator[Finding]:
+    """To set beside the sweep: it is what a fallback from the tuned kernels costs."""
+    if rig.has_candle:
+        with rig.serve(rig.shape, "--random-weights", "--kv-cache-mib=4096", kernels="candle") as server:
+            for clients in (1, 16):
+                result = load(server.url, clients, clients)
+                summary = f"{result['output_tokens_per_second']:.0f} tokens/s"
+                yield Finding(f"candle, {clients} clients", None, summary, result)
 
 
 def transformers_generate(rig: Rig) -> Iterator[Finding]:

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 pub use file::text;
 pub use values::{
-    Amount, Card, Class, Device, Instructions, KeyHash, Milliseconds, Occupancy, OnFailure,
-    Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
+    Amount, Card, Class, Device, Instructions, Kernels, KeyHash, Milliseconds, Occupancy,
+    OnFailure, Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
 };
 
 pub type Threads = Within<1, 1024>;
@@ -58,7 +58,9 @@ pub struct Engine {
     pub process: Option<Process>,
     pub step_timeout_ms: Option<Milliseconds>,
     pub device: Option<Device>,
+    pub kernels: Option<Kernels>,
     pub precision: Option<Precision>,
+    pub graphs: Option<bool>,
     pub threads: Option<Threads>,
     pub instructions: Option<Instructions>,
     pub kv_cache_mib: Option<KvCacheMib>,

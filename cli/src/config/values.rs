@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use brim_engine::DeviceId;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -108,14 +109,29 @@ impl From<Policy> for brim_batcher::Policy {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Precision(pub brim_engine::Precision);
+pub struct Precision(pub brim_step::Precision);
 
 impl FromStr for Precision {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        use brim_engine::Precision::{Exact, Int8};
-        choose(text, &[("exact", Exact), ("int8", Int8)]).map(Self)
+        choose(
+            text,
+            &brim_step::Precision::ALL.map(|each| (each.name(), Self(each))),
+        )
+    }
+}
+
+/// `None` is `auto`.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels(pub Option<brim_step::Kernels>);
+
+impl FromStr for Kernels {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let [tuned, candle] = brim_step::Kernels::ALL.map(|each| (each.name(), Some(each)));
+        choose(text, &[("auto", None), tuned, candle]).map(Self)
     }
 }
 
@@ -209,12 +225,9 @@ impl FromStr for Card {
     }
 }
 
+/// `None` is `auto`.
 #[derive(Clone, Copy, Debug)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
+pub struct Device(pub Option<DeviceId>);
 
 impl FromStr for Device {
     type Err = String;
@@ -226,17 +239,19 @@ impl FromStr for Device {
             .strip_prefix("cuda:")
             .and_then(|n| n.parse().ok());
         let named = [
-            ("auto", Self::Auto),
-            ("cpu", Self::Cpu),
-            ("cuda", Self::Cuda(0)),
-            ("cuda:1", Self::Cuda(1)),
+            ("auto", None),
+            ("cpu", Some(DeviceId::Cpu)),
+            ("cuda", Some(DeviceId::Cuda(0))),
+            ("cuda:1", Some(DeviceId::Cuda(1))),
+            ("metal", Some(DeviceId::Metal)),
         ];
-        ordinal.map_or_else(|| choose(text, &named), |ordinal| Ok(Self::Cuda(ordinal)))
+        (ordinal.map_or_else(|| choose(text, &named), |n| Ok(Some(DeviceId::Cuda(n))))).map(Self)
     }
 }
 
 #[derive(Clone, Debug)]
 pub enum Process {
+    Auto,
     Same,
     Child,
     Url(String),
@@ -252,13 +267,14 @@ impl FromStr for Process {
             .split_once("://")
             .unwrap_or(("", &text.trim().to_lowercase()))
         {
+            ("", "auto") => Ok(Self::Auto),
             ("", "same") => Ok(Self::Same),
             ("", "child") => Ok(Self::Child),
             ("" | "http" | "grpc", address) if address.contains(':') => {
                 Ok(Self::Url(format!("http://{address}")))
             }
             _ => Err(format!(
-                "must be same, child, or an engine's http://HOST:PORT, not {text}"
+                "must be auto, same, child, or an engine's http://HOST:PORT, not {text}"
             )),
         }
     }
@@ -330,4 +346,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device, Process, Class);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Kernels, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device, Process, Class);

@@ -3,7 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod books;
+mod candle;
 mod commands;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod invariance;
 #[cfg(unix)]
 mod isolation;

@@ -22,9 +22,9 @@ struct Case {
     steps: Vec<Vec<(u32, f32)>>,
 }
 
-async fn assert_matches_transformers(reference: &str) {
+async fn assert_matches_transformers(reference: &str, kernels: &str) {
     let reference: Reference = serde_json::from_str(reference).unwrap();
-    let server = Server::start(&["--model", &reference.model]).await;
+    let server = Server::start(&["--model", &reference.model, "--kernels", kernels]).await;
     let mut worst = 0.0_f32;
     for Case { prompt, steps } in &reference.cases {
         let (mut known, mut steps) = (prompt.clone(), &steps[..]);
@@ -52,7 +52,10 @@ async fn assert_matches_transformers(reference: &str) {
             }
         }
     }
-    println!("{}: log-probabilities are within {worst}", reference.model);
+    println!(
+        "{}, {kernels}: log-probabilities are within {worst}",
+        reference.model
+    );
     assert!(worst <= TOLERANCE);
 
     let tokenize = http_client().post(server.http.replace("/v1", "/tokenize"));
@@ -69,13 +72,18 @@ async fn assert_matches_transformers(reference: &str) {
 
 #[tokio::test]
 async fn smollm2_135m_matches_transformers() {
-    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json")).await;
+    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json"), "tuned").await;
+}
+
+#[tokio::test]
+async fn smollm2_135m_matches_transformers_on_candle() {
+    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json"), "candle").await;
 }
 
 #[tokio::test]
 #[ignore = "downloads 720 MB; CI runs it"]
 async fn smollm2_360m_matches_transformers() {
-    assert_matches_transformers(include_str!("../references/SmolLM2-360M.json")).await;
+    assert_matches_transformers(include_str!("../references/SmolLM2-360M.json"), "tuned").await;
 }
 
 #[tokio::test]

@@ -53,16 +53,14 @@ impl Checkpoint {
     }
 
     pub fn random(folder: &Path) -> Result<Self> {
-        let model = config::read(folder)?;
-        let shape = &model.shape;
-        let widest_row = shape
-            .hidden
-            .max(shape.intermediate)
-            .max(shape.heads * shape.head_size);
-        Ok(Self {
+        Ok(Self::made_up(config::read(folder)?))
+    }
+
+    pub fn made_up(model: Model) -> Self {
+        Self {
+            weights: Weights::Random(RandomWeights::new(model.shape.widest_input())),
             model,
-            weights: Weights::Random(RandomWeights::new(widest_row)),
-        })
+        }
     }
 
     pub fn bias(&self, module: &str, len: usize) -> Result<Tensor> {

@@ -108,7 +108,10 @@ impl Board {
                 Err(reason) => reason.clone(),
             })
         });
-        Some(reasons.collect::<Option<Vec<_>>>()?.join("; "))
+        Some(match reasons.collect::<Option<Vec<_>>>()?.join("; ") {
+            none if none.is_empty() => "brim reads no counters of this device".into(),
+            reasons => reasons,
+        })
     }
 }
 

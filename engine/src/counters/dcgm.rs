@@ -6,55 +6,21 @@ use brim_step::Counter;
 
 use super::{Pace, Sampled, Source};
 
-/// Each counter's names, older first, and what turns its value into the base unit.
-type Field = (Counter, &'static [&'static str], fn(f64) -> f64);
+/// A counter's names after `DCGM_FI_`, older first, each with its unit in base units.
+type Field = (Counter, &'static [(&'static str, f64)]);
 
+const MIB: f64 = crate::MIB as f64;
+#[rustfmt::skip]
 const FIELDS: [Field; 8] = [
-    (
-        Counter::SmOccupancy,
-        &[
-            "DCGM_FI_PROF_SM_OCCUPANCY",
-            "DCGM_FI_PROF_SM_OCCUPANCY_RATIO",
-        ],
-        |ratio| ratio,
-    ),
-    (
-        Counter::SmActive,
-        &["DCGM_FI_PROF_SM_ACTIVE", "DCGM_FI_PROF_SM_UTIL_RATIO"],
-        |ratio| ratio,
-    ),
-    (
-        Counter::TensorActive,
-        &[
-            "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
-            "DCGM_FI_PROF_TENSOR_UTIL_RATIO",
-        ],
-        |ratio| ratio,
-    ),
-    (
-        Counter::DramActive,
-        &["DCGM_FI_PROF_DRAM_ACTIVE", "DCGM_FI_PROF_DRAM_UTIL_RATIO"],
-        |ratio| ratio,
-    ),
-    (Counter::PowerWatts, &["DCGM_FI_DEV_POWER_USAGE"], |watts| {
-        watts
-    }),
-    (
-        Counter::EnergyJoules,
-        &["DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"],
-        |mj| mj / 1e3,
-    ),
-    (Counter::MemoryUsedBytes, &["DCGM_FI_DEV_FB_USED"], |mib| {
-        mib * f64::from(1 << 20)
-    }),
-    (
-        Counter::Throttled,
-        &[
-            "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS",
-            "DCGM_FI_DEV_CLOCKS_EVENT_REASONS",
-        ],
-        |reasons| (reasons as u64 & super::nvml::THROTTLED.bits() != 0).into(),
-    ),
+    (Counter::SmOccupancy, &[("PROF_SM_OCCUPANCY", 1.0), ("PROF_SM_OCCUPANCY_RATIO", 1.0)]),
+    (Counter::SmActive, &[("PROF_SM_ACTIVE", 1.0), ("PROF_SM_UTIL_RATIO", 1.0)]),
+    (Counter::TensorActive, &[("PROF_PIPE_TENSOR_ACTIVE", 1.0), ("PROF_TENSOR_UTIL_RATIO", 1.0)]),
+    (Counter::DramActive, &[("PROF_DRAM_ACTIVE", 1.0), ("PROF_DRAM_UTIL_RATIO", 1.0)]),
+    (Counter::PowerWatts, &[("DEV_POWER_USAGE", 1.0), ("DEV_BOARD_POWER_WATTS", 1.0)]),
+    (Counter::EnergyJoules, &[("DEV_TOTAL_ENERGY_CONSUMPTION", 1e-3), ("DEV_GPU_ENERGY_JOULES_TOTAL", 1.0)]),
+    (Counter::MemoryUsedBytes, &[("DEV_FB_USED", MIB), ("DEV_FB_USED_BYTES", 1.0)]),
+    // A mask of reasons.
+    (Counter::Throttled, &[("DEV_CLOCK_THROTTLE_REASONS", 1.0), ("DEV_CLOCKS_EVENT_REASONS", 1.0)]),
 ];
 
 pub struct Dcgm {
@@ -90,30 +56,44 @@ impl Dcgm {
         }
     }
 
-    fn find(&self, page: &str, names: &[&str]) -> Result<f64, String> {
-        let mut own = page
+    fn find(&self, page: &str, (counter, names): Field) -> Result<f64, String> {
+        let own: Vec<_> = page
             .lines()
             .filter(|line| line.contains(&self.label.1))
-            .peekable();
-        if own.peek().is_none() {
+            .collect();
+        if own.is_empty() {
             return Err(format!(
                 "{} has no card with {}{}; check that it runs on this host",
                 self.url, self.label.0, self.label.1
             ));
         }
-        let line = own.find(|line| {
-            line.split_once('{')
-                .is_some_and(|(name, _)| names.contains(&name))
+        let value = names.iter().find_map(|(name, unit)| {
+            let start = format!("DCGM_FI_{name}{{");
+            let after_labels = own
+                .iter()
+                .find_map(|line| line.strip_prefix(&start))?
+                .rsplit_once('}')?
+                .1;
+            Some(
+                after_labels
+                    .split_whitespace()
+                    .next()?
+                    .parse::<f64>()
+                    .ok()?
+                    * unit,
+            )
         });
-        line.and_then(|line| {
-            line.rsplit_once('}')?
-                .1
-                .split_whitespace()
-                .next()?
-                .parse()
-                .ok()
-        })
-        .ok_or_else(|| format!("add {} to dcgm-exporter's counters file", names[0]))
+        let names = names.iter().map(|(name, _)| format!("DCGM_FI_{name}"));
+        match (value, counter) {
+            (None, _) => Err(format!(
+                "add {} to dcgm-exporter's counters file",
+                names.collect::<Vec<_>>().join(" or ")
+            )),
+            (Some(mask), Counter::Throttled) => {
+                Ok((mask as u64 & super::nvml::THROTTLED.bits() != 0).into())
+            }
+            (Some(value), _) => Ok(value),
+        }
     }
 }
 
@@ -131,12 +111,9 @@ impl Source for Dcgm {
         let page = (self.agent.get(&self.url).call())
             .and_then(|mut response| response.body_mut().read_to_string())
             .map_err(|error| format!("can't read {} ({error}); check engine.dcgm_url", self.url));
-        let read = |(counter, names, convert): Field| {
+        let read = |field: Field| {
             let page = page.as_ref().map_err(Clone::clone);
-            (
-                counter,
-                page.and_then(|page| self.find(page, names)).map(convert),
-            )
+            (field.0, page.and_then(|page| self.find(page, field)))
         };
         let sample = Vec::from(FIELDS.map(read));
         match std::mem::replace(&mut self.last, sample.clone()) == sample {
@@ -236,6 +213,22 @@ mod tests {
     }
 
     #[test]
+    fn the_names_of_version_4_9_are_read_in_their_own_units() {
+        let page = |joules| {
+            [
+                ("DEV_BOARD_POWER_WATTS", 77.0),
+                ("DEV_GPU_ENERGY_JOULES_TOTAL", joules),
+                ("DEV_FB_USED_BYTES", 4096.0),
+            ]
+        };
+        let exporter = Exporter::start(&page(196_764.0));
+        let mut bench = Bench::new(vec![exporter.source()]);
+        bench.sample();
+        exporter.set("GPU-1234", &page(196_864.0));
+        assert_eq!(bench.sample()[4..7], [77.0, 100.0, 4096.0].map(Some));
+    }
+
+    #[test]
     fn a_field_that_is_off_or_blank_is_absent() {
         let exporter = Exporter::start(&fields(0.0)[1..]);
         let mut bench = Bench::new(vec![exporter.source()]);
@@ -278,11 +271,11 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
+    #[cfg(all(feature = "cuda", target_os = "linux"))]
     fn the_exporter_fills_in_only_what_nvml_lacks() {
-        let nvml = crate::counters::nvml::tests::FakeNvml::build("gpm 0 mw 100000");
+        let nvml = crate::counters::nvml::tests::FakeNvml::start("gpm 0 mw 100000");
         let exporter = Exporter::start(&fields(0.0));
-        let mut bench = Bench::new(vec![nvml.source("GPU-1234"), exporter.source()]);
+        let mut bench = Bench::new(vec![nvml.card(), exporter.source()]);
         assert_eq!(bench.sample()[..5], [0.3, 0.9, 0.5, 0.7, 100.0].map(Some));
         assert_eq!(bench.log, [""; 0]);
     }

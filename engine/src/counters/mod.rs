@@ -6,7 +6,7 @@ mod board;
 mod dcgm;
 mod nvml;
 mod rapl;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, feature = "cuda", target_os = "linux"))]
 mod steering;
 
 use std::path::Path;
@@ -55,8 +55,11 @@ impl Monitor {
             DeviceKind::Cpu { .. } => {
                 sources.push(Box::new(rapl::Rapl::new(Path::new(rapl::POWERCAP))))
             }
+            DeviceKind::Gpu { uuid } if uuid.is_empty() => {}
             DeviceKind::Gpu { uuid } => {
                 sources.push(Box::new(nvml::Nvml::new(nvml::LIBRARY.as_ref(), uuid)));
+                // An exporter lists a MIG slice under its card's UUID, with the whole card's power.
+                let dcgm_url = dcgm_url.filter(|_| !uuid.starts_with(nvml::SLICE));
                 sources.extend(dcgm_url.map(|url| Box::new(dcgm::Dcgm::new(url, uuid)) as _));
             }
         }

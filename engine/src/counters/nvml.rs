@@ -1,4 +1,6 @@
 //! Counters from NVML. The four activity ratios come from GPM, on Hopper and later.
+//!
+//! A MIG slice has its own ratios and memory, and its card's throttling. It has no power or energy.
 
 use std::ffi::OsStr;
 use std::time::Duration;
@@ -7,13 +9,17 @@ use brim_step::Counter;
 use nvml_wrapper::Device;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enums::gpm::GpmMetricId;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::gpm::{GpmSample, gpm_metrics_get};
 
 use super::{Pace, Sampled, Source};
 
 /// The unversioned name comes only with the development package.
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
+
+/// What a MIG slice's UUID starts with.
+pub const SLICE: &str = "MIG-";
+const SHARED_POWER: &str = "a MIG slice shares its card's power, so its joules are modelled; it has the activity ratios, memory and throttling";
 
 const RATIOS: [(Counter, GpmMetricId); 4] = [
     (Counter::SmOccupancy, GpmMetricId::SmOccupancy),
@@ -29,8 +35,34 @@ pub const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
     .union(ThrottleReasons::HW_THERMAL_SLOWDOWN)
     .union(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN);
 
+struct Handles {
+    card: Device<'static>,
+    /// With its GPU instance's id.
+    slice: Option<(Device<'static>, u32)>,
+}
+
+impl Handles {
+    #[allow(unsafe_code)]
+    fn of(nvml: &'static nvml_wrapper::Nvml, uuid: &str) -> Result<Self, NvmlError> {
+        let device = nvml.device_by_uuid(uuid)?;
+        if !uuid.starts_with(SLICE) {
+            return Ok(Self {
+                card: device,
+                slice: None,
+            });
+        }
+        let (get_id, mut id) = (nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?, 0);
+        // SAFETY: the handle is live, and the pointer is to an integer of the right size.
+        nvml_try(unsafe { get_id(device.handle(), &raw mut id) })?;
+        Ok(Self {
+            card: device.mig_parent_device()?,
+            slice: Some((device, id)),
+        })
+    }
+}
+
 pub struct Nvml {
-    device: Result<Device<'static>, String>,
+    device: Result<Handles, String>,
     /// A ratio is the difference between two samples.
     previous: Option<GpmSample<'static>>,
 }
@@ -42,8 +74,7 @@ impl Nvml {
         });
         // NVML is one for the whole process, so it is never shut down.
         let device = opened.and_then(|nvml| {
-            let device = Box::leak(Box::new(nvml)).device_by_uuid(uuid);
-            device.map_err(|error| {
+            Handles::of(Box::leak(Box::new(nvml)), uuid).map_err(|error| {
                 format!("NVML can't find {uuid} ({error}); check that nvidia-smi -L lists it")
             })
         });
@@ -71,11 +102,11 @@ fn why(error: &NvmlError) -> String {
 }
 
 fn ratios(
-    device: &Device<'static>,
+    Handles { card, slice }: &Handles,
     previous: &mut Option<GpmSample<'static>>,
 ) -> Result<Vec<Sampled>, String> {
     let before = previous.take();
-    match device.gpm_support() {
+    match card.gpm_support() {
         Ok(true) => {}
         Ok(false) | Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => {
             let needs =
@@ -86,11 +117,15 @@ fn ratios(
         }
         Err(error) => return Err(why(&error)),
     }
-    let now = previous.insert(device.gpm_sample().map_err(|error| why(&error))?);
+    let now = match slice {
+        Some((_, id)) => card.gpm_mig_sample(*id),
+        None => card.gpm_sample(),
+    };
+    let now = previous.insert(now.map_err(|error| why(&error))?);
     let Some(before) = before else {
         return Ok(Vec::new());
     };
-    let percents = gpm_metrics_get(device.nvml(), &before, now, &RATIOS.map(|(_, id)| id))
+    let percents = gpm_metrics_get(card.nvml(), &before, now, &RATIOS.map(|(_, id)| id))
         .map_err(|error| why(&error))?;
     let ratios = percents.into_iter().map(|percent| {
         percent
@@ -128,61 +163,53 @@ impl Source for Nvml {
                 .map(|(counter, _)| (counter, Err(reason.clone())))
                 .into()
         });
-        let others = [
+        let (card, slice) = (&device.card, device.slice.as_ref().map(|(slice, _)| slice));
+        let own = |value: Result<f64, NvmlError>| value.map_err(|error| why(&error));
+        let whole_card = |value| slice.map_or(own(value), |_| Err(SHARED_POWER.into()));
+        sample.extend([
             (
                 Counter::PowerWatts,
-                device.power_usage().map(|mw| f64::from(mw) / 1e3),
+                whole_card(card.power_usage().map(|mw| f64::from(mw) / 1e3)),
             ),
             (
                 Counter::EnergyJoules,
-                device.total_energy_consumption().map(|mj| mj as f64 / 1e3),
+                whole_card(card.total_energy_consumption().map(|mj| mj as f64 / 1e3)),
             ),
             (
                 Counter::MemoryUsedBytes,
-                device.memory_info().map(|memory| memory.used as f64),
+                own(slice
+                    .unwrap_or(card)
+                    .memory_info()
+                    .map(|memory| memory.used as f64)),
             ),
             (
                 Counter::Throttled,
-                device
+                own(card
                     .current_throttle_reasons()
-                    .map(|reasons| reasons.intersects(THROTTLED).into()),
+                    .map(|why| why.intersects(THROTTLED).into())),
             ),
-        ];
-        sample.extend(others.map(|(counter, value)| (counter, value.map_err(|error| why(&error)))));
+        ]);
         sample
     }
 }
 
 #[cfg(test)]
-#[cfg(target_os = "linux")]
+#[cfg(all(feature = "cuda", target_os = "linux"))]
 pub mod tests {
-    use std::process::Command;
-
     use super::*;
     use crate::counters::Monitor;
     use crate::counters::board::tests::Bench;
 
-    const UUID: &str = "GPU-1234";
+    const UUID: &str = "GPU-11111111-1111-1111-1111-111111111111";
 
-    /// A copy of `tests/fake_nvml.c`, which reads its state from a file on every call.
+    /// A copy of the fake library, which reads its state from a file on every call.
     pub struct FakeNvml(tempfile::TempDir);
 
     impl FakeNvml {
-        pub fn build(state: &str) -> Self {
+        pub fn start(state: &str) -> Self {
             let fake = Self(tempfile::tempdir().unwrap());
-            let mut compile = Command::new("cc");
-            compile.args([
-                "-shared",
-                "-fPIC",
-                "-Wall",
-                "-Werror",
-                "tests/fake_nvml.c",
-                "-o",
-            ]);
-            compile
-                .arg(fake.0.path().join(LIBRARY))
-                .arg(format!("-DSTATE={:?}", fake.0.path().join("state")));
-            assert!(compile.status().unwrap().success());
+            let built = std::env::var("FAKE_CUDA").expect("scripts/check_cuda runs these tests");
+            std::fs::copy(format!("{built}/{LIBRARY}"), fake.0.path().join(LIBRARY)).unwrap();
             fake.set(state);
             fake
         }
@@ -191,7 +218,11 @@ pub mod tests {
             std::fs::write(self.0.path().join("state"), state).unwrap();
         }
 
-        pub(in crate::counters) fn source(&self, uuid: &str) -> Box<dyn Source> {
+        pub(in crate::counters) fn card(&self) -> Box<dyn Source> {
+            self.source(UUID)
+        }
+
+        fn source(&self, uuid: &str) -> Box<dyn Source> {
             Box::new(Nvml::new(self.0.path().join(LIBRARY).as_os_str(), uuid))
         }
     }
@@ -204,8 +235,8 @@ pub mod tests {
     }
 
     fn started() -> (FakeNvml, Bench) {
-        let fake = FakeNvml::build(&normal(""));
-        let mut bench = Bench::new(vec![fake.source(UUID)]);
+        let fake = FakeNvml::start(&normal(""));
+        let mut bench = Bench::new(vec![fake.card()]);
         assert_eq!(bench.sample()[..4], [None; 4], "a ratio needs two samples");
         (fake, bench)
     }
@@ -279,7 +310,7 @@ pub mod tests {
 
     #[test]
     fn a_missing_library_or_card_says_what_to_do() {
-        let fake = FakeNvml::build(NORMAL);
+        let fake = FakeNvml::start(NORMAL);
         let missing = Box::new(Nvml::new("/nonexistent/nvml.so".as_ref(), UUID));
         for (source, words) in [
             (missing as _, "NVIDIA_DRIVER_CAPABILITIES"),
@@ -292,9 +323,27 @@ pub mod tests {
     }
 
     #[test]
+    fn a_mig_slice_has_its_own_ratios_and_memory_and_says_that_it_has_no_power() {
+        let own = "mig 1 slice_metric3 10 slice_metric2 20 slice_metric5 30 slice_metric10 50 slice_bytes 512";
+        let fake = FakeNvml::start(&normal(own));
+        let mut bench = Bench::new(vec![
+            fake.source("MIG-77777777-7777-7777-7777-777777777777"),
+        ]);
+        bench.sample();
+        let found = bench.sample();
+        assert_eq!(found[..4], [0.1, 0.2, 0.3, 0.5].map(Some));
+        assert_eq!(found[4..], [None, None, Some(512.0), Some(0.0)]);
+        bench.assert_logged(&[
+            "power_watts, energy_counter_joules",
+            "MIG slice",
+            "modelled",
+        ]);
+    }
+
+    #[test]
     fn a_monitor_samples_on_its_own_thread() {
-        let fake = FakeNvml::build(&normal(""));
-        let monitor = Monitor::watch(vec![fake.source(UUID)]).unwrap();
+        let fake = FakeNvml::start(&normal(""));
+        let monitor = Monitor::watch(vec![fake.card()]).unwrap();
         let occupancy = (0..3000).find_map(|_| {
             std::thread::sleep(Duration::from_millis(10));
             monitor.read()[Counter::SmOccupancy as usize]

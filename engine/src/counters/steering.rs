@@ -25,8 +25,8 @@ fn sizes(
     class: Class,
     mut occupancy: impl FnMut(usize, u64) -> Option<f64>,
 ) -> Vec<usize> {
-    let fake = FakeNvml::build("gpm 1");
-    let mut bench = Bench::new(vec![fake.source("GPU-1234")]);
+    let fake = FakeNvml::start("gpm 1");
+    let mut bench = Bench::new(vec![fake.card()]);
     let ceilings = Ceilings {
         flops_per_second: 1e12,
         bytes_per_second: 1e12,
@@ -46,6 +46,7 @@ fn sizes(
             },
             measured: ceilings,
             rated: None,
+            execution: Default::default(),
         },
     };
     let loose = Targets {

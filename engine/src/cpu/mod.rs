@@ -19,12 +19,15 @@ mod simd;
 mod starvation;
 
 use anyhow::{Result, bail};
+use brim_step::{ModelShape, Precision};
 
-use crate::device::WithDevice;
+use crate::device::{Platform, Setup, WithPlatform};
+use crate::memory::Free;
 #[cfg(target_arch = "x86_64")]
 use int8::x86::{Avx2Bytes, Avx2Vnni, Avx512Bytes, Avx512Vnni};
 use int8::{ByteKernels, Plain, boxed};
 use operations::Cpu;
+use simd::Simd;
 #[cfg(target_arch = "x86_64")]
 use simd::x86::{Avx2, Avx512};
 
@@ -78,31 +81,50 @@ impl InstructionSet {
     }
 }
 
-pub fn with_device<J: WithDevice>(
+/// The vector type, the set that it is of, and how many threads.
+struct CpuPlatform<S>(S, InstructionSet, usize);
+
+impl<S: Simd> Platform for CpuPlatform<S> {
+    type Device = Cpu<S>;
+
+    fn open(&self, setup: &Setup) -> Result<Cpu<S>> {
+        Cpu::new(self.0, self.1, self.2, setup)
+    }
+
+    /// Set by the f16 KV cache, where a last-bit difference can round the other way.
+    fn tolerance(&self) -> f32 {
+        2e-3
+    }
+
+    fn free_memory(&self, _shape: &ModelShape) -> Free {
+        Free::on_host()
+    }
+
+    fn weight_bytes(&self, precision: Precision, saved: usize) -> usize {
+        match precision {
+            Precision::Int8 => 1,
+            Precision::Exact | Precision::Fp8 => saved,
+        }
+    }
+}
+
+pub fn with_platform<J: WithPlatform>(
     set: InstructionSet,
     threads: usize,
-    job: J,
+    job: &J,
 ) -> Result<J::Output> {
     #[cfg(target_arch = "x86_64")]
     match (set, Avx512::detect(), Avx2::detect()) {
         (InstructionSet::Avx512, Some(simd), _) => {
-            return job.call(|setup| Cpu::new(simd, set, threads, setup), None);
+            return job.call(&CpuPlatform(simd, set, threads));
         }
-        (InstructionSet::Avx2, _, Some(simd)) => {
-            return job.call(|setup| Cpu::new(simd, set, threads, setup), None);
-        }
+        (InstructionSet::Avx2, _, Some(simd)) => return job.call(&CpuPlatform(simd, set, threads)),
         _ => {}
     }
     match set {
         #[cfg(target_arch = "aarch64")]
-        InstructionSet::Neon => job.call(
-            |setup| Cpu::new(simd::neon::Neon, set, threads, setup),
-            None,
-        ),
-        InstructionSet::Portable => job.call(
-            |setup| Cpu::new(simd::portable::Portable, set, threads, setup),
-            None,
-        ),
+        InstructionSet::Neon => job.call(&CpuPlatform(simd::neon::Neon, set, threads)),
+        InstructionSet::Portable => job.call(&CpuPlatform(simd::portable::Portable, set, threads)),
         _ => bail!(
             "this CPU lacks {set:?}; it has {:?}",
             InstructionSet::available()

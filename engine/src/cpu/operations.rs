@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
-use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Sampled, Step};
+use anyhow::{Context, Result, bail, ensure};
+use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use cpu_time::ProcessTime;
 
@@ -22,9 +22,10 @@ use super::simd::{MAX_LANES, Simd};
 use super::starvation::Starvation;
 use super::{norm, probe, sample};
 use crate::MIB;
-use crate::device::{Device, Executed, Select, Setup, Write};
-use crate::precision::{GROUP, Precision};
+use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
+use crate::precision::GROUP;
 use crate::steering::Steering;
+use crate::validate::ValidStep;
 
 /// Rows of light work that are worth handing to another thread.
 const ROW_GRAIN: usize = 4;
@@ -52,16 +53,16 @@ fn padded(width: usize) -> usize {
 
 impl<S: Simd> Cpu<S> {
     pub fn new(simd: S, set: InstructionSet, threads: usize, setup: &Setup) -> Result<Self> {
+        ensure!(
+            setup.precision != Precision::Fp8,
+            Unusable("a CPU has no FP8 arithmetic; int8 is its fast precision".into())
+        );
         let (shape, capacity) = (setup.model.shape, setup.capacity);
         let kv = KvCache::new(shape, capacity.kv_blocks)?;
         let pool = Pool::new(threads)?;
         let mut arena = Arena::default();
         let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
         let scratch_len = (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary));
-        let widest = shape
-            .hidden
-            .max(shape.intermediate)
-            .max(shape.heads * shape.head_size);
         let rounded_rows = if setup.precision == Precision::Int8 {
             capacity.step_tokens + MOST_TILE_ROWS
         } else {
@@ -73,7 +74,7 @@ impl<S: Simd> Cpu<S> {
                 .into_iter()
                 .next()
                 .context("this CPU has no 8-bit kernel")?,
-            rounded: arena.zeroed(rounded_rows * widest.div_ceil(GROUP))?,
+            rounded: arena.zeroed(rounded_rows * shape.widest_input().div_ceil(GROUP))?,
             simd,
             setup: setup.clone(),
             kv,
@@ -114,12 +115,9 @@ impl<S: Simd> Cpu<S> {
 
     fn pack(&mut self, parts: &[Tensor], order: Order, precision: Precision) -> Result<Matrix> {
         let Self { arena, pool, .. } = self;
-        match precision {
-            Precision::Exact => Exact::pack::<S>(parts, order, arena, pool).map(Matrix::Exact),
-            Precision::Int8 => self
-                .bytes
-                .pack(parts, order, arena, pool)
-                .map(Matrix::Bytes),
+        match precision == Precision::Int8 {
+            true => (self.bytes.pack(parts, order, arena, pool)).map(Matrix::Bytes),
+            false => Exact::pack::<S>(parts, order, arena, pool).map(Matrix::Exact),
         }
     }
 }
@@ -130,9 +128,6 @@ impl<S: Simd> Device for Cpu<S> {
     type Rows = Rows;
     type Operand = Operand;
 
-    /// Set by the f16 KV cache, where a last-bit difference can round the other way.
-    const TOLERANCE: f32 = 2e-3;
-
     fn describe(&mut self) -> Result<DeviceInfo> {
         // The probe borrows the room that the weights and the KV pool are about to take.
         let shape = &self.setup.model.shape;
@@ -141,7 +136,7 @@ impl<S: Simd> Device for Cpu<S> {
         let mut measured = probe::ceilings(self.simd, &mut self.pool, bytes)?;
         let (threads, mut instructions) = (self.pool.threads(), S::NAME.to_owned());
         if self.setup.precision == Precision::Int8 {
-            measured.flops_per_second = probe::byte_arithmetic(&*self.bytes, &mut self.pool);
+            measured.flops_per_second = probe::byte_arithmetic(&*self.bytes, &mut self.pool)?;
             instructions += &format!(", int8 with {}", self.bytes.name());
         }
         Ok(DeviceInfo {
@@ -149,6 +144,7 @@ impl<S: Simd> Device for Cpu<S> {
             kind: DeviceKind::Cpu { threads },
             measured,
             rated: None,
+            execution: Default::default(),
         })
     }
 
@@ -187,10 +183,10 @@ impl<S: Simd> Device for Cpu<S> {
         })
     }
 
-    fn run(&mut self, step: &Step, pass: impl FnOnce(&mut Self) -> Result<()>) -> Result<Executed> {
+    fn run(&mut self, step: ValidStep, mut pass: impl Pass<Self>) -> Result<Executed> {
         let (start, cpu_time) = (Instant::now(), ProcessTime::try_now()?);
         self.flops = 0;
-        self.batch.lay_out(step);
+        self.batch.lay_out(&step);
         pass(self)?;
         let (cpu_time, elapsed) = (cpu_time.try_elapsed()?, start.elapsed());
         Ok(Executed {

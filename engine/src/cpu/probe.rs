@@ -1,9 +1,6 @@
 //! Measures the CPU's two ceilings, with the kernels' own threads and instructions.
-//!
-//! Each is the best of several short rounds: noise only ever makes a round slower.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use brim_step::Ceilings;
@@ -12,40 +9,25 @@ use super::int8::ByteKernels;
 use super::memory::Arena;
 use super::pool::Pool;
 use super::simd::Simd;
-
-const ROUNDS: usize = 6;
-/// Rounds go on for this long, to outlast a neighbour's burst.
-const LEAST_TIME: Duration = Duration::from_millis(150);
+use crate::device::best_rate;
 
 /// `bytes` should be well above the last-level cache.
 pub fn ceilings<S: Simd>(simd: S, pool: &mut Pool, bytes: usize) -> Result<Ceilings> {
     Ok(Ceilings {
-        flops_per_second: arithmetic(simd, pool),
+        flops_per_second: arithmetic(simd, pool)?,
         bytes_per_second: bandwidth(simd, pool, bytes)?,
     })
 }
 
-pub fn byte_arithmetic(kernels: &dyn ByteKernels, pool: &mut Pool) -> f64 {
+pub fn byte_arithmetic(kernels: &dyn ByteKernels, pool: &mut Pool) -> Result<f64> {
     let items = 128 * pool.threads();
     best_rate(items * kernels.spin(), || {
-        pool.for_each(items, 1, |_, items| items.for_each(|_| _ = kernels.spin()))
+        pool.for_each(items, 1, |_, items| items.for_each(|_| _ = kernels.spin()));
+        Ok(())
     })
 }
 
-fn best_rate(amount: usize, mut round: impl FnMut()) -> f64 {
-    let rate = |_| {
-        let start = Instant::now();
-        round();
-        amount as f64 / start.elapsed().as_secs_f64()
-    };
-    let began = Instant::now();
-    (0..)
-        .take_while(|&round| round < ROUNDS || began.elapsed() < LEAST_TIME)
-        .map(rate)
-        .fold(0.0, f64::max)
-}
-
-fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> f64 {
+fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
     const LINKS: usize = 20_000;
     const NARROW: usize = 12;
     const WIDE: usize = 24;
@@ -88,6 +70,7 @@ fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> f64 {
                 );
             }
         });
+        Ok(())
     })
 }
 
@@ -99,7 +82,7 @@ fn bandwidth<S: Simd>(s: S, pool: &mut Pool, bytes: usize) -> Result<f64> {
     let items = bytes.div_ceil(ITEM_LEN * size_of::<f32>());
     let mut memory = Arena::default().zeroed::<f32>(items * ITEM_LEN)?;
     memory.commit();
-    Ok(best_rate(memory.len() * size_of::<f32>(), || {
+    best_rate(memory.len() * size_of::<f32>(), || {
         pool.for_each(items, 1, |_, items| {
             let values = memory.part(items.start * ITEM_LEN, items.len() * ITEM_LEN);
             s.enter(
@@ -115,5 +98,6 @@ fn bandwidth<S: Simd>(s: S, pool: &mut Pool, bytes: usize) -> Result<f64> {
                 },
             );
         });
-    }))
+        Ok(())
+    })
 }

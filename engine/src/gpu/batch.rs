@@ -1,6 +1,8 @@
 //! The current step, laid out for the kernels. Each `repr(C)` struct has a twin in
 //! `kernels/step.cuh`.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use brim_step::{
     BLOCK_TOKENS, BlockId, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, Rules, Sampled, Sampling, Scored,
@@ -8,11 +10,10 @@ use brim_step::{
 };
 use bytemuck::{Pod, Zeroable};
 
-use super::driver::{Address, Driver};
+use super::attention::Attention;
+use super::cuda::{Address, Cuda};
 use crate::device::Setup;
 use crate::draw::draw;
-
-pub const TILE_QUERIES: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -20,14 +21,6 @@ pub struct Row {
     token: TokenId,
     position: u32,
     block: BlockId,
-    table: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Tile {
-    first_query: u32,
-    queries: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -76,73 +69,64 @@ pub struct Mirrored<T> {
 }
 
 impl<T: Pod> Mirrored<T> {
-    fn new(driver: &mut impl Driver, most: usize) -> Result<Self> {
+    fn new(cuda: &mut Cuda, most: usize) -> Result<Self> {
         Ok(Self {
             list: Vec::with_capacity(most),
-            address: driver.allocate(most * size_of::<T>())?,
+            address: cuda.allocate(most * size_of::<T>())?,
         })
     }
 
-    fn upload(&self, driver: &mut impl Driver) -> Result<()> {
-        driver.upload(self.address, bytemuck::cast_slice(&self.list))
+    fn upload(&self, cuda: &mut Cuda) -> Result<()> {
+        cuda.upload(self.address, bytemuck::cast_slice(&self.list))
     }
 }
 
 pub struct Batch {
     pub rows: Mirrored<Row>,
-    /// Those of decodes come first.
-    pub tiles: Mirrored<Tile>,
-    pub decode_tiles: usize,
+    /// Each one's rows, its first position, and where its table starts in `blocks`.
+    chunks: Vec<(Range<usize>, usize, usize)>,
+    pub attention: Attention,
     pub samplers: Mirrored<Sampler>,
     pub blocks: Mirrored<BlockId>,
     pub adjustments: Mirrored<Adjustment>,
     pub masks: Mirrored<u32>,
     pub choices: Mirrored<Choice>,
-    pub window: usize,
+    window: usize,
     /// Rows at the end that only fill a graph's size.
     pub padding: usize,
     /// Positions attended by the rows that are not padding.
     pub pairs: usize,
-    sharing: usize,
     vocabulary: usize,
     /// One past the pool, for padding to write to.
     spare_block: BlockId,
 }
 
 impl Batch {
-    pub fn new(
-        driver: &mut impl Driver,
-        Setup {
-            model, capacity, ..
-        }: &Setup,
-    ) -> Result<Self> {
-        let (shape, sequences) = (&model.shape, capacity.step_sequences);
-        let sharing = shape.heads / shape.kv_heads;
+    pub fn new(cuda: &mut Cuda, setup: &Setup) -> Result<Self> {
+        let (shape, capacity) = (&setup.model.shape, setup.capacity);
+        let sequences = capacity.step_sequences;
         let longest_table = shape.context.div_ceil(BLOCK_TOKENS).min(capacity.kv_blocks);
         Ok(Self {
-            rows: Mirrored::new(driver, capacity.step_tokens)?,
-            tiles: Mirrored::new(
-                driver,
-                capacity.step_tokens * sharing / TILE_QUERIES + sequences,
-            )?,
-            decode_tiles: 0,
-            samplers: Mirrored::new(driver, sequences)?,
-            blocks: Mirrored::new(driver, sequences * longest_table)?,
-            adjustments: Mirrored::new(driver, sequences * MAX_ADJUSTMENTS.min(shape.vocabulary))?,
-            masks: Mirrored::new(driver, sequences * shape.mask_words())?,
+            rows: Mirrored::new(cuda, capacity.step_tokens)?,
+            chunks: Vec::with_capacity(sequences),
+            attention: Attention::new(cuda, setup)?,
+            samplers: Mirrored::new(cuda, sequences)?,
+            blocks: Mirrored::new(cuda, sequences * longest_table)?,
+            adjustments: Mirrored::new(cuda, sequences * MAX_ADJUSTMENTS.min(shape.vocabulary))?,
+            masks: Mirrored::new(cuda, sequences * shape.mask_words())?,
             window: shape.window.unwrap_or(shape.context),
-            choices: Mirrored::new(driver, sequences)?,
+            choices: Mirrored::new(cuda, sequences)?,
             padding: 0,
             pairs: 0,
-            sharing,
             vocabulary: shape.vocabulary,
             spare_block: capacity.kv_blocks as BlockId,
         })
     }
 
-    pub fn lay_out(&mut self, step: &Step, padding: usize) {
+    /// `graph_size` is the rows that it is padded to.
+    pub fn lay_out(&mut self, step: &Step, graph_size: Option<usize>) {
         self.rows.list.clear();
-        self.tiles.list.clear();
+        self.chunks.clear();
         self.samplers.list.clear();
         self.blocks.list.clear();
         self.adjustments.list.clear();
@@ -159,8 +143,7 @@ impl Batch {
             },
         ));
         self.masks.list.clone_from(&step.masks);
-        self.decode_tiles = 0;
-        self.padding = padding;
+        self.padding = graph_size.map_or(0, |size| size - step.tokens.len());
         for chunk in &step.chunks {
             let (tokens, table) = (
                 &step.tokens[chunk.tokens.clone()],
@@ -181,7 +164,7 @@ impl Batch {
             .iter()
             .map(|row| self.window.min(row.position as usize + 1))
             .sum();
-        for _ in 0..padding {
+        for _ in 0..self.padding {
             self.push(
                 0,
                 &[0],
@@ -189,6 +172,7 @@ impl Batch {
                 [(self.rows.list.len(), 1, Sampling::GREEDY, Rules::default())],
             );
         }
+        self.attention.lay_out(&self.chunks, graph_size.is_some());
     }
 
     fn push(
@@ -198,32 +182,22 @@ impl Batch {
         table: &[BlockId],
         sampled: impl IntoIterator<Item = (usize, usize, Sampling, Rules)>,
     ) {
-        let (first_query, end) = (self.rows.list.len() * self.sharing, start + tokens.len());
+        let (first_row, end) = (self.rows.list.len(), start + tokens.len());
+        (self.chunks).push((
+            first_row..first_row + tokens.len(),
+            start,
+            self.blocks.list.len(),
+        ));
         self.rows
             .list
             .extend((start..).zip(tokens).map(|(position, &token)| Row {
                 token,
                 position: position as u32,
                 block: table[position / BLOCK_TOKENS],
-                table: self.blocks.list.len() as u32,
             }));
         self.blocks
             .list
             .extend(&table[..end.div_ceil(BLOCK_TOKENS)]);
-
-        let end_query = self.rows.list.len() * self.sharing;
-        for first in (first_query..end_query).step_by(TILE_QUERIES) {
-            let tile = Tile {
-                first_query: first as u32,
-                queries: TILE_QUERIES.min(end_query - first) as u32,
-            };
-            if tokens.len() == 1 {
-                self.tiles.list.insert(self.decode_tiles, tile);
-                self.decode_tiles += 1;
-            } else {
-                self.tiles.list.push(tile);
-            }
-        }
 
         self.samplers
             .list
@@ -254,19 +228,19 @@ impl Batch {
             }));
     }
 
-    pub fn upload(&self, driver: &mut impl Driver) -> Result<()> {
-        self.rows.upload(driver)?;
-        self.tiles.upload(driver)?;
-        self.samplers.upload(driver)?;
-        self.adjustments.upload(driver)?;
-        self.masks.upload(driver)?;
-        self.blocks.upload(driver)
+    pub fn upload(&self, cuda: &mut Cuda) -> Result<()> {
+        self.rows.upload(cuda)?;
+        self.attention.upload(cuda)?;
+        self.samplers.upload(cuda)?;
+        self.adjustments.upload(cuda)?;
+        self.masks.upload(cuda)?;
+        self.blocks.upload(cuda)
     }
 
-    pub fn download_choices(&mut self, driver: &mut impl Driver) -> Result<()> {
+    pub fn download_choices(&mut self, cuda: &mut Cuda) -> Result<()> {
         let Mirrored { list, address } = &mut self.choices;
         list.resize(self.samplers.list.len() - self.padding, Choice::zeroed());
-        driver.download(*address, bytemuck::cast_slice_mut(list))
+        cuda.download(*address, bytemuck::cast_slice_mut(list))
     }
 
     pub fn sampled(&self) -> impl Iterator<Item = Option<Sampled>> {

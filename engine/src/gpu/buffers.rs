@@ -1,42 +1,45 @@
 //! What the GPU device keeps on the card, all made at load.
 
-use std::collections::HashMap;
-use std::ffi::CStr;
-
 use anyhow::{Context, Result};
-use brim_step::BLOCK_TOKENS;
+use brim_step::{BLOCK_TOKENS, Precision};
 use bytemuck::Pod;
 use half::bf16;
 
-use super::HEAD_SIZES;
-use super::batch::{Batch, TILE_QUERIES};
-use super::driver::{Address, Card, Driver};
-use super::graphs::Graph;
-use super::product::WIDENED_OUTPUTS;
-use crate::device::{Select, Setup};
-use crate::precision::Precision;
+use super::batch::Batch;
+use super::cublas::{Blas, Format};
+use super::cuda::{Address, Cuda};
+use super::graphs::Graphs;
+use super::product::Staging;
+use crate::device::{Select, Setup, Unusable};
 
-/// Warps of attention that keep one multiprocessor's memory pipe full.
-pub const WARPS_PER_MULTIPROCESSOR: usize = 12;
-/// There is room for the partial results of this many cardfuls of warps.
-pub const WAVES: usize = 8;
 /// A deterministic product always has this many rows, since cuBLAS picks its kernel by shape.
 pub const FIXED_ROWS: usize = 128;
+/// cuBLAS's fast kernels, and all its FP8 ones, need sizes in multiples of this.
+pub const ALIGNED: usize = 16;
 
-/// Row-major `[outputs, inputs]` in bf16, or tiles of bytes if it has scales.
-pub struct Matrix {
-    pub address: Address,
-    pub scales: Option<Address>,
-    pub outputs: usize,
-    pub inputs: usize,
-}
-
-/// The stride is padded to the alignment that cuBLAS's fast kernels need.
 #[derive(Clone, Copy)]
 pub struct Rows {
     pub address: Address,
+    pub format: Format,
     pub width: usize,
     pub stride: usize,
+}
+
+impl Rows {
+    pub fn new(cuda: &mut Cuda, count: usize, width: usize, format: Format) -> Result<Self> {
+        let stride = width.next_multiple_of(ALIGNED);
+        Ok(Self {
+            address: cuda.allocate(count.next_multiple_of(FIXED_ROWS) * stride * format.bytes())?,
+            format,
+            width,
+            stride,
+        })
+    }
+
+    pub fn row(&self, index: usize) -> Address {
+        self.address
+            .skip::<u8>(index * self.stride * self.format.bytes())
+    }
 }
 
 /// Row-major bf16.
@@ -57,104 +60,69 @@ pub struct Flops {
     pub filler: usize,
 }
 
-pub struct Gpu<D: Driver> {
-    // Before the driver, so that graphs are dropped while their memory is still there.
-    pub graphs: HashMap<usize, Graph<(D::Graph, Flops)>>,
-    pub driver: D,
-    pub card: Card,
+pub struct Gpu {
+    // Before `cuda`, so that they are dropped while their memory and stream are still there.
+    pub graphs: Graphs,
+    pub blas: Blas,
+    pub cuda: Cuda,
     pub setup: Setup,
-    pub deterministic: bool,
     pub batch: Batch,
     pub kv: Address,
     /// Numbers in one layer's KV.
     pub layer_len: usize,
-    pub attention: &'static CStr,
-    pub partials: Address,
     /// A gated product's two halves, before the activation.
     pub gates: Rows,
-    /// Part of an 8-bit matrix, in bf16.
-    pub widened: Address,
+    pub staging: Staging,
     /// Then as many zeros, for layers that are not rotated.
     pub frequencies: Address,
     pub end_tokens: Address,
     /// Which rows the last norm took, and so the products after it.
     pub selected: Select,
+    /// The rows that were last sampled from.
+    pub logits: Option<Rows>,
     pub flops: Flops,
 }
 
-pub fn upload_new<T: Pod>(driver: &mut impl Driver, values: &[T]) -> Result<Address> {
-    let address = driver.allocate(size_of_val(values))?;
-    driver.upload(address, bytemuck::cast_slice(values))?;
+pub fn upload_new<T: Pod>(cuda: &mut Cuda, values: &[T]) -> Result<Address> {
+    let address = cuda.allocate(size_of_val(values))?;
+    cuda.upload(address, bytemuck::cast_slice(values))?;
     Ok(address)
 }
 
-pub fn new_rows(driver: &mut impl Driver, count: usize, width: usize) -> Result<Rows> {
-    let stride = width.next_multiple_of(16);
-    let address =
-        driver.allocate(count.next_multiple_of(FIXED_ROWS) * stride * size_of::<f32>())?;
-    Ok(Rows {
-        address,
-        width,
-        stride,
-    })
-}
-
-impl<D: Driver> Gpu<D> {
-    pub fn new(mut driver: D, setup: &Setup, deterministic: bool) -> Result<Self> {
+impl Gpu {
+    pub fn new(mut cuda: Cuda, setup: &Setup) -> Result<Self> {
         let (shape, capacity) = (setup.model.shape, setup.capacity);
-        let (_, attention) = *(HEAD_SIZES.iter().find(|(size, _)| *size == shape.head_size))
-            .with_context(|| {
-                let sizes = HEAD_SIZES.map(|(size, _)| size);
-                format!(
-                    "head_dim is {}; on a GPU brim supports {sizes:?}",
-                    shape.head_size
-                )
-            })?;
-        let card = driver.card()?;
+        if setup.precision == Precision::Fp8 {
+            cuda.card.require(89, "FP8").map_err(Unusable::from)?;
+        }
         let layer_len =
             (capacity.kv_blocks + 1) * shape.kv_heads * 2 * BLOCK_TOKENS * shape.head_size;
-        let partial_len = TILE_QUERIES * (shape.head_size + 2);
+        let mut frequencies = setup.model.rotary.frequencies(shape.head_size);
+        frequencies.resize(shape.head_size, 0.0);
         Ok(Self {
-            graphs: HashMap::new(),
-            batch: Batch::new(&mut driver, setup)?,
-            kv: (driver.allocate(shape.layers * layer_len * size_of::<bf16>()))
-                .context("can't make the KV pool; lower engine.kv_cache_mib")?,
-            partials: driver.allocate(
-                card.multiprocessors
-                    * WARPS_PER_MULTIPROCESSOR
-                    * WAVES
-                    * partial_len
-                    * size_of::<f32>(),
-            )?,
-            gates: new_rows(&mut driver, capacity.step_tokens, 2 * shape.intermediate)?,
-            widened: match setup.precision {
-                Precision::Exact => Address::default(),
-                Precision::Int8 => driver.allocate(
-                    WIDENED_OUTPUTS
-                        * shape
-                            .hidden
-                            .max(shape.intermediate)
-                            .max(shape.heads * shape.head_size)
-                        * size_of::<bf16>(),
-                )?,
+            graphs: match setup.graphs {
+                true => Graphs::On(Default::default()),
+                false => Graphs::Off,
             },
-            frequencies: upload_new(
-                &mut driver,
-                &[
-                    setup.model.rotary.frequencies(shape.head_size),
-                    vec![0.0; shape.head_size / 2],
-                ]
-                .concat(),
+            blas: Blas::new(&mut cuda, setup.deterministic)?,
+            batch: Batch::new(&mut cuda, setup)?,
+            kv: (cuda.allocate(shape.layers * layer_len * size_of::<bf16>()))
+                .context("can't make the KV pool; lower engine.kv_cache_mib")?,
+            gates: Rows::new(
+                &mut cuda,
+                capacity.step_tokens,
+                2 * shape.intermediate,
+                Format::Bf16,
             )?,
-            end_tokens: upload_new(&mut driver, &setup.model.end_tokens)?,
+            staging: Staging::new(&mut cuda, setup)?,
+            frequencies: upload_new(&mut cuda, &frequencies)?,
+            end_tokens: upload_new(&mut cuda, &setup.model.end_tokens)?,
             setup: setup.clone(),
             selected: Select::All,
+            logits: None,
             flops: Flops::default(),
-            driver,
-            card,
-            deterministic,
+            cuda,
             layer_len,
-            attention,
         })
     }
 }

@@ -1,38 +1,80 @@
-//! The [`Driver`] for NVIDIA cards: CUDA's driver API and cuBLAS, through cudarc.
+//! One stream of one card, through CUDA's driver API: memory, launches, graphs and a clock.
 //!
-//! The libraries are loaded at run time, so a build with CUDA still serves on a CPU without them.
+//! Calls take effect in order. Only downloads, `free` and [`Cuda::elapsed`] wait for the card. Copies
+//! are checked against the allocations. What a kernel reads and writes can't be, so launches are `unsafe`.
 
-#![allow(unsafe_code)]
-
-use std::collections::HashMap;
-use std::ffi::CStr;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cudarc::cublas::{self, CudaBlas};
-use cudarc::driver::{
-    CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaModule, CudaStream, result, sys,
-};
+use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaStream, result, sys};
 use cudarc::nvrtc::Ptx;
 
-use super::driver::{Address, Argument, Card, Driver, Gemm, Launch, pointers_to};
+use super::card::{Card, check_driver};
+use crate::device::Unusable;
 
-const KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-/// What cuBLAS's manual recommends for Hopper. It can't allocate its own during a capture.
-const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
-/// With less, cuBLAS's manual says that calls may fail.
-const LEAST_WORKSPACE_BYTES: usize = 16 << 10;
+const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+/// The build checks that these are all the kernels that there are.
+const KERNEL_NAMES: &str = include_str!("../../kernels/names.txt");
+const MOST_ARGUMENTS: usize = 16;
 
-pub struct Cuda {
-    context: Arc<CudaContext>,
-    stream: Arc<CudaStream>,
-    blas: Arc<CudaBlas>,
-    module: Arc<CudaModule>,
-    functions: HashMap<&'static CStr, CudaFunction>,
-    started: CudaEvent,
-    ended: CudaEvent,
-    allocations: Vec<Address>,
+/// An address in the card's memory. The default is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Address {
+    pub fn skip<T>(self, count: usize) -> Self {
+        Self(self.0 + (count * size_of::<T>()) as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Argument {
+    Pointer(Address),
+    Int(i32),
+    Float(f32),
+}
+
+impl From<Address> for Argument {
+    fn from(address: Address) -> Self {
+        Self::Pointer(address)
+    }
+}
+
+/// Sizes are bounded when a config is read, far below 2^31.
+impl From<usize> for Argument {
+    fn from(size: usize) -> Self {
+        Self::Int(size as i32)
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(number: f32) -> Self {
+        Self::Float(number)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    pub kernel: &'static str,
+    pub grid: [usize; 2],
+    pub threads: usize,
+    /// Beyond what the kernel declares. It needs [`Cuda::reserve_shared`] first.
+    pub shared_bytes: usize,
+}
+
+impl Launch {
+    pub fn new(kernel: &'static str, grid: [usize; 2], threads: usize) -> Self {
+        Self {
+            kernel,
+            grid,
+            threads,
+            shared_bytes: 0,
+        }
+    }
 }
 
 pub struct Graph(CudaGraph);
@@ -40,224 +82,183 @@ pub struct Graph(CudaGraph);
 // SAFETY: CUDA lets a graph move between threads if they don't use it at once, and it isn't `Sync`.
 unsafe impl Send for Graph {}
 
-/// How many cards there are, or why CUDA can't be used.
-pub fn count_cards() -> Result<usize> {
-    // SAFETY: these only try to load NVIDIA's libraries.
-    let (driver, blas) = unsafe { (sys::is_culib_present(), cublas::sys::is_culib_present()) };
-    ensure!(driver, "NVIDIA's driver (libcuda) is not installed");
-    ensure!(
-        blas,
-        "libcublas of CUDA 13 is not on the library path; add its folder to LD_LIBRARY_PATH"
-    );
-    Ok(CudaContext::device_count().context("CUDA found no usable card")? as usize)
+pub struct Cuda {
+    pub card: Card,
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
+    functions: HashMap<&'static str, CudaFunction>,
+    started: CudaEvent,
+    ended: CudaEvent,
+    /// Each one's size.
+    allocations: BTreeMap<Address, usize>,
 }
 
 impl Cuda {
-    /// With `deterministic`, cuBLAS gets too little workspace for its kernels that split a sum
-    /// among thread blocks.
-    pub fn open(ordinal: usize, deterministic: bool) -> Result<Self> {
-        let count = count_cards()?;
-        ensure!(
-            ordinal < count,
-            "there is no cuda:{ordinal}; CUDA sees {count} cards"
-        );
+    pub fn open(ordinal: usize) -> Result<Self> {
+        check_driver()?;
         let context = CudaContext::new(ordinal)?;
-        let (major, minor) = context.compute_capability()?;
-        ensure!(
-            major >= 8,
-            "{} has compute capability {major}.{minor}; bf16 needs 8.0 or later",
-            context.name()?
-        );
-        let stream = context.new_stream()?;
+        let card = Card::of(&context)?;
+        card.require(80, "bf16")?;
+        let module = (context.load_module(Ptx::from_binary(FATBIN.to_vec())))
+            .context("the driver can't load brim's kernels")?;
+        // All at once, since a capture may not load one.
+        let functions = KERNEL_NAMES
+            .lines()
+            .map(|name| Ok((name, module.load_function(name)?)));
         let timed = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
-        let mut cuda = Self {
-            blas: CudaBlas::new(stream.clone())?.into(),
-            module: (context.load_module(Ptx::from_binary(KERNELS.to_vec())))
-                .context("the driver can't load brim's kernels; they need driver 580 or later")?,
-            functions: HashMap::new(),
+        Ok(Self {
+            card,
+            stream: context.new_stream()?,
+            functions: functions.collect::<Result<_>>()?,
             started: context.new_event(timed)?,
             ended: context.new_event(timed)?,
-            allocations: Vec::new(),
+            allocations: BTreeMap::new(),
             context,
-            stream,
-        };
-        let workspace = cuda.allocate(BLAS_WORKSPACE_BYTES)?.0 as *mut _;
-        let bytes = if deterministic {
-            LEAST_WORKSPACE_BYTES
-        } else {
-            BLAS_WORKSPACE_BYTES
-        };
-        // SAFETY: the handle is live, and the workspace lasts as long as it is used.
-        unsafe {
-            cublas::sys::cublasSetWorkspace_v2(*cuda.blas.handle(), workspace, bytes).result()?
-        };
-        Ok(cuda)
+        })
     }
 
     /// The stream, with its context made current: the engine is loaded on one thread and runs on
     /// another.
-    fn stream(&self) -> Result<sys::CUstream> {
+    pub fn stream(&self) -> Result<sys::CUstream> {
         self.context.bind_to_thread()?;
         Ok(self.stream.cu_stream())
     }
-}
 
-impl Driver for Cuda {
-    type Graph = Graph;
-
-    fn card(&mut self) -> Result<Card> {
-        let uuid = self.context.uuid()?.bytes.map(|byte| byte as u8);
-        let multiprocessors = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        Ok(Card {
-            name: self.context.name()?,
-            uuid: format!("GPU-{}", uuid::Uuid::from_bytes(uuid)),
-            multiprocessors: self.context.attribute(multiprocessors)? as usize,
-            free_bytes: self.context.mem_get_info()?.0,
-        })
-    }
-
-    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+    /// Zeroed memory, which lives until it is freed or this is dropped.
+    pub fn allocate(&mut self, bytes: usize) -> Result<Address> {
         let (stream, bytes) = (self.stream()?, bytes.max(1));
         // SAFETY: the context is current, and the memory is zeroed before anything reads it.
         unsafe {
-            let address = result::malloc_sync(bytes)
-                .with_context(|| format!("can't get {} MiB on the GPU", bytes >> 20))?;
-            self.allocations.push(Address(address));
+            let address = result::malloc_sync(bytes).map_err(|error| {
+                Unusable(format!(
+                    "can't get {} MiB on the GPU: {error}",
+                    bytes.div_ceil(1 << 20)
+                ))
+            })?;
+            self.allocations.insert(Address(address), bytes);
             result::memset_d8_async(address, 0, bytes, stream)?;
             Ok(Address(address))
         }
     }
 
-    fn free(&mut self, address: Address) -> Result<()> {
+    pub fn free(&mut self, address: Address) -> Result<()> {
+        (self.allocations.remove(&address)).context("freed an address that is no allocation")?;
         self.stream.synchronize()?;
-        self.allocations.retain(|&other| other != address);
         // SAFETY: the address came from `allocate`, and no work that uses it is queued.
         Ok(unsafe { result::free_sync(address.0) }?)
     }
 
-    fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+    fn check_range(&self, address: Address, bytes: usize) -> Result<()> {
+        let before = self.allocations.range(..=address).next_back();
+        ensure!(
+            before.is_some_and(|(start, &size)| address.0 - start.0 + bytes as u64 <= size as u64),
+            "a copy of {bytes} bytes is outside the card's allocations"
+        );
+        Ok(())
+    }
+
+    pub fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
         if !bytes.is_empty() {
-            // SAFETY: CUDA stages pageable memory before the call returns; the caller sized `to`.
+            self.check_range(to, bytes.len())?;
+            // SAFETY: the range is allocated, and CUDA stages pageable memory before the call returns.
             unsafe { result::memcpy_htod_async(to.0, bytes, self.stream()?)? };
         }
         Ok(())
     }
 
-    fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+    pub fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
         if !bytes.is_empty() {
-            // SAFETY: `bytes` stays borrowed until the stream has finished.
+            self.check_range(from, bytes.len())?;
+            // SAFETY: the range is allocated, and `bytes` stays borrowed until the stream has finished.
             unsafe { result::memcpy_dtoh_async(bytes, from.0, self.stream()?)? };
         }
         Ok(self.stream.synchronize()?)
     }
 
-    fn launch(&mut self, launch: Launch, arguments: &[Argument]) -> Result<()> {
-        let stream = self.stream()?;
-        if !self.functions.contains_key(launch.kernel) {
-            self.functions.insert(
-                launch.kernel,
-                self.module.load_function(launch.kernel.to_str()?)?,
-            );
+    fn function(&self, kernel: &str) -> Result<&CudaFunction> {
+        (self.functions.get(kernel)).with_context(|| format!("there is no kernel {kernel}"))
+    }
+
+    /// Opts in to a launch's shared memory, and gives how many of its blocks the card runs at once.
+    pub fn reserve_shared(&mut self, launch: Launch) -> Result<usize> {
+        use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MOST;
+
+        self.stream()?;
+        let function = self.function(launch.kernel)?;
+        function.set_attribute(MOST, launch.shared_bytes as i32)?;
+        let each = function.occupancy_max_active_blocks_per_multiprocessor(
+            launch.threads as u32,
+            launch.shared_bytes,
+            None,
+        )?;
+        Ok(each as usize * self.card.multiprocessors)
+    }
+
+    /// # Safety
+    /// The arguments must match the kernel's parameters. With this grid, it must stay inside live
+    /// allocations.
+    pub unsafe fn launch(&mut self, launch: Launch, arguments: &[Argument]) -> Result<()> {
+        let mut pointers = [std::ptr::null_mut::<c_void>(); MOST_ARGUMENTS];
+        for (pointer, argument) in pointers[..arguments.len()].iter_mut().zip(arguments) {
+            *pointer = match argument {
+                Argument::Pointer(value) => std::ptr::from_ref(value) as *mut _,
+                Argument::Int(value) => std::ptr::from_ref(value) as *mut _,
+                Argument::Float(value) => std::ptr::from_ref(value) as *mut _,
+            };
         }
-        let function = self.functions[launch.kernel].cu_function();
-        let (grid, block) = (
-            launch.grid.map(|size| size as u32).into(),
-            (launch.threads as u32, 1, 1),
-        );
-        // SAFETY: the emulator's tests hold every launch to its kernel's parameters and buffers.
+        let [x, y] = launch.grid.map(|size| size as u32);
+        // SAFETY: passed on to the caller.
         unsafe {
             result::launch_kernel(
-                function,
-                grid,
-                block,
-                0,
-                stream,
-                &mut pointers_to(arguments),
+                self.function(launch.kernel)?.cu_function(),
+                (x, y, 1),
+                (launch.threads as u32, 1, 1),
+                launch.shared_bytes as u32,
+                self.stream()?,
+                &mut pointers,
             )
         }
         .with_context(|| format!("can't launch {launch:?}"))
     }
 
-    fn gemm(&mut self, gemm: Gemm) -> Result<()> {
-        use cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-        use cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
-
-        self.stream()?;
-        let Gemm {
-            m,
-            n,
-            k,
-            a,
-            b,
-            beta,
-            c,
-        } = gemm;
-        let alpha = 1.0_f32;
-        // SAFETY: the emulator's tests hold these sizes to the buffers.
-        unsafe {
-            cublas::result::gemm_ex(
-                *self.blas.handle(),
-                CUBLAS_OP_T,
-                CUBLAS_OP_N,
-                m as i32,
-                n as i32,
-                k as i32,
-                (&raw const alpha).cast(),
-                a.address.0 as *const _,
-                CUDA_R_16BF,
-                a.leading as i32,
-                b.address.0 as *const _,
-                CUDA_R_16BF,
-                b.leading as i32,
-                (&raw const beta).cast(),
-                c.address.0 as *mut _,
-                CUDA_R_32F,
-                c.leading as i32,
-                cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        }
-        .with_context(|| format!("cuBLAS refused {gemm:?}"))
+    /// Until [`Cuda::end_capture`], launches and products are recorded and not run.
+    pub fn begin_capture(&mut self) -> Result<()> {
+        let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        Ok(self.stream.begin_capture(relaxed)?)
     }
 
-    fn begin_capture(&mut self) -> Result<()> {
-        Ok(self
-            .stream
-            .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?)
+    pub fn end_capture(&mut self) -> Result<Graph> {
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
+        graph.map(Graph).context("the capture gave no graph")
     }
 
-    fn end_capture(&mut self) -> Result<Graph> {
-        let flags = sys::CUgraphInstantiate_flags(0);
-        self.stream
-            .end_capture(flags)?
-            .map(Graph)
-            .context("the capture gave no graph")
-    }
-
-    fn replay(&mut self, graph: &Graph) -> Result<()> {
+    /// # Safety
+    /// Its launches must still be safe: their memory is allocated, and holds a valid step of their size.
+    pub unsafe fn replay(&mut self, graph: &Graph) -> Result<()> {
         Ok(graph.0.launch()?)
     }
 
-    fn start_clock(&mut self) -> Result<()> {
+    pub fn start_clock(&mut self) -> Result<()> {
         Ok(self.started.record(&self.stream)?)
     }
 
-    fn time(&mut self) -> Result<Duration> {
-        self.ended.record(&self.stream)?;
+    pub fn stop_clock(&mut self) -> Result<()> {
+        Ok(self.ended.record(&self.stream)?)
+    }
+
+    /// Waits until the card has reached the clock's stop, and gives its time since the start.
+    pub fn elapsed(&mut self) -> Result<Duration> {
         self.ended.synchronize()?;
+        let milliseconds = self.started.elapsed_ms(&self.ended)?;
         Ok(Duration::from_secs_f64(
-            f64::from(self.started.elapsed_ms(&self.ended)?.max(0.0)) / 1e3,
+            f64::from(milliseconds.max(0.0)) / 1e3,
         ))
     }
 }
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        if self.stream.synchronize().is_err() {
-            // Dropping the handle of a faulted card would panic, and hide the fault.
-            std::mem::forget(self.blas.clone());
-        }
-        while let Some(address) = self.allocations.pop() {
+        while let Some(&address) = self.allocations.keys().next() {
             let _ = self.free(address);
         }
     }

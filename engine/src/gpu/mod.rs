@@ -1,46 +1,69 @@
-//! The GPU device: bf16 weights and KV, an f32 residual stream, products through cuBLAS and
-//! everything else in brim's own kernels (`kernels/`).
+//! The tuned CUDA device. Weights, the KV cache and what passes between kernels are bf16; the residual
+//! stream and the logits are f32. Products go through cuBLAS, and the rest is brim's own (`kernels/`).
+//!
+//! Kernels index memory unchecked. Every launch rests on the same three facts: its step was validated,
+//! its buffers were sized for the step capacity at load, and they live as long as the device.
 
+#![allow(unsafe_code)]
+
+mod attention;
 mod batch;
 mod buffers;
-#[cfg(feature = "cuda")]
-pub mod cuda;
-mod driver;
-#[cfg(feature = "emulator")]
-pub mod emulator;
+mod card;
+mod cublas;
+mod cuda;
 mod graphs;
 mod operations;
 mod probe;
 mod product;
-
-use std::ffi::CStr;
+#[cfg(test)]
+mod tests;
+mod tiling;
 
 use anyhow::Result;
+use brim_step::{ModelShape, Precision};
 
-use crate::device::WithDevice;
+use crate::device::{Platform, Setup};
+use crate::memory::Free;
 use buffers::Gpu;
-use driver::Driver;
+pub use card::find_card;
+#[cfg(feature = "candle-cuda")]
+pub use card::{Card, check_driver};
+use cuda::Cuda;
 
-/// The head sizes that attention is compiled for, with their kernels.
-const HEAD_SIZES: [(usize, &CStr); 6] = [
-    (16, c"attend_16"),
-    (32, c"attend_32"),
-    (64, c"attend_64"),
-    (80, c"attend_80"),
-    (96, c"attend_96"),
-    (128, c"attend_128"),
-];
+pub struct CudaPlatform {
+    ordinal: usize,
+    /// Kept open, so that the card's context is made once and its memory is already counted.
+    first: Cuda,
+}
 
-pub fn with_device<D: Driver, J: WithDevice>(
-    open: impl Fn() -> Result<D>,
-    deterministic: bool,
-    job: J,
-) -> Result<J::Output> {
-    // Kept open, so that the card's context is made once and its memory is already counted.
-    let mut first = open()?;
-    let free_bytes = first.card()?.free_bytes;
-    job.call(
-        |setup| Gpu::new(open()?, setup, deterministic),
-        Some(free_bytes),
-    )
+impl CudaPlatform {
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let first = Cuda::open(ordinal)?;
+        Ok(Self { ordinal, first })
+    }
+}
+
+impl Platform for CudaPlatform {
+    type Device = Gpu;
+
+    fn open(&self, setup: &Setup) -> Result<Gpu> {
+        Gpu::new(Cuda::open(self.ordinal)?, setup)
+    }
+
+    /// Set by bf16's eight bits, in each product's input and output and in the KV cache.
+    fn tolerance(&self) -> f32 {
+        2e-2
+    }
+
+    fn free_memory(&self, _shape: &ModelShape) -> Free {
+        Free::Gpu(self.first.card.free_bytes)
+    }
+
+    fn weight_bytes(&self, precision: Precision, _saved: usize) -> usize {
+        match precision {
+            Precision::Exact => 2,
+            Precision::Int8 | Precision::Fp8 => 1,
+        }
+    }
 }

@@ -1,144 +1,113 @@
-//! The GPU as a [`Device`]: each operation is a launch or two, over any [`Driver`].
+//! The GPU as a [`Device`]: each operation is a launch or two.
 
-use std::ffi::CStr;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use brim_step::{DeviceInfo, DeviceKind, Sampled, Step};
+use anyhow::{Result, ensure};
+use brim_step::{DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use half::bf16;
 
-use super::batch::{TILE_QUERIES, Tile};
-use super::buffers::{
-    FIXED_ROWS, Flops, Gpu, Matrix, Operand, Rows, WARPS_PER_MULTIPROCESSOR, WAVES, new_rows,
-    upload_new,
-};
-use super::driver::{Address, Driver, Launch};
-use super::graphs::{Graph, bucket};
+use super::buffers::{FIXED_ROWS, Gpu, Operand, Rows, upload_new};
+use super::cublas::Format;
+use super::cuda::{Address, Launch};
+use super::graphs::Graphs;
 use super::probe;
-use crate::device::{Device, Executed, Select, Write};
-use crate::precision::Precision;
+use super::product::Matrix;
+use crate::device::{Device, Executed, Pass, Select, Write};
+use crate::validate::ValidStep;
 
 const THREADS: usize = 256;
-/// These two are fixed in the kernels.
-const ATTENTION_WARPS: usize = 4;
-const SAMPLE_THREADS: usize = 1024;
-const MOST_SPLITS: usize = 64;
 
-impl<D: Driver> Gpu<D> {
+/// One block for each row and each `THREADS` of its items.
+fn by_row(kernel: &'static str, rows: usize, items: usize) -> Launch {
+    Launch::new(kernel, [rows, items.div_ceil(THREADS)], THREADS)
+}
+
+fn expect(rows: &Rows, format: Format, width: usize) -> Result<Address> {
+    ensure!(
+        (rows.format, rows.width) == (format, width),
+        "an operation was given the wrong rows"
+    );
+    Ok(rows.address)
+}
+
+impl Gpu {
+    /// `size` is the graph's, if the step is to run as one.
+    fn execute(
+        &mut self,
+        step: ValidStep,
+        size: Option<usize>,
+        mut pass: impl Pass<Self>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Executed> {
+        let preparing = Instant::now();
+        self.batch.lay_out(&step, size);
+        if let Some(size) = size {
+            self.prepare_graph(size, &mut pass);
+        }
+        let stalled = preparing.elapsed();
+
+        self.cuda.start_clock()?;
+        self.batch.upload(&mut self.cuda)?;
+        self.launch_step(size, &mut pass)?;
+        self.cuda.stop_clock()?;
+        meanwhile();
+        self.batch.download_choices(&mut self.cuda)?;
+
+        let (batch, flops) = (&self.batch, self.flops);
+        let own = flops.per_row * step.tokens.len()
+            + flops.per_sample * batch.choices.list.len()
+            + flops.per_pair * batch.pairs;
+        let padding = (flops.per_row + flops.per_sample + flops.per_pair) * batch.padding;
+        Ok(Executed {
+            elapsed: self.cuda.elapsed()?,
+            stalled,
+            starved: Duration::ZERO,
+            flops: own as u64,
+            padding_flops: (padding + flops.filler) as u64,
+        })
+    }
+
     fn row_count(&self) -> usize {
         self.batch.rows.list.len()
     }
 
-    fn layer_kv(&self, layer: usize) -> Address {
-        self.kv.skip::<bf16>(layer * self.layer_len)
+    fn layer_kv(&self, layer: usize) -> Result<Address> {
+        ensure!(
+            layer < self.setup.model.shape.layers,
+            "there is no layer {layer}"
+        );
+        Ok(self.kv.skip::<bf16>(layer * self.layer_len))
     }
 
-    /// Launches one block for each row and each `THREADS` of its items.
-    fn by_row(kernel: &'static CStr, rows: usize, items: usize) -> Launch {
-        Launch {
-            kernel,
-            grid: [rows, items.div_ceil(THREADS), 1],
-            threads: THREADS,
-        }
-    }
-
-    /// Attention for a run of tiles. Each is split among enough warps to fill the card, and a long
-    /// one among up to `waves` times as many, so that it doesn't hold up the step.
-    fn attend_tiles(
-        &mut self,
-        tiles: Range<usize>,
-        waves: usize,
-        layer: usize,
-        qkv: &Rows,
-        output: Address,
-    ) -> Result<()> {
-        if tiles.is_empty() {
-            return Ok(());
-        }
-        let (shape, batch, count) = (&self.setup.model.shape, &self.batch, tiles.len());
-        let warps = if self.deterministic {
-            0
-        } else {
-            self.card.multiprocessors * WARPS_PER_MULTIPROCESSOR
-        };
-        let [fewest, most] = [1, waves]
-            .map(|waves| (waves * warps / (count * shape.kv_heads)).clamp(1, MOST_SPLITS));
-        let queries = if tiles.end <= batch.decode_tiles {
-            shape.heads / shape.kv_heads
-        } else {
-            TILE_QUERIES
-        };
-        let arguments = [
-            batch.rows.address.into(),
-            batch.tiles.address.skip::<Tile>(tiles.start).into(),
-            batch.blocks.address.into(),
-            qkv.address.into(),
-            self.layer_kv(layer).into(),
-            count.into(),
-            fewest.into(),
-            most.into(),
-            shape.heads.into(),
-            batch.window.into(),
-            self.partials.into(),
-            output.into(),
-            shape.head_size.into(),
-        ];
-        let grid = [(count * most).div_ceil(ATTENTION_WARPS), shape.kv_heads, 1];
-        self.driver.launch(
-            Launch {
-                kernel: self.attention,
-                grid,
-                threads: 32 * ATTENTION_WARPS,
-            },
-            &arguments[..12],
-        )?;
-        if most > 1 {
-            let grid = [count, shape.kv_heads, queries.min(TILE_QUERIES)];
-            self.driver.launch(
-                Launch {
-                    kernel: c"merge_splits",
-                    grid,
-                    threads: shape.head_size.next_multiple_of(32),
-                },
-                &arguments,
-            )?;
-        }
-        Ok(())
+    fn heads(&self, qkv: &Rows) -> Result<Address> {
+        expect(qkv, Format::Bf16, self.setup.model.shape.qkv_width())
     }
 }
 
-impl<D: Driver> Device for Gpu<D> {
+impl Device for Gpu {
     type Matrix = Matrix;
     type Gains = Address;
     type Rows = Rows;
     type Operand = Operand;
 
-    /// Set by bf16's eight bits, in each product's input and in the KV cache.
-    const TOLERANCE: f32 = 2e-2;
-    const WEIGHT_BYTES: Option<usize> = Some(size_of::<bf16>());
-
     fn describe(&mut self) -> Result<DeviceInfo> {
+        let card = self.cuda.card.clone();
         Ok(DeviceInfo {
-            name: self.card.name.clone(),
-            kind: DeviceKind::Gpu {
-                uuid: self.card.uuid.clone(),
-            },
-            measured: probe::measure(&mut self.driver, &self.card)?,
-            rated: probe::rated(&self.card.name),
+            measured: probe::measure(self)?,
+            rated: probe::rated(&card.name, self.setup.precision),
+            name: card.name,
+            kind: DeviceKind::Gpu { uuid: card.uuid },
+            execution: Default::default(),
         })
     }
 
     fn table(&mut self, table: Tensor) -> Result<Matrix> {
-        self.upload_exact(&[table])
+        self.upload_matrix(&[table], Precision::Exact)
     }
 
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
-        match self.setup.precision {
-            Precision::Exact => self.upload_exact(parts),
-            Precision::Int8 => self.upload_bytes(parts),
-        }
+        self.upload_matrix(parts, self.setup.precision)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
@@ -147,80 +116,66 @@ impl<D: Driver> Device for Gpu<D> {
 
     fn gains(&mut self, weights: &Tensor) -> Result<Address> {
         upload_new(
-            &mut self.driver,
+            &mut self.cuda,
             &weights.to_dtype(DType::F32)?.to_vec1::<f32>()?,
         )
     }
 
     fn rows(&mut self, count: usize, width: usize) -> Result<Rows> {
-        new_rows(&mut self.driver, count, width)
+        Rows::new(&mut self.cuda, count, width, Format::F32)
+    }
+
+    fn head_rows(&mut self, count: usize, width: usize) -> Result<Rows> {
+        Rows::new(&mut self.cuda, count, width, Format::Bf16)
     }
 
     fn operand(&mut self, width: usize) -> Result<Operand> {
         let rows = self.setup.capacity.step_tokens.next_multiple_of(FIXED_ROWS);
-        let address = self.driver.allocate(rows * width * size_of::<bf16>())?;
         Ok(Operand {
-            address,
+            address: self.cuda.allocate(rows * width * size_of::<bf16>())?,
             width,
             rows: 0,
         })
     }
 
-    fn run(&mut self, step: &Step, pass: impl FnOnce(&mut Self) -> Result<()>) -> Result<Executed> {
-        let preparing = Instant::now();
-        let size =
-            bucket(step, self.setup.capacity.step_sequences).filter(|_| self.setup.may_replay);
-        self.batch
-            .lay_out(step, size.map_or(0, |size| size - step.tokens.len()));
-        self.flops = Flops::default();
-        let mut pass = Some(pass);
-        if let Some(size) = size
-            && let Some(Graph::Warm) = self.graphs.get(&size)
-            && let Some(pass) = pass.take()
-        {
-            self.driver.begin_capture()?;
-            let (passed, graph) = (pass(self), self.driver.end_capture());
-            self.graphs
-                .insert(size, Graph::Captured((passed.and(graph)?, self.flops)));
-        }
-        let stalled = preparing.elapsed();
+    fn run(&mut self, step: ValidStep, pass: impl Pass<Self>) -> Result<Executed> {
+        self.execute(step, None, pass, &mut || ())
+    }
 
-        self.driver.start_clock()?;
-        self.batch.upload(&mut self.driver)?;
-        if let Some(Graph::Captured((graph, flops))) = size.and_then(|size| self.graphs.get(&size))
-        {
-            self.flops = *flops;
-            self.driver.replay(graph)?;
-        } else if let Some(pass) = pass {
-            pass(self)?;
-            self.graphs.extend(size.map(|size| (size, Graph::Warm)));
-        }
-        self.batch.download_choices(&mut self.driver)?;
+    fn serve(
+        &mut self,
+        step: ValidStep,
+        pass: impl Pass<Self>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Executed> {
+        let size = self
+            .graphs
+            .size_for(&step, self.setup.capacity.step_sequences);
+        self.execute(step, size, pass, meanwhile)
+    }
 
-        let (batch, flops) = (&self.batch, self.flops);
-        let own = flops.per_row * step.tokens.len()
-            + flops.per_sample * batch.choices.list.len()
-            + flops.per_pair * batch.pairs;
-        let padding = (flops.per_row + flops.per_sample + flops.per_pair) * batch.padding;
-        Ok(Executed {
-            elapsed: self.driver.time()?,
-            stalled,
-            starved: Duration::ZERO,
-            flops: own as u64,
-            padding_flops: (padding + flops.filler) as u64,
-        })
+    fn graphs(&self) -> Option<Result<(), String>> {
+        match &self.graphs {
+            Graphs::Off => None,
+            Graphs::On(_) => Some(Ok(())),
+            Graphs::Failed(why) => Some(Err(why.clone())),
+        }
     }
 
     fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        self.driver.launch(
-            Self::by_row(c"embed", self.row_count(), 1),
-            &[
-                self.batch.rows.address.into(),
-                table.address.into(),
-                table.inputs.into(),
-                output.address.into(),
-            ],
-        )
+        ensure!(
+            (table.precision, table.outputs)
+                == (Precision::Exact, self.setup.model.shape.vocabulary),
+            "an embedding must be exact, with a row for each token"
+        );
+        let arguments = [
+            self.batch.rows.address.into(),
+            table.address.into(),
+            table.inputs.into(),
+            expect(output, Format::F32, table.inputs)?.into(),
+        ];
+        // SAFETY: the step's tokens are in the vocabulary, and the widths match.
+        unsafe { (self.cuda).launch(by_row("embed", self.row_count(), 1), &arguments) }
     }
 
     fn norm(
@@ -239,24 +194,23 @@ impl<D: Driver> Device for Gpu<D> {
         if output.rows == 0 {
             return Ok(());
         }
-        let epsilon = self.setup.model.norm_epsilon;
         // One read for each thread where it can: with few rows, this kernel is all latency.
         let threads = (input.width / 4).next_multiple_of(32).min(1024);
-        self.driver.launch(
-            Launch {
-                kernel: c"rms_norm",
-                grid: [output.rows, 1, 1],
-                threads,
-            },
-            &[
-                input.address.into(),
-                samplers.into(),
-                (*gains).into(),
-                input.width.into(),
-                epsilon.into(),
-                output.address.into(),
-            ],
-        )
+        let arguments = [
+            expect(input, Format::F32, output.width)?.into(),
+            samplers.into(),
+            (*gains).into(),
+            input.width.into(),
+            self.setup.model.norm_epsilon.into(),
+            output.address.into(),
+        ];
+        // SAFETY: the widths match, and the checkpoint's gains were checked against the same width.
+        unsafe {
+            (self.cuda).launch(
+                Launch::new("rms_norm", [output.rows, 1], threads),
+                &arguments,
+            )
+        }
     }
 
     fn linear(
@@ -277,14 +231,13 @@ impl<D: Driver> Device for Gpu<D> {
     ) -> Result<()> {
         self.multiply(input, matrix, Write::Replace, self.gates)?;
         output.rows = input.rows;
-        self.driver.launch(
-            Self::by_row(c"gate", output.rows, output.width / 4),
-            &[
-                self.gates.address.into(),
-                output.width.into(),
-                output.address.into(),
-            ],
-        )
+        let arguments = [
+            expect(&self.gates, Format::Bf16, 2 * output.width)?.into(),
+            output.width.into(),
+            output.address.into(),
+        ];
+        // SAFETY: the widths match.
+        unsafe { (self.cuda).launch(by_row("gate", output.rows, output.width / 8), &arguments) }
     }
 
     fn adjust_heads(
@@ -294,6 +247,7 @@ impl<D: Driver> Device for Gpu<D> {
         qkv: &mut Rows,
     ) -> Result<()> {
         let shape = &self.setup.model.shape;
+        let grid = [self.row_count(), shape.heads + 2 * shape.kv_heads];
         let arguments = [
             bias.copied().unwrap_or_default().into(),
             norms.copied().unwrap_or_default().into(),
@@ -301,48 +255,43 @@ impl<D: Driver> Device for Gpu<D> {
             shape.kv_heads.into(),
             shape.head_size.into(),
             self.setup.model.norm_epsilon.into(),
-            qkv.address.into(),
+            self.heads(qkv)?.into(),
         ];
-        let grid = [self.row_count(), shape.heads + 2 * shape.kv_heads, 1];
-        self.driver.launch(
-            Launch {
-                kernel: c"adjust_heads",
-                grid,
-                threads: 32,
-            },
-            &arguments,
-        )
+        // SAFETY: the rows are the model's heads, as are the checkpoint's bias and norms.
+        unsafe { (self.cuda).launch(Launch::new("adjust_heads", grid, 32), &arguments) }
     }
 
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
         let shape = &self.setup.model.shape;
+        let is_unrotated = self.setup.model.unrotated_layers.contains(&layer);
         let arguments = [
             self.batch.rows.address.into(),
-            self.frequencies
-                .skip::<f32>(
-                    usize::from(self.setup.model.unrotated_layers.contains(&layer))
-                        * shape.head_size
-                        / 2,
-                )
-                .into(),
+            (self
+                .frequencies
+                .skip::<f32>(usize::from(is_unrotated) * shape.head_size / 2))
+            .into(),
             shape.heads.into(),
             shape.kv_heads.into(),
             shape.head_size.into(),
-            qkv.address.into(),
-            self.layer_kv(layer).into(),
+            self.heads(qkv)?.into(),
+            self.layer_kv(layer)?.into(),
         ];
-        self.driver.launch(
-            Self::by_row(c"rotate_and_store", self.row_count(), qkv.width / 2),
-            &arguments,
-        )
+        let launch = by_row("rotate_and_store", self.row_count(), qkv.width / 2);
+        // SAFETY: the rows are the model's heads, and the step's blocks are in the pool.
+        unsafe { self.cuda.launch(launch, &arguments) }
     }
 
     fn attend(&mut self, layer: usize, qkv: &Rows, output: &mut Operand) -> Result<()> {
+        let shape = &self.setup.model.shape;
+        ensure!(
+            output.width == shape.heads * shape.head_size,
+            "attention was given the wrong rows"
+        );
         output.rows = self.row_count();
         self.flops.per_pair += 4 * output.width;
-        let (decodes, all) = (self.batch.decode_tiles, self.batch.tiles.list.len());
-        self.attend_tiles(0..decodes, WAVES, layer, qkv, output.address)?;
-        self.attend_tiles(decodes..all, 1, layer, qkv, output.address)
+        let buffers = [self.heads(qkv)?, self.layer_kv(layer)?, output.address];
+        // SAFETY: the batch laid out its own attention, and the buffers were just checked.
+        unsafe { (self.batch.attention).run(&mut self.cuda, &self.batch, buffers) }
     }
 
     fn sample(&mut self, logits: &mut Rows) -> Result<()> {
@@ -350,9 +299,10 @@ impl<D: Driver> Device for Gpu<D> {
         if rows == 0 {
             return Ok(());
         }
+        self.logits = Some(*logits);
         let arguments = [
             self.batch.samplers.address.into(),
-            logits.address.into(),
+            expect(logits, Format::F32, self.setup.model.shape.vocabulary)?.into(),
             logits.stride.into(),
             logits.width.into(),
             self.end_tokens.into(),
@@ -361,14 +311,9 @@ impl<D: Driver> Device for Gpu<D> {
             self.batch.masks.address.into(),
             self.batch.choices.address.into(),
         ];
-        self.driver.launch(
-            Launch {
-                kernel: c"sample",
-                grid: [rows, 1, 1],
-                threads: SAMPLE_THREADS,
-            },
-            &arguments,
-        )
+        let threads = (logits.width / 4).next_multiple_of(32).clamp(64, 1024);
+        // SAFETY: the rows are as wide as the vocabulary, which the step's rules lie within.
+        unsafe { (self.cuda).launch(Launch::new("sample", [rows, 1], threads), &arguments) }
     }
 
     fn take_sampled(&mut self, sampled: &mut Vec<Option<Sampled>>) -> Result<()> {
@@ -377,13 +322,18 @@ impl<D: Driver> Device for Gpu<D> {
     }
 
     fn read(&mut self, rows: &Rows, count: usize) -> Result<Vec<f32>> {
-        let mut values = vec![0.0_f32; count * rows.stride];
-        self.driver
-            .download(rows.address, bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values
+        let mut bytes = vec![0; count * rows.stride * rows.format.bytes()];
+        self.cuda.download(rows.address, &mut bytes)?;
+        let numbers: Vec<_> = (bytes.chunks(rows.format.bytes()))
+            .map(|number| match rows.format {
+                Format::F32 => bytemuck::pod_read_unaligned(number),
+                Format::Bf16 => bytemuck::pod_read_unaligned::<bf16>(number).to_f32(),
+            })
+            .collect();
+        Ok((numbers
             .chunks(rows.stride)
-            .flat_map(|row| &row[..rows.width])
-            .copied()
-            .collect())
+            .flat_map(|row| &row[..rows.width]))
+        .copied()
+        .collect())
     }
 }

@@ -1,63 +1,75 @@
 //! A card's ceilings: measured, and as its maker rates them.
 
 use anyhow::Result;
-use brim_step::{Ceilings, RatedCard};
+use brim_step::{Ceilings, Precision, RatedCard};
 use half::bf16;
 
-use super::driver::{Card, ColumnMajor, Driver, Gemm, Launch};
+use super::buffers::Gpu;
+use super::cublas::{Format, Gemm};
+use super::cuda::Launch;
 
 const ROUNDS: usize = 5;
 
-pub fn rated(name: &str) -> Option<Ceilings> {
-    RatedCard::named(name).map(|card| card.ceilings)
+/// Every card in the table that has FP8 is rated at twice its bf16 arithmetic there.
+pub fn rated(name: &str, precision: Precision) -> Option<Ceilings> {
+    let mut ceilings = RatedCard::named(name)?.ceilings;
+    if precision == Precision::Fp8 {
+        ceilings.flops_per_second *= 2.0;
+    }
+    Some(ceilings)
+}
+
+fn best_rate(gpu: &mut Gpu, amount: usize, round: impl Fn(&mut Gpu) -> Result<()>) -> Result<f64> {
+    let mut best = 0.0_f64;
+    for _ in 0..ROUNDS {
+        // The first run keeps the card busy while the timed one is queued.
+        round(gpu)?;
+        gpu.cuda.start_clock()?;
+        round(gpu)?;
+        gpu.cuda.stop_clock()?;
+        best = best.max(amount as f64 / gpu.cuda.elapsed()?.as_secs_f64());
+    }
+    Ok(best)
 }
 
 /// Sizes grow with the card: an H100 multiplies 8,448-square matrices and reads about 1 GiB.
-pub fn measure<D: Driver>(driver: &mut D, card: &Card) -> Result<Ceilings> {
-    let (side, bytes) = (64 * card.multiprocessors, card.multiprocessors << 23);
-    let over_card = |kernel| Launch {
-        kernel,
-        grid: [8 * card.multiprocessors, 1, 1],
-        threads: 256,
-    };
-    let memory = driver.allocate(bytes.max(8 * side * side))?;
-    driver.launch(
-        over_card(c"fill_noise"),
-        &[memory.into(), (2 * side * side).into()],
-    )?;
-
-    let mut best_rate = |amount: usize, round: &dyn Fn(&mut D) -> Result<()>| {
-        let mut best = 0.0_f64;
-        for _ in 0..ROUNDS {
-            // The first run keeps the card busy while the timed one is queued.
-            round(driver)?;
-            driver.start_clock()?;
-            round(driver)?;
-            best = best.max(amount as f64 / driver.time()?.as_secs_f64());
-        }
-        Ok::<_, anyhow::Error>(best)
-    };
-    let square = |index: usize| ColumnMajor {
-        address: memory.skip::<bf16>(index * side * side),
-        leading: side,
-    };
+pub fn measure(gpu: &mut Gpu) -> Result<Ceilings> {
+    let multiprocessors = gpu.cuda.card.multiprocessors;
+    let (side, bytes) = (64 * multiprocessors, multiprocessors << 23);
+    let over_card = |kernel| Launch::new(kernel, [8 * multiprocessors, 1], 256);
+    let memory = gpu
+        .cuda
+        .allocate(bytes.max(3 * side * side * size_of::<bf16>()))?;
+    let square = |index: usize| memory.skip::<bf16>(index * side * side);
     let product = Gemm {
         m: side,
         n: side,
         k: side,
         a: square(0),
         b: square(1),
-        beta: 0.0,
         c: square(2),
+        c_stride: side,
+        c_format: Format::Bf16,
+        adds: false,
     };
     let reading = [memory.into(), (bytes / 16).into(), memory.into()];
-    let ceilings = Ceilings {
-        flops_per_second: best_rate(2 * side.pow(3), &|driver| driver.gemm(product))?,
-        bytes_per_second: best_rate(bytes, &|driver| {
-            driver.launch(over_card(c"read_all"), &reading)
-        })?,
+    // SAFETY: the allocation holds the three squares, and the bytes that are read.
+    let ceilings = unsafe {
+        (gpu.cuda).launch(
+            over_card("fill_noise"),
+            &[memory.into(), (2 * side * side).into()],
+        )?;
+        Ceilings {
+            flops_per_second: best_rate(gpu, 2 * side.pow(3), |gpu| match gpu.setup.precision {
+                Precision::Fp8 => gpu.blas.fp8_gemm(&gpu.cuda, product),
+                Precision::Exact | Precision::Int8 => gpu.blas.gemm(&gpu.cuda, product),
+            })?,
+            bytes_per_second: best_rate(gpu, bytes, |gpu| {
+                gpu.cuda.launch(over_card("read_all"), &reading)
+            })?,
+        }
     };
-    driver.free(memory)?;
+    gpu.cuda.free(memory)?;
     Ok(ceilings)
 }
 
@@ -73,7 +85,7 @@ fn a_card_is_rated_only_if_its_name_leaves_no_doubt() {
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
     ] {
         assert_eq!(
-            rated(name).map(|rated| rated.flops_per_second),
+            rated(name, Precision::Exact).map(|rated| rated.flops_per_second),
             teraflops,
             "{name}"
         );

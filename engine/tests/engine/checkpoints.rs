@@ -18,7 +18,7 @@ fn copy(checkpoint: &str) -> TempDir {
     copy
 }
 
-fn edit(file: &Path, changes: &Value) {
+pub fn edit(file: &Path, changes: &Value) {
     let mut config = read_json(file);
     config
         .as_object_mut()

@@ -3,8 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod allocation;
+mod candle;
 mod checkpoints;
-#[cfg(feature = "emulator")]
-mod emulated;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod rig;
 mod steps;

@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use brim_engine::{InstructionSet, Options, Target};
+use brim_engine::{DeviceId, InstructionSet, Options, Target};
 use brim_step::*;
 use serde_json::Value;
 
@@ -26,9 +26,12 @@ pub fn folder(checkpoint: &str) -> PathBuf {
 }
 
 pub fn cpu(instruction_set: InstructionSet, threads: usize) -> Target {
-    Target::Cpu {
+    Target {
+        device: Some(DeviceId::Cpu),
+        kernels: Some(Kernels::Tuned),
         instruction_set,
         threads,
+        ..Target::default()
     }
 }
 

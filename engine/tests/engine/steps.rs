@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use brim_engine::{InstructionSet, Options, Precision, Target};
+use brim_engine::{InstructionSet, Options, Target};
 use brim_meter::Work;
 use brim_step::*;
 use fastrand::Rng;

@@ -6,6 +6,7 @@
 
 mod cards;
 mod counters;
+mod execution;
 mod sampling;
 mod shape;
 
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cards::{CARDS, RatedCard};
 pub use counters::{Counter, Counters, Reading};
+pub use execution::{Execution, Kernels, Precision};
 pub use sampling::{Adjustment, MAX_ADJUSTMENTS, Rules, Sampling};
 pub use shape::ModelShape;
 
@@ -48,6 +50,17 @@ pub trait Engine: Send {
 
     /// Runs one forward pass and overwrites `result`.
     fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError>;
+
+    /// Like [`Engine::run`]. If the step leaves this thread with nothing to do but wait, it also
+    /// calls `meanwhile`, once.
+    fn run_overlapped(
+        &mut self,
+        step: &Step,
+        result: &mut StepResult,
+        _meanwhile: &mut dyn FnMut(),
+    ) -> Result<(), EngineError> {
+        self.run(step, result)
+    }
 
     /// The latest readings. It never waits for the device.
     fn counters(&mut self) -> Counters {
@@ -87,9 +100,22 @@ pub struct DeviceInfo {
     pub measured: Ceilings,
     /// The maker's dense peaks, for a card that brim knows.
     pub rated: Option<Ceilings>,
+    pub execution: Execution,
 }
 
 impl DeviceInfo {
+    /// Which kernels run, and why.
+    pub fn kernels_in_words(&self) -> String {
+        let Execution {
+            kernels, reason, ..
+        } = &self.execution;
+        format!(
+            "{} kernels run on {}, because {reason}",
+            kernels.name(),
+            self.name
+        )
+    }
+
     /// The peaks that MFU and MBU are shares of, and where they come from.
     pub fn peaks(&self) -> (Ceilings, &'static str) {
         self.rated
@@ -99,8 +125,13 @@ impl DeviceInfo {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceKind {
-    Cpu { threads: usize },
-    Gpu { uuid: String },
+    Cpu {
+        threads: usize,
+    },
+    /// As NVML spells it, and empty for a GPU that isn't NVIDIA's.
+    Gpu {
+        uuid: String,
+    },
 }
 
 /// The two limits of the roofline.

@@ -32,6 +32,16 @@ impl ModelShape {
         self.hidden * self.vocabulary
     }
 
+    /// Of a row's queries, keys and values together.
+    pub fn qkv_width(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_size
+    }
+
+    /// The most inputs that any matrix has.
+    pub fn widest_input(&self) -> usize {
+        (self.hidden.max(self.intermediate)).max(self.heads * self.head_size)
+    }
+
     pub fn mask_words(&self) -> usize {
         self.vocabulary.div_ceil(32)
     }

@@ -157,6 +157,12 @@ impl Draft {
         rows == wanted || self.refuse(self.rows.1)
     }
 
+    /// Counts its work again, from what these sequences have planned.
+    pub fn recount(&mut self, running: &[Sequence]) {
+        self.work = running.iter().map(|s| s.chunk(s.planned)).sum();
+        self.chunks = running.iter().filter(|s| s.planned > 0).count();
+    }
+
     pub fn withdraw(&mut self, chunk: Work) {
         self.work = self.work - chunk;
         self.chunks -= usize::from(chunk.rows > 0);

@@ -10,6 +10,15 @@ use crate::request::RequestId;
 use crate::sequence::Sequence;
 use crate::shares::{Rank, Shares};
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Preemption {
+    #[default]
+    Allowed,
+    Forbidden,
+    /// It is forbidden, and the plan in hand needed it.
+    Wanted,
+}
+
 pub struct Roster {
     pub pool: BlockPool,
     /// They hold blocks, in order of admission. A step need not have them all.
@@ -18,6 +27,7 @@ pub struct Roster {
     /// Set aside until their readers catch up. They keep their blocks only while nobody needs them.
     pub paused: Vec<Sequence>,
     pub shares: Shares,
+    pub preemption: Preemption,
     pub preemptions: u64,
 }
 
@@ -29,6 +39,7 @@ impl Roster {
             queue: Queue::default(),
             paused: Vec::new(),
             shares: Shares::default(),
+            preemption: Preemption::Allowed,
             preemptions: 0,
         }
     }
@@ -67,15 +78,18 @@ impl Roster {
         })
     }
 
-    pub fn resume(&mut self, id: RequestId) {
-        if let Some(index) = self.paused.iter().position(|s| s.id == id) {
-            let mut sequence = self.paused.swap_remove(index);
-            sequence.deadlines.restart();
-            match sequence.table.blocks().is_empty() {
-                true => self.queue.push(sequence),
-                false => self.running.push(sequence),
-            }
+    /// Says whether it was paused.
+    pub fn resume(&mut self, id: RequestId) -> bool {
+        let Some(index) = self.paused.iter().position(|s| s.id == id) else {
+            return false;
+        };
+        let mut sequence = self.paused.swap_remove(index);
+        sequence.deadlines.restart();
+        match sequence.table.blocks().is_empty() {
+            true => self.queue.push(sequence),
+            false => self.running.push(sequence),
         }
+        true
     }
 
     /// Gives each running sequence a block for its next token. When the pool runs out, the newest
@@ -90,7 +104,9 @@ impl Roster {
                     .last_ranked()
                     .filter(|_| ranked)
                     .unwrap_or(self.running.len() - 1);
-                self.preempt(victim);
+                if self.preempt(victim).is_none() {
+                    return;
+                }
                 index -= usize::from(victim < index);
             }
         }
@@ -122,8 +138,10 @@ impl Roster {
                 else {
                     return false;
                 };
-                dropped(self.running[victim].chunk(self.running[victim].planned));
-                self.preempt(victim);
+                let Some(chunk) = self.preempt(victim) else {
+                    return false;
+                };
+                dropped(chunk);
             }
         }
     }
@@ -132,11 +150,18 @@ impl Roster {
         (0..self.running.len()).max_by_key(|&index| self.rank(&self.running[index]))
     }
 
-    fn preempt(&mut self, index: usize) {
+    /// Gives the chunk that it had in the step in hand, or `None` if preemption is forbidden.
+    fn preempt(&mut self, index: usize) -> Option<Work> {
+        if self.preemption != Preemption::Allowed {
+            self.preemption = Preemption::Wanted;
+            return None;
+        }
         let mut sequence = self.running.remove(index);
+        let chunk = sequence.chunk(sequence.planned);
         sequence.evict(&mut self.pool);
         self.queue.push(sequence);
         self.preemptions += 1;
+        Some(chunk)
     }
 
     fn reclaim_paused(&mut self) -> bool {

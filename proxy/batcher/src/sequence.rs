@@ -27,6 +27,8 @@ pub struct Sequence {
     pub furthest: usize,
     /// Positions that the step in hand computes.
     pub planned: usize,
+    /// Positions that the step after it is to compute, if that has been planned.
+    pub planned_ahead: usize,
     /// Guesses at its next tokens, which the step in hand computes too.
     pub drafts: Vec<TokenId>,
     pub quote: Option<Quote>,
@@ -79,6 +81,7 @@ impl Sequence {
                 .count()
                 * BLOCK_TOKENS,
             planned: 0,
+            planned_ahead: 0,
             drafts: Vec::new(),
             quote: None,
             was_in_last_step: false,
@@ -241,22 +244,30 @@ impl Sequence {
         }
     }
 
+    pub fn push_token(&mut self, token: TokenId, now: Duration) {
+        self.known.push(token);
+        self.latest_start = Duration::ZERO;
+        self.deadlines.token(now.as_secs_f64());
+    }
+
+    pub fn is_at_length(&self) -> bool {
+        self.has_answered() && self.known.len() >= self.max_len
+    }
+
     pub fn append(
         &mut self,
         token: TokenId,
         end_tokens: &[TokenId],
         now: Duration,
     ) -> Option<Ending> {
-        self.known.push(token);
+        self.push_token(token, now);
         self.steerer
             .iter_mut()
             .for_each(|steerer| steerer.answered(token));
-        self.latest_start = Duration::ZERO;
-        self.deadlines.token(now.as_secs_f64());
         if !self.ignore_end && end_tokens.contains(&token) {
             Some(Ending::EndToken)
         } else {
-            (self.known.len() >= self.max_len).then_some(Ending::Length)
+            self.is_at_length().then_some(Ending::Length)
         }
     }
 }

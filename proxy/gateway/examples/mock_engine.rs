@@ -64,6 +64,7 @@ async fn main() -> Result<()> {
                 bytes_per_second: 3e12,
             },
             rated: None,
+            execution: Default::default(),
         },
     };
     let model = Model {

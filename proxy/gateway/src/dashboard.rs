@@ -60,7 +60,9 @@ pub fn page(service: &Service, shows_receipts: bool) -> Result<String> {
         )
     });
     let failing = "The ledger can't be written. Receipts are kept in memory until it can; see the server's log.";
-    let page = Page {
+    let device = &service.engine.device;
+    let kernels = format!("The {}.", device.kernels_in_words());
+    let mut page = Page {
         title: format!("brim: {}", service.model_name),
         verdict: if minute.steps > 0.0 {
             brim_ledger::verdict(&diagnosis)
@@ -98,6 +100,10 @@ pub fn page(service: &Service, shows_receipts: bool) -> Result<String> {
         is_live: true,
         ..Page::default()
     };
+    match device.execution.is_fallback {
+        true => page.warnings.push(kernels),
+        false => page.setting.push(kernels),
+    }
     page.html()
 }
 

@@ -108,7 +108,8 @@ fn turn(
             continue;
         }
 
-        match engine.run(&step, &mut result) {
+        let mut plan_ahead = || desk.batcher.plan_ahead(books.now());
+        match engine.run_overlapped(&step, &mut result, &mut plan_ahead) {
             Ok(()) => {}
             Err(error) if engine.epoch() == desk.epoch => return Err(error),
             Err(_) => {

@@ -1,6 +1,7 @@
-//! The batcher's calls. [`Batcher::plan`] and [`Batcher::apply`] take turns, with no other call
-//! between them, and a step's chunks are in the order of the running sequences that have rows in it.
+//! The batcher's calls. [`Batcher::plan`] and [`Batcher::apply`] take turns, with no call between them
+//! but [`Batcher::plan_ahead`]. A step's chunks are in the order of the running sequences that have rows in it.
 
+mod lookahead;
 mod recovery;
 
 use std::collections::VecDeque;
@@ -39,6 +40,8 @@ pub struct Batcher {
     answers: Answers,
     planned_at: Duration,
     planned_limit: Limit,
+    /// The next step, if it has been planned already.
+    ahead: Option<Draft>,
     /// Pushed out of a full queue, and yet to be told.
     displaced: Vec<(RequestId, Tab)>,
     /// They take turns to have the engine alone.
@@ -83,6 +86,7 @@ impl Batcher {
             answers: Answers::default(),
             planned_at: Duration::ZERO,
             planned_limit: Limit::Demand,
+            ahead: None,
             displaced: Vec::new(),
             suspects: VecDeque::new(),
             impossible: Default::default(),
@@ -95,7 +99,7 @@ impl Batcher {
     /// Requests that are already here keep their places and their targets.
     pub fn configure(&mut self, settings: Settings) {
         let old = std::mem::replace(&mut self.settings, settings);
-        self.limits = settings.limits(&self.engine);
+        (self.limits, self.ahead) = (settings.limits(&self.engine), None);
         if (old.occupancy, old.max_step_tokens) != (settings.occupancy, settings.max_step_tokens) {
             self.governor = governor(&self.engine, &settings, self.model.current());
         }
@@ -168,6 +172,7 @@ impl Batcher {
             }
         }
         self.roster.queue.push(sequence);
+        self.make_way_ahead();
         Ok(())
     }
 
@@ -250,7 +255,9 @@ impl Batcher {
     }
 
     pub fn resume(&mut self, id: RequestId) {
-        self.roster.resume(id);
+        if self.roster.resume(id) {
+            self.ahead = None;
+        }
     }
 
     /// Whether [`Batcher::plan`] would give a step with anything in it.
@@ -312,6 +319,29 @@ impl Batcher {
     }
 
     pub fn plan(&mut self, now: Duration, step: &mut Step) -> Budget {
+        self.planned_at = now;
+        self.roster.shares.advance(now.as_secs_f64());
+        let mut draft = self.take_ahead().unwrap_or_else(|| self.schedule(now));
+        if self.settings.policy == Policy::Adaptive
+            && self.settings.speculation
+            && draft.budget().limit == Limit::Demand
+            && self.roster.queue.len() == 0
+        {
+            let samples = self.engine.capacity.step_sequences;
+            (self.speculator).add_drafts(&mut draft, &mut self.roster, samples);
+        }
+        step.clear();
+        self.roster
+            .running
+            .iter()
+            .filter(|s| s.planned > 0)
+            .for_each(|sequence| sequence.write(step));
+        self.planned_limit = draft.budget().limit;
+        draft.budget()
+    }
+
+    /// Decides how many positions each sequence computes in a step that starts at `now`.
+    fn schedule(&mut self, now: Duration) -> Draft {
         let is_adaptive = self.settings.policy == Policy::Adaptive;
         let mut draft = Draft::new(
             *self.model.current(),
@@ -319,8 +349,6 @@ impl Batcher {
             self.seats(),
             self.engine.capacity.step_sequences,
         );
-        self.planned_at = now;
-        self.roster.shares.advance(now.as_secs_f64());
         self.roster.make_room_to_grow(is_adaptive);
         if self.try_suspect(&mut draft, now) {
             draft.stop(Limit::MaxSequences);
@@ -334,27 +362,10 @@ impl Batcher {
                 answers: self.answers,
             };
             adaptive::fill(&mut draft, &mut self.roster, &mut self.prompts, &situation);
-            if self.settings.speculation
-                && draft.budget().limit == Limit::Demand
-                && self.roster.queue.len() == 0
-            {
-                self.speculator.add_drafts(
-                    &mut draft,
-                    &mut self.roster,
-                    self.engine.capacity.step_sequences,
-                );
-            }
         } else {
             draft.fill_in_order(&mut self.roster, now);
         }
-        step.clear();
-        self.roster
-            .running
-            .iter()
-            .filter(|s| s.planned > 0)
-            .for_each(|sequence| sequence.write(step));
-        self.planned_limit = draft.budget().limit;
-        draft.budget()
+        draft
     }
 
     /// Takes in the result of the step just planned, and gives what the step adds to the books.

@@ -10,6 +10,7 @@ use crate::request::{Ending, Event, RequestId};
 impl Batcher {
     /// Empties the pool and the prefix cache. Every request keeps its tokens, and will compute them again.
     pub fn forget_blocks(&mut self) {
+        self.ahead = None;
         let roster = &mut self.roster;
         for sequence in roster.running.iter_mut().chain(&mut roster.paused) {
             sequence.evict(&mut roster.pool);

@@ -4,6 +4,7 @@
 
 mod adaptive;
 mod behaviour;
+mod lookahead;
 mod properties;
 mod recovery;
 mod rig;

@@ -140,7 +140,7 @@ proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
-        cases: 3000,
+        cases: 6000,
         ..ProptestConfig::default()
     })]
 
@@ -151,11 +151,12 @@ proptest! {
         step_tokens in 1..80usize,
         sequences in 1..10usize,
         padding_flops in 0..1000u64,
+        plans_ahead in any::<bool>(),
         settings in any_settings(),
         actions in prop::collection::vec(any_action(), 1..60),
     ) {
         let mut rig = Rig::new(capacity(kv_blocks, step_tokens, sequences), settings);
-        rig.padding_flops = padding_flops;
+        (rig.padding_flops, rig.plans_ahead) = (padding_flops, plans_ahead);
         let mut accepted: Vec<Request> = Vec::new();
         for action in actions {
             let count = accepted.len() as u64;

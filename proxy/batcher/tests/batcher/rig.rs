@@ -138,6 +138,8 @@ pub struct Rig {
     pub flops: u64,
     /// Added to every step.
     pub padding_flops: u64,
+    /// Whether the next step is planned while this one runs.
+    pub plans_ahead: bool,
     /// Whether the engine dies in the next step.
     pub dies: bool,
     /// The chunks in each step that it died in.
@@ -209,6 +211,7 @@ impl Rig {
                 name: "fake".into(),
                 kind: DeviceKind::Cpu { threads: 1 },
                 rated: None,
+                execution: Default::default(),
                 measured: Ceilings {
                     flops_per_second: 1e9,
                     bytes_per_second: 1e9,
@@ -229,6 +232,7 @@ impl Rig {
             full_batch_seconds: 0.0,
             flops: 0,
             padding_flops: 0,
+            plans_ahead: false,
             dies: false,
             crashes: Vec::new(),
         }
@@ -269,6 +273,9 @@ impl Rig {
         self.limit = self.batcher.plan(self.busy, &mut self.step).limit;
         let in_step: HashSet<_> = self.step.blocks.iter().collect();
         assert!(in_step.len() <= self.batcher.load().held_blocks);
+        if self.plans_ahead {
+            self.batcher.plan_ahead(self.busy);
+        }
         if std::mem::take(&mut self.dies) || self.step.tokens.contains(&DEADLY) {
             self.engine.kv.fill(Default::default());
             self.crashes.push(self.step.chunks.len());

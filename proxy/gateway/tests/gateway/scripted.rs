@@ -55,6 +55,7 @@ impl ScriptedEngine {
             name: "scripted".into(),
             kind: DeviceKind::Cpu { threads: 1 },
             rated: None,
+            execution: Default::default(),
             measured: Ceilings {
                 flops_per_second: 1e9,
                 bytes_per_second: 1e9,

@@ -2,32 +2,30 @@
 // at barriers and warp operations. This checks indexing and arithmetic, not speed.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
 #include <math.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
 
-#define __global__
-#define __device__
-#define __forceinline__ inline
+#undef __shared__
+#define __shared__ static
+#undef __launch_bounds__
 #define __launch_bounds__(...)
-#define __shared__ static thread_local
 
 using std::max;
 using std::min;
 
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct dim3 { unsigned x, y, z; };
-
-inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+inline uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 struct Offer { unsigned words[6]; };
 
 void __syncthreads();
+uint4* dynamic_shared();
+void copy_async(uint4* to, const uint4* from);
+void await_copies();
 // Waits for the whole warp, and gives what each of its lanes offered.
 const Offer* exchange_in_warp(Offer own);
 
@@ -59,29 +57,15 @@ inline bool __all_sync(unsigned, bool vote) {
     return std::all_of(offers, offers + 32, [](const Offer& offer) { return offer.words[0]; });
 }
 
-// Rounds to the nearest, and a tie to even.
-inline unsigned pack_bf16(float low, float high) {
-    const auto narrow = [](float value) {
-        const unsigned bits = __float_as_uint(value);
-        return isnan(value) ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    };
-    return narrow(low) | narrow(high) << 16;
-}
-
-// mma.m16n8k16 for bf16. Element i of each lane is placed by the PTX manual's formulas.
+// mma.m16n8k16 for bf16, with each number where the PTX manual puts it.
 inline void multiply_add(float (&c)[4], uint4 a, unsigned b0, unsigned b1) {
     const Offer* offers = exchange_in_warp({{a.x, a.y, a.z, a.w, b0, b1}});
-    float left[16][16], right[16][8];
-    for (int lane = 0; lane < 32; lane++) {
-        const int group = lane >> 2, in_group = lane % 4;
-        const auto element = [&](int i) { return __uint_as_float(offers[lane].words[i / 2] >> i % 2 * 16 << 16); };
-        for (int i = 0; i < 8; i++) {
-            const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-            left[row][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = element(i);
-        }
-        for (int i = 0; i < 4; i++) right[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = element(8 + i);
-    }
+    const auto element = [&](int group, int k, int word) {
+        return __uint_as_float(offers[group * 4 + k % 8 / 2].words[word] >> k % 2 * 16 << 16);
+    };
     const int group = threadIdx.x % 32 >> 2, in_group = threadIdx.x % 4;
     for (int i = 0; i < 4; i++)
-        for (int k = 0; k < 16; k++) c[i] += left[i < 2 ? group : group + 8][k] * right[k][in_group * 2 + (i & 1)];
+#pragma GCC unroll 16
+        for (int k = 0; k < 16; k++)
+            c[i] += element(group, k, k / 8 * 2 + i / 2) * element(in_group * 2 + i % 2, k, 4 + k / 8);
 }

@@ -1,0 +1,222 @@
+//! Paged attention over a ragged batch.
+//!
+//! A layer's KV cache is one f16 tensor of `[block × slot, (keys, values) × KV head × dimension]`.
+//! candle has no paged attention, so a step is cut into groups of like shape. Each group gathers its
+//! blocks, and runs as one dense batch under a mask.
+
+use std::ops::Range;
+
+use brim_step::{BLOCK_TOKENS, BlockId, ModelShape, Step};
+use candle_core::{DType, Device, Result, Tensor};
+use half::f16;
+use half::vec::HalfBitsVecExt;
+use rayon::prelude::*;
+
+/// The most scores that a group holds at once, unless a single row has more.
+const MOST_SCORES: usize = 16 << 20;
+/// The most rows of a prompt in one piece. Smaller pieces skip more of what the mask hides.
+const MOST_ROWS: usize = 128;
+/// The most keys and values that a group gathers for several sequences: on a GPU enough to make up
+/// for its launches, and on a CPU what stays in its cache.
+const GATHERED_ON_GPU: usize = 64 << 20;
+const GATHERED_ON_CPU: usize = 64 << 10;
+
+fn kv_width(shape: &ModelShape) -> usize {
+    2 * shape.kv_heads * shape.head_size
+}
+
+/// Rounded up: what attention borrows beside the pool, for the longest context.
+pub fn most_bytes(shape: &ModelShape) -> usize {
+    let gathered = GATHERED_ON_GPU.max(shape.context * kv_width(shape));
+    (2 * gathered + 4 * MOST_SCORES + MOST_ROWS * 16 * shape.context) * size_of::<f32>()
+}
+
+pub fn new_cache(shape: &ModelShape, blocks: usize, device: &Device) -> Result<Tensor> {
+    let dims = (blocks * BLOCK_TOKENS, kv_width(shape));
+    if u32::try_from(dims.0 * dims.1).is_err() {
+        candle_core::bail!("candle can't index so large a KV pool; lower engine.kv_cache_mib");
+    }
+    match device {
+        // Zeroed by the system, so the pool takes memory only as far as it is used.
+        Device::Cpu => Tensor::from_vec(
+            vec![0_u16; dims.0 * dims.1].reinterpret_into::<f16>(),
+            dims,
+            device,
+        ),
+        _ => Tensor::zeros(dims, DType::F16, device),
+    }
+}
+
+/// Consecutive rows of one sequence.
+struct Piece<'a> {
+    rows: Range<usize>,
+    /// Of its first row.
+    position: usize,
+    /// The blocks that its rows can see, and the position that those start at.
+    blocks: &'a [BlockId],
+    first_position: usize,
+}
+
+/// Pieces with equally many rows.
+struct Group {
+    pieces: usize,
+    /// The step's rows, piece by piece.
+    rows: Tensor,
+    /// Equally many for each piece: a shorter table is filled with its last block.
+    blocks: Tensor,
+    /// `[piece, 1, 1, row, position]`, zero or minus infinity.
+    mask: Tensor,
+}
+
+/// What every layer's attention shares in one step.
+pub struct Plan {
+    shape: ModelShape,
+    /// Each row's slot, repeated across the cache's width, as `scatter_set` takes it.
+    slots: Tensor,
+    groups: Vec<Group>,
+    /// Each row's place among the groups' outputs.
+    places: Tensor,
+    /// Positions that the rows attend to, in all.
+    pub pairs: usize,
+}
+
+impl Plan {
+    /// With `rows_apart`, no operation's shape depends on another row.
+    pub fn new(step: &Step, shape: ModelShape, rows_apart: bool, device: &Device) -> Result<Self> {
+        let window = shape.window.unwrap_or(shape.context);
+        let (mut slots, mut pieces, mut pairs) = (Vec::new(), Vec::new(), 0);
+        for chunk in &step.chunks {
+            let table = &step.blocks[chunk.blocks.clone()];
+            let end = chunk.start + chunk.tokens.len();
+            for position in chunk.start..end {
+                let block = table[position / BLOCK_TOKENS] as usize;
+                slots.push((block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32);
+                pairs += window.min(position + 1);
+            }
+            let most_rows = match rows_apart {
+                true => 1,
+                false => (MOST_SCORES / (shape.heads * end)).clamp(1, MOST_ROWS),
+            };
+            for position in (chunk.start..end).step_by(most_rows) {
+                let (row, count) = (
+                    chunk.tokens.start + position - chunk.start,
+                    most_rows.min(end - position),
+                );
+                let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
+                pieces.push(Piece {
+                    rows: row..row + count,
+                    position,
+                    blocks: &table[first_block..(position + count).div_ceil(BLOCK_TOKENS)],
+                    first_position: first_block * BLOCK_TOKENS,
+                });
+            }
+        }
+
+        pieces.sort_by_key(|piece| std::cmp::Reverse((piece.rows.len(), piece.blocks.len())));
+        let mut places = vec![0_u32; slots.len()];
+        for (place, row) in (0..).zip(pieces.iter().flat_map(|piece| piece.rows.clone())) {
+            places[row] = place;
+        }
+        let most_gathered = match device {
+            _ if rows_apart => 0,
+            Device::Cpu => GATHERED_ON_CPU,
+            _ => GATHERED_ON_GPU,
+        };
+        let (mut groups, mut rest) = (Vec::new(), &pieces[..]);
+        while let [longest, others @ ..] = rest {
+            let (rows, positions) = (longest.rows.len(), longest.blocks.len() * BLOCK_TOKENS);
+            let room = (most_gathered / (positions * kv_width(&shape)))
+                .min(MOST_SCORES / (positions * rows * shape.heads));
+            let alike = others
+                .iter()
+                .take(room.saturating_sub(1))
+                .take_while(|other| {
+                    other.rows.len() == rows && 2 * other.blocks.len() >= longest.blocks.len()
+                });
+            let group;
+            (group, rest) = rest.split_at(1 + alike.count());
+            groups.push(Group::new(group, window, device)?);
+        }
+        let slots = Tensor::from_iter(slots, device)?.unsqueeze(1)?;
+        Ok(Self {
+            slots: (slots.broadcast_as((places.len(), kv_width(&shape)))?).contiguous()?,
+            places: Tensor::from_iter(places, device)?,
+            shape,
+            groups,
+            pairs,
+        })
+    }
+
+    /// `kv` is `[row, (keys, values) × KV head × dimension]`.
+    pub fn store(&self, kv: &Tensor, cache: &Tensor) -> Result<()> {
+        // Stored numbers are always finite: attention multiplies a block's stale slots by zero.
+        let largest = f16::MAX.to_f32();
+        let finite = (kv.eq(kv)?).where_cond(&kv.clamp(-largest, largest)?, &kv.zeros_like()?)?;
+        cache.scatter_set(&self.slots, &finite.to_dtype(DType::F16)?, 0)
+    }
+
+    /// `queries` and the result are `[row, head × dimension]`.
+    pub fn attend(&self, queries: &Tensor, cache: &Tensor) -> Result<Tensor> {
+        let queries = (queries * (self.shape.head_size as f64).sqrt().recip())?;
+        let attend = |group: &Group| group.attend(&self.shape, &queries, cache);
+        let outputs: Result<Vec<_>> = match cache.device() {
+            Device::Cpu => self.groups.par_iter().map(attend).collect(),
+            _ => self.groups.iter().map(attend).collect(),
+        };
+        Tensor::cat(&outputs?, 0)?.index_select(&self.places, 0)
+    }
+}
+
+impl Group {
+    /// The first piece has the most blocks.
+    fn new(pieces: &[Piece], window: usize, device: &Device) -> Result<Self> {
+        let (rows, blocks) = (pieces[0].rows.len(), pieces[0].blocks.len());
+        let mut mask = Vec::with_capacity(pieces.len() * rows * blocks * BLOCK_TOKENS);
+        for piece in pieces {
+            for own in piece.position..piece.position + rows {
+                let seen = (own + 1).saturating_sub(window)..=own;
+                let positions = (piece.first_position..).take(blocks * BLOCK_TOKENS);
+                mask.extend(positions.map(|position| match seen.contains(&position) {
+                    true => 0.0,
+                    false => f32::NEG_INFINITY,
+                }));
+            }
+        }
+        let tables = pieces.iter().flat_map(|piece| {
+            (0..blocks).map(|index| piece.blocks[index.min(piece.blocks.len() - 1)])
+        });
+        let step_rows = pieces.iter().flat_map(|piece| piece.rows.clone());
+        Ok(Self {
+            pieces: pieces.len(),
+            rows: Tensor::from_iter(step_rows.map(|row| row as u32), device)?,
+            blocks: Tensor::from_iter(tables, device)?,
+            mask: Tensor::from_vec(mask, (pieces.len(), 1, 1, rows, ()), device)?,
+        })
+    }
+
+    fn attend(&self, shape: &ModelShape, queries: &Tensor, cache: &Tensor) -> Result<Tensor> {
+        let (pieces, kv_heads, size) = (self.pieces, shape.kv_heads, shape.head_size);
+        let (sharing, rows) = (shape.heads / kv_heads, self.rows.dim(0)? / pieces);
+        // [keys or values, piece, KV head, position, dimension]
+        let kv = (cache.reshape(((), BLOCK_TOKENS * kv_width(shape)))?)
+            .index_select(&self.blocks, 0)?
+            .reshape((pieces, (), 2, kv_heads, size))?
+            .permute((2, 0, 3, 1, 4))?
+            .to_dtype(DType::F32)?;
+        let queries = (queries.index_select(&self.rows, 0)?)
+            .reshape((pieces, rows, shape.heads, size))?
+            .transpose(1, 2)?
+            .contiguous()?
+            .reshape((pieces, kv_heads, sharing * rows, size))?;
+
+        let scores = (queries.matmul(&kv.get(0)?.t()?)?)
+            .reshape((pieces, kv_heads, sharing, rows, ()))?
+            .broadcast_add(&self.mask)?;
+        (candle_nn::ops::softmax_last_dim(&scores)?)
+            .reshape((pieces, kv_heads, sharing * rows, ()))?
+            .matmul(&kv.get(1)?)?
+            .reshape((pieces, shape.heads, rows, size))?
+            .transpose(1, 2)?
+            .reshape((pieces * rows, shape.heads * size))
+    }
+}

@@ -1,0 +1,157 @@
+//! Attention's launches, and the tiles that they take.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use brim_step::{BLOCK_TOKENS, ModelShape};
+use half::bf16;
+
+use super::batch::Batch;
+use super::cuda::{Address, Cuda, Launch};
+use super::tiling::{Merge, STAGE_BLOCKS, Tile, Tiling};
+use crate::device::Setup;
+
+/// The head sizes that attention is compiled for, with their kernels.
+pub const HEAD_SIZES: [(usize, &str); 7] = [
+    (16, "attend_16"),
+    (32, "attend_32"),
+    (64, "attend_64"),
+    (80, "attend_80"),
+    (96, "attend_96"),
+    (128, "attend_128"),
+    (256, "attend_256"),
+];
+/// A decode and its draft tokens. A chunk of up to this many rows gets blocks of one warp.
+pub const MOST_DECODE_ROWS: usize = 16;
+/// In a block, for decodes and for prompts.
+const WARPS: [usize; 2] = [1, 4];
+const MERGE_THREADS: usize = 256;
+
+/// A launch of the kernel with one size of block.
+struct Part {
+    launch: Launch,
+    tiling: Tiling,
+    tiles: Address,
+    merges: Address,
+}
+
+pub struct Attention {
+    shape: ModelShape,
+    window: usize,
+    /// For decodes and for prompts.
+    parts: Vec<Part>,
+    partials: Address,
+}
+
+impl Attention {
+    pub fn new(cuda: &mut Cuda, setup: &Setup) -> Result<Self> {
+        let (shape, size) = (setup.model.shape, setup.model.shape.head_size);
+        let (_, kernel) =
+            *(HEAD_SIZES.iter().find(|(known, _)| *known == size)).with_context(|| {
+                format!(
+                    "head_dim is {size}, and they take {:?}",
+                    HEAD_SIZES.map(|(size, _)| size)
+                )
+            })?;
+        let (window, mut parts) = (shape.window.unwrap_or(shape.context), Vec::new());
+        for warps in WARPS {
+            let launch = Launch {
+                // Two stages of keys and values.
+                shared_bytes: 2 * STAGE_BLOCKS * 2 * BLOCK_TOKENS * size * size_of::<bf16>(),
+                ..Launch::new(kernel, [0, 1], 32 * warps)
+            };
+            let slots = cuda.reserve_shared(launch)?.div_ceil(shape.kv_heads);
+            // Where a context is split depends on the rest of the batch.
+            let slots = if setup.deterministic { 0 } else { slots };
+            let tiling = Tiling::new(warps, slots, shape.heads / shape.kv_heads, window);
+            let (tiles, merges) = tiling.bounds(setup.capacity.step_tokens);
+            parts.push(Part {
+                launch,
+                tiling,
+                tiles: cuda.allocate(tiles * size_of::<Tile>())?,
+                merges: cuda.allocate(merges * size_of::<Merge>())?,
+            });
+        }
+        let queries = parts.iter().map(|part| part.tiling.most_partials()).max();
+        let numbers = queries.unwrap_or(0) * shape.kv_heads * (size + 2);
+        Ok(Self {
+            partials: cuda.allocate(numbers * size_of::<f32>())?,
+            shape,
+            window,
+            parts,
+        })
+    }
+
+    /// `chunks` gives each one's rows, first position and table. With `is_graph`, the grids depend only
+    /// on the count of rows, and every chunk must be a decode.
+    pub fn lay_out(&mut self, chunks: &[(Range<usize>, usize, usize)], is_graph: bool) {
+        self.parts.iter_mut().for_each(|part| part.tiling.clear());
+        for (rows, position, table) in chunks {
+            let part = &mut self.parts[usize::from(rows.len() > MOST_DECODE_ROWS)];
+            part.tiling.push(rows.clone(), *position, *table);
+        }
+        self.parts.iter_mut().for_each(|part| part.tiling.balance());
+        if let Some((rows, ..)) = chunks.last().filter(|_| is_graph) {
+            self.parts[0].tiling.pad(rows.end);
+        }
+    }
+
+    pub fn upload(&self, cuda: &mut Cuda) -> Result<()> {
+        for part in &self.parts {
+            cuda.upload(part.tiles, bytemuck::cast_slice(&part.tiling.tiles))?;
+            cuda.upload(part.merges, bytemuck::cast_slice(&part.tiling.merges))?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `batch` must be the step that was laid out. `kv` must be a layer's cache, and `qkv` and `output`
+    /// bf16 rows of the model's widths.
+    pub unsafe fn run(
+        &self,
+        cuda: &mut Cuda,
+        batch: &Batch,
+        [qkv, kv, output]: [Address; 3],
+    ) -> Result<()> {
+        let (heads, kv_heads) = (self.shape.heads, self.shape.kv_heads);
+        for part in self
+            .parts
+            .iter()
+            .filter(|part| !part.tiling.tiles.is_empty())
+        {
+            let launch = Launch {
+                grid: [part.tiling.tiles.len() * kv_heads, 1],
+                ..part.launch
+            };
+            let arguments = [
+                batch.rows.address.into(),
+                part.tiles.into(),
+                batch.blocks.address.into(),
+                qkv.into(),
+                kv.into(),
+                heads.into(),
+                kv_heads.into(),
+                self.window.into(),
+                self.partials.into(),
+                output.into(),
+            ];
+            // SAFETY: passed on to the caller. The tiling stays within its own bounds.
+            unsafe { cuda.launch(launch, &arguments)? };
+            if part.tiling.merges.is_empty() {
+                continue;
+            }
+            let grid = [part.tiling.merges.len() * kv_heads, part.tiling.warps];
+            let arguments = [
+                part.merges.into(),
+                self.partials.into(),
+                heads.into(),
+                kv_heads.into(),
+                self.shape.head_size.into(),
+                output.into(),
+            ];
+            // SAFETY: as above.
+            unsafe { cuda.launch(Launch::new("merge_splits", grid, MERGE_THREADS), &arguments)? };
+        }
+        Ok(())
+    }
+}

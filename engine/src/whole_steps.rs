@@ -1,0 +1,63 @@
+//! Self-tests that take whole steps through a loaded model, before any block holds a request.
+//!
+//! They use the model's own shapes, since a library picks its kernels by shape.
+
+use anyhow::{Result, anyhow};
+use brim_step::{BLOCK_TOKENS, BlockId, Engine, Sampling, Step, StepResult, TokenId};
+
+use crate::decoder::Decoder;
+use crate::device::Device;
+use crate::quality::Inspected;
+
+/// Rows that go before the ones under test: the same tile of a product, another, and another product.
+const ROWS_BEFORE: [usize; 3] = [1, 70, 127];
+
+fn tokens(engine: &dyn Engine, count: usize) -> Vec<TokenId> {
+    let vocabulary = engine.handshake().shape.vocabulary;
+    Vec::from_iter((1..=count).map(|index| (index * 7919 % vocabulary) as TokenId))
+}
+
+/// Whether graphs work, or why not. `None` on a device that uses none.
+pub fn graphs<D: Device>(decoder: &mut Decoder<D>) -> Result<Option<Result<(), String>>> {
+    if decoder.device.graphs().is_some() {
+        // The second step of a size is captured, and its replay is held to a direct run.
+        for token in tokens(decoder, 2) {
+            let mut step = Step::default();
+            step.push(0, &[token], &[0], Some(Sampling::GREEDY));
+            (decoder.run(&step, &mut StepResult::default())).map_err(|error| anyhow!(error))?;
+        }
+    }
+    Ok(decoder.device.graphs())
+}
+
+/// Whether a few tokens give the same logits, bit for bit, one by one as they do together, behind other rows.
+pub fn is_batch_invariant(engine: &mut dyn Inspected) -> Result<bool> {
+    let (capacity, context) = (
+        engine.handshake().capacity,
+        engine.handshake().shape.context,
+    );
+    let own = tokens(engine, 3.min(capacity.step_tokens).min(context));
+    let mut alone = Vec::new();
+    for (position, &token) in own.iter().enumerate() {
+        let mut step = Step::default();
+        step.push(position, &[token], &[0], Some(Sampling::GREEDY));
+        alone = engine.logits(&step)?;
+    }
+    let room = ((capacity.kv_blocks - 1) * BLOCK_TOKENS)
+        .min(capacity.step_tokens - own.len())
+        .min(context);
+    for rows in ROWS_BEFORE.map(|rows| rows.min(room)) {
+        let mut step = Step::default();
+        if rows > 0 && capacity.step_sequences > 1 {
+            let table = Vec::from_iter(1..=rows.div_ceil(BLOCK_TOKENS) as BlockId);
+            step.push(0, &tokens(engine, rows), &table, Some(Sampling::GREEDY));
+            // So that the output head has rows before it too.
+            step.score(rows.min(capacity.step_sequences - 1), None);
+        }
+        step.push(0, &own, &[0], Some(Sampling::GREEDY));
+        if !engine.logits(&step)?.ends_with(&alone) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

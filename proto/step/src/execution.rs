@@ -1,0 +1,48 @@
+//! How an engine runs its model: on which kernels, and at which precision.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kernels {
+    /// brim's own, for a CPU or a CUDA card.
+    #[default]
+    Tuned,
+    /// candle's operations, on any device that candle has.
+    Candle,
+}
+
+impl Kernels {
+    pub const ALL: [Self; 2] = [Self::Tuned, Self::Candle];
+
+    pub fn name(self) -> &'static str {
+        ["tuned", "candle"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Precision {
+    /// The checkpoint's own weights.
+    #[default]
+    Exact,
+    Int8,
+    /// E4M3 weights and inputs, with a scale for each row.
+    Fp8,
+}
+
+impl Precision {
+    pub const ALL: [Self; 3] = [Self::Exact, Self::Int8, Self::Fp8];
+
+    pub fn name(self) -> &'static str {
+        ["exact", "int8", "fp8"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Execution {
+    pub kernels: Kernels,
+    pub precision: Precision,
+    /// Why these kernels run on this device, in words that follow "because".
+    pub reason: String,
+    /// Whether something faster was tried first, and could not be used.
+    pub is_fallback: bool,
+}

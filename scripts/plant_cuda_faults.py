@@ -1,0 +1,51 @@
+"""Plants faults in the CUDA binding, one at a time, and checks that the fake libraries catch each.
+
+python3 scripts/plant_cuda_faults.py
+
+It edits the source and puts it back, so run it on a tree with nothing else going on.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TEST = "cuda::mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision"
+# What is wrong, the file, the right text and the wrong one.
+FAULTS = [
+    ("the grid's sizes are swapped", "cuda.rs", "(x, y, 1)", "(y, x, 1)"),
+    ("no context is made current", "cuda.rs", "self.context.bind_to_thread()?;", ""),
+    ("a download does not wait", "cuda.rs", "Ok(self.stream.synchronize()?)", "Ok(())"),
+    ("new memory is not zeroed", "cuda.rs", "memset_d8_async(address, 0, bytes,", "memset_d8_async(address, 0, 1,"),
+    ("a launch gets no shared memory", "cuda.rs", "launch.shared_bytes as u32", "0"),
+    ("the clock's events are swapped", "cuda.rs", "self.ended.record(", "self.started.record("),
+    ("the FP8 scales are swapped", "cublas.rs", "Some([a_scales, b_scales])", "Some([b_scales, a_scales])"),
+]
+
+
+def is_caught(name: str, right: str, wrong: str) -> bool:
+    path = ROOT / "engine/src/gpu" / name
+    source = path.read_text()
+    if source.count(right) != 1:
+        sys.exit(f"{name} must have {right} exactly once")
+    try:
+        path.write_text(source.replace(right, wrong))
+        run = subprocess.run([ROOT / "scripts/check_cuda", TEST], capture_output=True, text=True)
+    finally:
+        path.write_text(source)
+    if "running 1 test" not in run.stdout:
+        sys.exit(f"the test did not run:\n{run.stderr}")
+    return f"test {TEST} ... FAILED" in run.stdout
+
+
+def main() -> None:
+    missed = 0
+    for what, *change in FAULTS:
+        caught = is_caught(*change)
+        print(f"{'caught' if caught else 'MISSED'}: {what}", flush=True)
+        missed += not caught
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
