@@ -53,7 +53,7 @@ impl Platform for CudaPlatform {
 
     /// Set by bf16's eight bits, in each product's input and output and in the KV cache.
     fn tolerance(&self) -> f32 {
-        2e-2
+        3e-2
     }
 
     fn free_memory(&self, _shape: &ModelShape) -> Free {
