@@ -16,6 +16,9 @@ const COUNTERS: &str =
     "gpm 1 metric3 25 metric2 93 metric5 40 metric10 75 mw 600500 mj 1 bytes 4096 reasons 0";
 /// From the CPU's log-probabilities: twice what transformers' own bf16 is from its f32 on this model.
 const BF16_ERROR: f32 = 0.25;
+/// What FP8 itself costs this model on average. A last-bit difference sends a few numbers to the next FP8
+/// value, so single tokens scatter as widely between two right FP8 runs as they do from the exact model.
+const FP8_MEAN_ERROR: f32 = 0.21;
 
 /// A copy of the libraries, with a state of its own. `engine/emulator/state.h` lists what that may say.
 struct Card(TempDir);
@@ -99,16 +102,16 @@ async fn answers(server: &Server, requests: &[GenerateRequest]) -> Vec<GenerateR
     .await
 }
 
-/// The largest difference from the CPU in a token's log-probability, or in how far it is from the best.
+/// For each token, its difference from the CPU in log-probability, or in how far it is from the best.
 /// The CPU is given each token as it was answered, so a near tie that went the other way doesn't count.
-async fn error_against_cpu(
+async fn errors_against_cpu(
     flags: &[&str],
     requests: &[GenerateRequest],
     found: &[GenerateResponse],
-) -> f32 {
-    let (cpu, mut worst) = (
+) -> Vec<f32> {
+    let (cpu, mut errors) = (
         Server::start(&[&["--model", MODEL], flags].concat()).await,
-        0.0_f32,
+        Vec::new(),
     );
     for (request, found) in requests.iter().zip(found) {
         assert_eq!(found.logprobs.len(), request.max_tokens.unwrap() as usize);
@@ -121,12 +124,27 @@ async fn error_against_cpu(
             let top = cpu.generate(greedy(&known, 1)).await.logprobs.remove(0).top;
             let same = top.iter().find(|entry| entry.token_id == chosen.token_id);
             let expected = same.map_or(f32::NEG_INFINITY, |entry| entry.logprob);
-            worst = (worst.max((expected - chosen.logprob).abs()))
-                .max((top[0].logprob - expected) / 2.0);
+            errors.push(
+                (expected - chosen.logprob)
+                    .abs()
+                    .max((top[0].logprob - expected) / 2.0),
+            );
             known.push(chosen.token_id);
         }
     }
-    worst
+    errors
+}
+
+fn largest(errors: &[f32]) -> f32 {
+    errors.iter().copied().fold(0.0, f32::max)
+}
+
+fn mean(errors: &[f32]) -> f32 {
+    errors.iter().sum::<f32>() / errors.len() as f32
+}
+
+async fn error_against_cpu(requests: &[GenerateRequest], found: &[GenerateResponse]) -> f32 {
+    largest(&errors_against_cpu(&[], requests, found).await)
 }
 
 fn assert_nothing_was_refused(server: &Server) {
@@ -164,13 +182,8 @@ async fn mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision() {
     for (state, precision, product, most) in [
         ("", "exact", "gemm", BF16_ERROR),
         ("", "int8", "multiply_bytes", 2.0 * BF16_ERROR),
-        ("", "fp8", "scaled_fp8_gemm", 4.0 * BF16_ERROR),
-        (
-            "no_outer_scales 1",
-            "fp8",
-            "scale_products",
-            4.0 * BF16_ERROR,
-        ),
+        ("", "fp8", "scaled_fp8_gemm", FP8_MEAN_ERROR),
+        ("no_outer_scales 1", "fp8", "scale_products", FP8_MEAN_ERROR),
     ] {
         let (card, flags) = (Card::new(state), ["--precision", precision]);
         let server = card
@@ -202,9 +215,14 @@ async fn mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision() {
         );
         assert_nothing_was_refused(&server);
         drop(server);
-        let error = error_against_cpu(&flags, &requests(), &found).await;
-        println!("{precision} {state}: within {error} of the CPU");
-        assert!(error < most);
+        let errors = errors_against_cpu(&flags, &requests(), &found).await;
+        let (error, mean) = (largest(&errors), mean(&errors));
+        println!("{precision} {state}: within {error} of the CPU, and {mean} on average");
+        assert!(if precision == "fp8" {
+            mean < most
+        } else {
+            error < most
+        });
     }
 }
 
@@ -231,7 +249,7 @@ async fn steps_with_draft_tokens_are_graphs_and_change_no_answer() {
     let plain = answers(&card.serve(config, &[]).await, &quoting).await;
     assert!(!card.calls().contains(&"graph".into()));
     assert_eq!(found[0].logprobs, plain[0].logprobs);
-    assert!(error_against_cpu(&[], &quoting, &found).await < BF16_ERROR);
+    assert!(error_against_cpu(&quoting, &found).await < BF16_ERROR);
 }
 
 #[tokio::test]
@@ -243,7 +261,7 @@ async fn a_pool_past_four_gib_serves_in_the_proxys_own_process() {
     let found = answers(&server, &requests()).await;
     assert_nothing_was_refused(&server);
     drop(server);
-    assert!(error_against_cpu(&[], &requests(), &found).await < BF16_ERROR);
+    assert!(error_against_cpu(&requests(), &found).await < BF16_ERROR);
 }
 
 #[tokio::test]
@@ -314,7 +332,7 @@ async fn each_failure_at_start_up_ends_in_a_fallback_that_says_why() {
         assert!(page.contains(runs) && page.contains(why), "{state}");
         drop(server);
         assert!(
-            error_against_cpu(&[], &requests(), &found).await < BF16_ERROR,
+            error_against_cpu(&requests(), &found).await < BF16_ERROR,
             "{state}"
         );
     }

@@ -3,8 +3,15 @@
 use brim_step::Precision;
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
+use rayon::prelude::*;
 
 const LARGEST_FP8: f64 = 448.0;
+/// With more rows, candle shares a CPU's product among threads well enough itself.
+const MOST_SHARED_ROWS: usize = 32;
+/// Up to this many rows are quicker one at a time.
+const MOST_VECTORS: usize = 3;
+/// With fewer outputs, candle takes a slower kernel.
+const LEAST_SLICE: usize = 257;
 
 pub struct Matrix {
     weights: Weights,
@@ -49,7 +56,11 @@ impl Matrix {
 
     pub fn multiply(&self, input: &Tensor) -> Result<Tensor> {
         let dense = |input: &Tensor, weights: &Tensor| {
-            (input.to_dtype(weights.dtype())?.matmul(&weights.t()?)?).to_dtype(DType::F32)
+            let input = input.to_dtype(weights.dtype())?;
+            match input.device().is_cpu() && input.dim(0)? <= MOST_SHARED_ROWS {
+                true => in_slices(&input, weights),
+                false => input.matmul(&weights.t()?)?.to_dtype(DType::F32),
+            }
         };
         match &self.weights {
             Weights::Exact(weights) => dense(input, weights),
@@ -65,6 +76,25 @@ impl Matrix {
             _ => candle_core::bail!("an embedding must be exact"),
         }
     }
+}
+
+/// A product of a few rows on a CPU, where candle's own would use one core and repack the weights.
+fn in_slices(input: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    let count = rayon::current_num_threads().min(weights.dim(0)? / LEAST_SLICE);
+    // With the weights on the left, it is the input that is repacked.
+    let columns = match input.dim(0)? {
+        rows @ ..=MOST_VECTORS => input.chunk(rows, 0)?,
+        _ => vec![input.clone()],
+    };
+    let columns = columns.iter().map(|rows| rows.t()?.contiguous());
+    let columns = columns.collect::<Result<Vec<_>>>()?;
+    let product = |slice: &Tensor| {
+        let products = columns.iter().map(|column| slice.matmul(column)?.t());
+        Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 0)
+    };
+    let slices = weights.chunk(count.max(1), 0)?;
+    let products: Result<Vec<_>> = slices.par_iter().map(product).collect();
+    Tensor::cat(&products?, 1)?.contiguous()
 }
 
 fn in_whole_blocks(rows: &Tensor) -> Result<Tensor> {

@@ -1,9 +1,10 @@
 //! Measures a device's two ceilings, as far as candle's own products reach them.
 
 use anyhow::Result;
-use brim_step::Ceilings;
+use brim_step::{Ceilings, Precision};
 use candle_core::{DType, Device, Tensor};
 
+use super::matrix::Matrix;
 use crate::device::best_rate;
 
 pub fn ceilings(device: &Device, dtype: DType) -> Result<Ceilings> {
@@ -18,8 +19,9 @@ pub fn ceilings(device: &Device, dtype: DType) -> Result<Ceilings> {
     let square = square.to_dtype(dtype)?.to_device(device)?;
     let (tall, row) = (square.repeat((copies, 1))?, square.narrow(0, 0, 1)?);
     let rate = |amount: usize, input: &Tensor, weights: &Tensor| {
+        let weights = Matrix::new(weights, Precision::Exact, dtype, device)?;
         best_rate(amount, || {
-            input.matmul(&weights.t()?)?;
+            weights.multiply(input)?;
             Ok(device.synchronize()?)
         })
     };
