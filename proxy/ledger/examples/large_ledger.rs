@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     };
     let (requests, users): (usize, usize) = (requests.parse()?, users.parse()?);
     let profile: Profile = serde_json::from_str(include_str!(
-        "../../../planner/tests/fixtures/profile-1.json"
+        "../../../loadtest/planner/tests/fixtures/profile-1.json"
     ))?;
     let prices = Prices::rented(2.5, PriceSource::Example, [100.0, 500.0]);
     let (tokens, seconds) = (

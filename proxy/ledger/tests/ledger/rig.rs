@@ -14,7 +14,7 @@ pub fn ms(time: &str) -> i64 {
 }
 
 pub fn profile(model: &str) -> Profile {
-    let json = include_str!("../../../../planner/tests/fixtures/profile-1.json");
+    let json = include_str!("../../../../loadtest/planner/tests/fixtures/profile-1.json");
     Profile {
         model: model.into(),
         ..serde_json::from_str(json).unwrap()
