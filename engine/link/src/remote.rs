@@ -80,22 +80,9 @@ impl Remote {
             answer.await
         });
         self.heard = Instant::now();
-        let result = answer.and_then(|answer| {
-            self.take_counters(answer.counters);
-            let result = answer.result.map_err(|problem| anyhow!(problem))?;
-            let wanted = step.map_or(0, |step| {
-                step.chunks
-                    .iter()
-                    .flat_map(brim_step::Chunk::sampled)
-                    .count()
-            });
-            ensure!(
-                result.sampled.len() == wanted,
-                "its result does not match the step"
-            );
-            Ok(result)
-        });
-        result.inspect_err(|error| self.lose(error))
+        let (result, counters) = answer.inspect_err(|error| self.lose(error))?;
+        self.take_counters(counters);
+        Ok(result)
     }
 
     /// A new engine counts energy from zero.

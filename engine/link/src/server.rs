@@ -5,7 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use brim_grpc::engine::{Frame, engine_server};
+use brim_grpc::engine::drive_response::Body;
+use brim_grpc::engine::{DriveRequest, DriveResponse, engine_server};
 use brim_step::{Engine, InvalidStep, StepResult};
 use futures::stream::{self, BoxStream, StreamExt};
 use sha2::{Digest, Sha256};
@@ -14,7 +15,7 @@ use tokio::sync::oneshot;
 use tonic::transport::{Server, server::TcpIncoming};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::wire::{self, Answer, Ask};
+use crate::wire;
 
 #[derive(Default)]
 struct Counts {
@@ -25,8 +26,8 @@ struct Counts {
 
 struct Job {
     epoch: u64,
-    ask: Ask,
-    answer: oneshot::Sender<Answer>,
+    request: DriveRequest,
+    answer: oneshot::Sender<DriveResponse>,
 }
 
 pub async fn serve(
@@ -37,7 +38,10 @@ pub async fn serve(
 ) -> Result<()> {
     let (counts, (jobs, inbox)) = (Arc::<Counts>::default(), mpsc::channel());
     let api = Api {
-        handshake: wire::write(engine.handshake())?,
+        handshake: DriveResponse {
+            body: Some(Body::Handshake(wire::write_handshake(engine.handshake()))),
+            counters: Vec::new(),
+        },
         token_hash: Sha256::digest(token).into(),
         counts: counts.clone(),
         jobs,
@@ -47,7 +51,7 @@ pub async fn serve(
         .name("brim-step".into())
         .spawn(move || outcome.send(work(engine, &inbox, &theirs)))?;
     let served = Server::builder().serve_with_incoming(
-        engine_server::EngineServer::new(api).max_decoding_message_size(wire::MAX_FRAME_BYTES),
+        engine_server::EngineServer::new(api).max_decoding_message_size(wire::MAX_MESSAGE_BYTES),
         TcpIncoming::from(listener).with_nodelay(Some(true)),
     );
     tokio::select! {
@@ -65,17 +69,17 @@ fn work(mut engine: Box<dyn Engine>, inbox: &mpsc::Receiver<Job>, counts: &Count
     {
         counts.job_edges.fetch_add(1, SeqCst);
         let mut result = StepResult::default();
-        let result = match job
-            .ask
-            .map_or(Ok(()), |step| engine.run(&step, &mut result))
-        {
-            Ok(()) => Ok(result),
-            Err(error) if error.is::<InvalidStep>() => Err(error.to_string()),
-            Err(error) => return Err(anyhow!(error).context("the engine failed")),
-        };
-        let counters = engine.counters();
+        let step = job.request.step.map(wire::read_step);
+        let body = Some(
+            match step.map_or(Ok(()), |step| engine.run(&step, &mut result)) {
+                Ok(()) => Body::Result(wire::write_result(&result)),
+                Err(error) if error.is::<InvalidStep>() => Body::InvalidStep(error.to_string()),
+                Err(error) => return Err(anyhow!(error).context("the engine failed")),
+            },
+        );
+        let counters = wire::write_counters(engine.counters());
         counts.job_edges.fetch_add(1, SeqCst);
-        let _ = job.answer.send(Answer { result, counters });
+        let _ = job.answer.send(DriveResponse { body, counters });
     }
     Ok(())
 }
@@ -91,7 +95,7 @@ async fn watch(counts: &Counts, step_timeout: Duration) -> Result<()> {
 }
 
 struct Api {
-    handshake: Frame,
+    handshake: DriveResponse,
     token_hash: [u8; 32],
     counts: Arc<Counts>,
     jobs: mpsc::Sender<Job>,
@@ -99,11 +103,11 @@ struct Api {
 
 #[tonic::async_trait]
 impl engine_server::Engine for Api {
-    type DriveStream = BoxStream<'static, Result<Frame, Status>>;
+    type DriveStream = BoxStream<'static, Result<DriveResponse, Status>>;
 
     async fn drive(
         &self,
-        request: Request<Streaming<Frame>>,
+        request: Request<Streaming<DriveRequest>>,
     ) -> Result<Response<Self::DriveStream>, Status> {
         let token = request
             .metadata()
@@ -130,17 +134,18 @@ impl engine_server::Engine for Api {
             self.counts.epochs.fetch_add(1, SeqCst) + 1,
             self.jobs.clone(),
         );
-        let answers = request.into_inner().then(move |frame| {
+        let answers = request.into_inner().then(move |request| {
             let jobs = jobs.clone();
             async move {
-                let ask = wire::read(&frame?)
-                    .map_err(|error| Status::invalid_argument(error.to_string()))?;
-                let (answer, answered) = oneshot::channel();
-                let _ = jobs.send(Job { epoch, ask, answer });
-                let answer = answered.await.map_err(|_| {
+                let (request, (answer, answered)) = (request?, oneshot::channel());
+                let _ = jobs.send(Job {
+                    epoch,
+                    request,
+                    answer,
+                });
+                answered.await.map_err(|_| {
                     Status::aborted("the engine has failed, or another proxy has taken it")
-                })?;
-                wire::write(&answer).map_err(|error| Status::internal(error.to_string()))
+                })
             }
         });
         Ok(Response::new(

@@ -4,8 +4,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use brim_grpc::engine::{Frame, engine_client::EngineClient};
-use brim_step::{Handshake, Step};
+use brim_grpc::engine::drive_response::Body;
+use brim_grpc::engine::{DriveRequest, DriveResponse, engine_client::EngineClient};
+use brim_step::{Counters, Handshake, Step, StepResult};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
 use tokio::sync::mpsc;
@@ -14,7 +15,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Status, Streaming};
 
-use crate::wire::{self, Answer};
+use crate::wire;
 
 /// For an engine to load its model.
 const LOAD_TIME_OUT: Duration = Duration::from_secs(1800);
@@ -34,8 +35,8 @@ pub enum Source {
 
 pub struct Session {
     pub handshake: Handshake,
-    asks: mpsc::Sender<Frame>,
-    answers: Streaming<Frame>,
+    asks: mpsc::Sender<DriveRequest>,
+    answers: Streaming<DriveResponse>,
     child: Option<Child>,
 }
 
@@ -95,15 +96,19 @@ impl Session {
         let call = async {
             let mut client = EngineClient::connect(url.to_owned())
                 .await?
-                .max_decoding_message_size(wire::MAX_FRAME_BYTES);
+                .max_decoding_message_size(wire::MAX_MESSAGE_BYTES);
             let (asks, outbox) = mpsc::channel(1);
             let mut request = Request::new(ReceiverStream::new(outbox));
             let metadata = request.metadata_mut();
             metadata.insert_bin(wire::TOKEN_KEY, MetadataValue::from_bytes(token.as_bytes()));
             metadata.insert(wire::VERSION_KEY, MetadataValue::from_static(wire::VERSION));
             let mut answers = client.drive(request).await.map_err(in_words)?.into_inner();
+            let handshake = match next(&mut answers).await?.body {
+                Some(Body::Handshake(handshake)) => wire::read_handshake(handshake),
+                _ => None,
+            };
             anyhow::Ok(Self {
-                handshake: wire::read(&next(&mut answers).await?)?,
+                handshake: handshake.context("its handshake is not valid")?,
                 asks,
                 answers,
                 child: None,
@@ -116,11 +121,26 @@ impl Session {
         connected.with_context(|| format!("can't use the engine at {url}"))
     }
 
-    pub async fn ask(&mut self, step: Option<&Step>, patience: Duration) -> Result<Answer> {
+    pub async fn ask(
+        &mut self,
+        step: Option<&Step>,
+        patience: Duration,
+    ) -> Result<(StepResult, Counters)> {
         let exchange = async {
             // If the call has ended, its answers say why.
-            let _ = self.asks.send(wire::write(&step)?).await;
-            wire::read(&next(&mut self.answers).await?)
+            let request = DriveRequest {
+                step: step.map(wire::write_step),
+            };
+            let _ = self.asks.send(request).await;
+            let DriveResponse { body, counters } = next(&mut self.answers).await?;
+            match body {
+                Some(Body::Result(result)) => Ok((
+                    wire::read_result(result, step)?,
+                    wire::read_counters(&counters),
+                )),
+                Some(Body::InvalidStep(problem)) => Err(anyhow!(problem)),
+                _ => Err(anyhow!("it gave no result")),
+            }
         };
         let silent =
             |_| anyhow!("it gave no answer in {patience:?}, which is engine.step_timeout_ms");
@@ -135,7 +155,7 @@ impl Session {
     }
 }
 
-async fn next(answers: &mut Streaming<Frame>) -> Result<Frame> {
+async fn next(answers: &mut Streaming<DriveResponse>) -> Result<DriveResponse> {
     answers
         .message()
         .await

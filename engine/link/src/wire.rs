@@ -1,33 +1,277 @@
-//! What the frames hold.
+//! The step seam's types as protobuf messages, and back. The engine validates each step itself.
 
-use anyhow::{Context, Result};
-use brim_grpc::engine::Frame;
-use brim_step::{Counters, Step, StepResult};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use std::time::Duration;
 
-/// The last number goes up with any change to the seam's types.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
+use anyhow::{Context, Result, ensure};
+use brim_grpc::engine::{self as pb, handshake};
+use brim_step::*;
+
+/// The last number goes up with any change to the messages.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.
-pub const MAX_FRAME_BYTES: usize = 256 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
-/// With no step, it only asks for the counters.
-pub type Ask = Option<Step>;
-
-#[derive(Serialize, Deserialize)]
-pub struct Answer {
-    pub result: Result<StepResult, String>,
-    pub counters: Counters,
+/// A struct whose named fields are those of `$from`, cast to its own types of number.
+macro_rules! cast {
+    ($from:expr => $($to:ident)::+ { $($field:ident),* $(; $($rest:tt)*)? }) => {
+        $($to)::+ { $($field: $from.$field as _,)* $($($rest)*)? }
+    };
 }
 
-pub fn write(value: &impl Serialize) -> Result<Frame> {
-    Ok(Frame {
-        body: postcard::to_stdvec(value)?,
+fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
+
+pub fn write_handshake(from: &Handshake) -> pb::Handshake {
+    let (shape, device, execution) = (from.shape, &from.device, &from.device.execution);
+    let ceilings = |c: Ceilings| cast!(c => pb::Ceilings { flops_per_second, bytes_per_second });
+    cast!(from.capacity => pb::Handshake {
+        kv_blocks, step_tokens, step_sequences;
+        shape: Some(cast!(shape => pb::ModelShape {
+            layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
+            window: shape.window.map(|window| window as u64),
+        })),
+        end_tokens: from.end_tokens.clone(),
+        device_name: device.name.clone(),
+        device_kind: Some(match &device.kind {
+            DeviceKind::Cpu { threads } => handshake::DeviceKind::CpuThreads(*threads as u64),
+            DeviceKind::Gpu { uuid } => handshake::DeviceKind::GpuUuid(uuid.clone()),
+        }),
+        measured: Some(ceilings(device.measured)),
+        rated: device.rated.map(ceilings),
+        kernels: execution.kernels.name().into(),
+        precision: execution.precision.name().into(),
+        reason: execution.reason.clone(),
+        is_fallback: execution.is_fallback,
     })
 }
 
-pub fn read<T: DeserializeOwned>(frame: &Frame) -> Result<T> {
-    postcard::from_bytes(&frame.body).context("a frame is not valid")
+/// `None` if a part is missing.
+pub fn read_handshake(from: pb::Handshake) -> Option<Handshake> {
+    let shape = from.shape?;
+    let ceilings = |c: pb::Ceilings| cast!(c => Ceilings { flops_per_second, bytes_per_second });
+    Some(Handshake {
+        shape: cast!(shape => ModelShape {
+            layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
+            window: shape.window.map(|window| window as usize),
+        }),
+        capacity: cast!(from => Capacity { kv_blocks, step_tokens, step_sequences }),
+        end_tokens: from.end_tokens,
+        device: DeviceInfo {
+            name: from.device_name,
+            kind: match from.device_kind? {
+                handshake::DeviceKind::CpuThreads(threads) => DeviceKind::Cpu {
+                    threads: threads as usize,
+                },
+                handshake::DeviceKind::GpuUuid(uuid) => DeviceKind::Gpu { uuid },
+            },
+            measured: ceilings(from.measured?),
+            rated: from.rated.map(ceilings),
+            execution: Execution {
+                kernels: Kernels::ALL
+                    .into_iter()
+                    .find(|k| k.name() == from.kernels)?,
+                precision: Precision::ALL
+                    .into_iter()
+                    .find(|p| p.name() == from.precision)?,
+                reason: from.reason,
+                is_fallback: from.is_fallback,
+            },
+        },
+    })
+}
+
+pub fn write_step(step: &Step) -> pb::Step {
+    let range = |range: &Range<usize>| Some(cast!(range => pb::Range { start, end }));
+    let chunk = |chunk: &Chunk| {
+        cast!(chunk => pb::Chunk {
+            start, drafts, scores;
+            tokens: range(&chunk.tokens),
+            blocks: range(&chunk.blocks),
+            sampling: chunk.sampling.map(|s| cast!(s => pb::Sampling {
+                temperature, top_k, top_p, min_p, seed, may_end;
+                logprobs: s.logprobs.map(Into::into),
+            })),
+            forced: chunk.rules.forced,
+            adjustments: range(&chunk.rules.adjustments),
+            mask: range(&chunk.rules.mask),
+        })
+    };
+    let adjustment = |a: &Adjustment| cast!(a => pb::Adjustment { token, damping, shift });
+    pb::Step {
+        chunks: step.chunks.iter().map(chunk).collect(),
+        tokens: step.tokens.clone(),
+        blocks: step.blocks.clone(),
+        adjustments: step.adjustments.iter().map(adjustment).collect(),
+        masks: step.masks.clone(),
+    }
+}
+
+pub fn read_step(step: pb::Step) -> Step {
+    let range = |range: Option<pb::Range>| range.map_or(0..0, |r| r.start as usize..r.end as usize);
+    let chunk = |chunk: &pb::Chunk| {
+        cast!(chunk => Chunk {
+            start, drafts, scores;
+            tokens: range(chunk.tokens),
+            blocks: range(chunk.blocks),
+            sampling: chunk.sampling.map(|s| cast!(s => Sampling {
+                temperature, top_k, top_p, min_p, seed, may_end;
+                logprobs: s.logprobs.map(|count| count.try_into().unwrap_or(u8::MAX)),
+            })),
+            rules: Rules {
+                forced: chunk.forced,
+                adjustments: range(chunk.adjustments),
+                mask: range(chunk.mask),
+            },
+        })
+    };
+    let adjustment = |a: &pb::Adjustment| cast!(a => Adjustment { token, damping, shift });
+    Step {
+        chunks: step.chunks.iter().map(chunk).collect(),
+        adjustments: step.adjustments.iter().map(adjustment).collect(),
+        tokens: step.tokens,
+        blocks: step.blocks,
+        masks: step.masks,
+    }
+}
+
+pub fn write_result(result: &StepResult) -> pb::StepResult {
+    let scored = |scored: &Scored| cast!(scored => pb::Scored { token, logprob });
+    let sampled = |sampled: &Sampled| pb::Sampled {
+        chosen: Some(scored(&sampled.chosen)),
+        top: sampled.top[..sampled.top_len].iter().map(scored).collect(),
+    };
+    cast!(result => pb::StepResult {
+        flops, padding_flops;
+        sampled: Vec::from_iter(result.sampled.iter().map(|s| s.as_ref().map(sampled).unwrap_or_default())),
+        elapsed_ns: nanoseconds(result.elapsed),
+        stalled_ns: nanoseconds(result.stalled),
+        starved_ns: nanoseconds(result.starved),
+    })
+}
+
+/// Of `step`, or of no step.
+pub fn read_result(result: pb::StepResult, step: Option<&Step>) -> Result<StepResult> {
+    let wanted = step
+        .into_iter()
+        .flat_map(|step| &step.chunks)
+        .flat_map(Chunk::sampled);
+    ensure!(
+        result.sampled.len() == wanted.count(),
+        "its result does not match the step"
+    );
+    let scored = |scored: &pb::Scored| cast!(scored => Scored { token, logprob });
+    let sampled = |from: &pb::Sampled| {
+        let mut top = [Scored::default(); MAX_TOP_LOGPROBS];
+        let places = top
+            .get_mut(..from.top.len())
+            .context("it gave too many alternatives")?;
+        places
+            .iter_mut()
+            .zip(&from.top)
+            .for_each(|(to, from)| *to = scored(from));
+        Ok(from.chosen.map(|chosen| Sampled {
+            chosen: scored(&chosen),
+            top,
+            top_len: from.top.len(),
+        }))
+    };
+    Ok(cast!(result => StepResult {
+        flops, padding_flops;
+        sampled: result.sampled.iter().map(sampled).collect::<Result<_>>()?,
+        elapsed: Duration::from_nanos(result.elapsed_ns),
+        stalled: Duration::from_nanos(result.stalled_ns),
+        starved: Duration::from_nanos(result.starved_ns),
+    }))
+}
+
+pub fn write_counters(counters: Counters) -> Vec<pb::Reading> {
+    let reading = |(counter, reading): (Counter, Option<Reading>)| {
+        reading.map(|Reading { value, age }| pb::Reading {
+            counter: counter.name().into(),
+            value,
+            age_ns: nanoseconds(age),
+        })
+    };
+    Counter::ALL
+        .into_iter()
+        .zip(counters)
+        .filter_map(reading)
+        .collect()
+}
+
+pub fn read_counters(readings: &[pb::Reading]) -> Counters {
+    Counter::ALL.map(|counter| {
+        let found = readings
+            .iter()
+            .find(|each| each.counter == counter.name())?;
+        Some(Reading {
+            value: found.value,
+            age: Duration::from_nanos(found.age_ns),
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_its_result_and_the_counters_come_back_as_they_were() {
+        let sampling = Sampling {
+            temperature: 0.7,
+            top_k: 5,
+            top_p: 0.9,
+            min_p: 0.1,
+            seed: u64::MAX,
+            logprobs: Some(0),
+            may_end: false,
+        };
+        let mut step = Step::default();
+        step.push(3, &[1, 2, 3], &[9, 8], Some(sampling));
+        step.score(2, Some(0));
+        step.push(17, &[4], &[7, 6], Some(Sampling::GREEDY));
+        step.steer(
+            &[Adjustment {
+                token: 2,
+                damping: 1.5,
+                shift: -1.0,
+            }],
+            &[u32::MAX, 1],
+        );
+        step.push(0, &[5], &[5], None);
+        assert_eq!(read_step(write_step(&step)), step);
+
+        let mut sampled = Sampled {
+            top_len: 1,
+            ..Sampled::default()
+        };
+        sampled.top[0] = Scored {
+            token: 6,
+            logprob: -0.5,
+        };
+        let result = StepResult {
+            sampled: vec![Some(sampled), None, Some(Sampled::default())],
+            elapsed: Duration::from_nanos(1),
+            stalled: Duration::from_micros(2),
+            starved: Duration::from_secs(3),
+            flops: u64::MAX,
+            padding_flops: 5,
+        };
+        assert_eq!(
+            read_result(write_result(&result), Some(&step)).unwrap(),
+            result
+        );
+        assert!(read_result(write_result(&result), None).is_err());
+
+        let mut counters = Counters::default();
+        counters[4] = Some(Reading {
+            value: 0.0,
+            age: Duration::from_millis(7),
+        });
+        assert_eq!(read_counters(&write_counters(counters)), counters);
+    }
 }

@@ -37,7 +37,7 @@ impl Precision {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Execution {
     pub kernels: Kernels,
     pub precision: Precision,

@@ -75,7 +75,7 @@ pub trait Engine: Send {
 }
 
 /// What the proxy must know about an engine before it plans a step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Handshake {
     pub shape: ModelShape,
     /// Any of these ends an answer.
@@ -93,7 +93,7 @@ pub struct Capacity {
     pub step_sequences: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct DeviceInfo {
     pub name: String,
     pub kind: DeviceKind,
@@ -123,7 +123,7 @@ impl DeviceInfo {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
     Cpu {
         threads: usize,
@@ -142,7 +142,7 @@ pub struct Ceilings {
 }
 
 /// One forward pass over a ragged batch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
     /// Their token ranges follow one another and cover `tokens`.
     pub chunks: Vec<Chunk>,
@@ -153,7 +153,7 @@ pub struct Step {
 }
 
 /// Consecutive positions of one sequence: a piece of a prompt, or a single decode.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
     /// The position of the first token. Every earlier position is in the KV blocks already.
     pub start: usize,
@@ -252,7 +252,7 @@ impl Step {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepResult {
     /// One for each sampled row, in order. `None` fails that sequence alone: its logits were
     /// not finite.
@@ -270,7 +270,7 @@ pub struct StepResult {
 }
 
 /// A chosen token. Log-probabilities are the model's own, before temperature or any filter.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sampled {
     pub chosen: Scored,
     /// The first `top_len` are the likeliest tokens, in order.
@@ -278,7 +278,7 @@ pub struct Sampled {
     pub top_len: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scored {
     pub token: TokenId,
     pub logprob: f32,

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::TokenId;
 
 /// The most tokens of one sequence whose logits are adjusted.
 pub const MAX_ADJUSTMENTS: usize = 16_384;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// Zero is greedy.
     pub temperature: f32,
@@ -39,7 +37,7 @@ impl Sampling {
 }
 
 /// A change to one token's logit.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adjustment {
     pub token: TokenId,
     /// Divides a positive logit, and multiplies a negative one.
@@ -49,7 +47,7 @@ pub struct Adjustment {
 }
 
 /// What narrows the choice of one token.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
     /// This token is only scored, and nothing is chosen.
     pub forced: Option<TokenId>,
