@@ -2,17 +2,18 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use brim_config::{Amount, Card, Config, Milliseconds, Positive, Within};
+use brim_config::{prices, settings};
 use brim_engine::Monitor;
 use brim_planner::{Device, Spec, Watch};
-use brim_step::{Ceilings, Counter, DeviceKind, RatedCard};
+use brim_step::{Ceilings, DeviceKind, RatedCard};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::config::{Amount, Card, Config, Milliseconds, Positive, Within};
+use crate::hardware;
 use crate::signals::stop_signal;
-use crate::{device, hardware, prices, settings};
 
 const EXAMPLES: &str = "Example:
   brim audit --url localhost:8000 --model meta-llama/Llama-3.1-8B --gpu H100 --usd-per-hour 2.5 --seconds 300";
@@ -78,7 +79,7 @@ pub struct Audit {
 impl Audit {
     pub async fn run(self) -> Result<()> {
         let config = Config::read_or_default(self.config.as_deref())?;
-        let mut watch = Watch::new(&self.url, self.api_key.clone())?;
+        let watch = Watch::new(&self.url, self.api_key.clone())?;
         let is_local = watch.is_on_this_machine();
         let card = is_local.then(|| Monitor::card(self.gpu_index)).flatten();
         // A local address may be a tunnel to a server on another card.
@@ -105,51 +106,21 @@ impl Audit {
         let bar = ProgressBar::new(seconds.as_secs()).with_style(ProgressStyle::with_template(
             "watching {wide_bar} {pos}/{len} s",
         )?);
-        let (mut stop, mut is_over) = (std::pin::pin!(stop_signal()?), false);
-        let (mut energy, mut occupancies) = (Vec::new(), Vec::new());
-        watch.take(Duration::ZERO, watch.fetch().await?)?;
         tracing::info!("watching for {seconds:?}");
-        let (started, mut was_failing) = (Instant::now(), false);
-        while !is_over {
-            let pause =
-                Duration::from(self.interval_ms).min(seconds.saturating_sub(started.elapsed()));
-            is_over = tokio::time::timeout(pause, &mut stop).await.is_ok()
-                || started.elapsed() >= seconds;
-            let taken = watch
-                .fetch()
-                .await
-                .and_then(|page| watch.take(started.elapsed(), page));
-            if let Some(error) = taken.as_ref().err().filter(|_| !was_failing) {
-                bar.suspend(|| tracing::warn!("{error:#}; trying again"));
-            }
-            was_failing = taken.is_err();
-            let counters = monitor.read();
-            energy.truncate(1);
-            energy.extend(
-                counters[Counter::EnergyJoules as usize]
-                    .map(|joules| (started.elapsed().saturating_sub(joules.age), joules.value)),
-            );
-            occupancies
-                .extend(counters[Counter::SmOccupancy as usize].map(|occupancy| occupancy.value));
-            bar.set_position(started.elapsed().as_secs());
-        }
-        bar.finish_and_clear();
-
-        let mut counted = watch.finish()?;
-        let watts = match energy[..] {
-            [(from, before), (to, after)] if after > before => {
-                brim_meter::ratio(after - before, to.saturating_sub(from).as_secs_f64())
-            }
-            _ => None,
+        let on_reading = |elapsed: Duration, failure: Option<&anyhow::Error>| {
+            failure.inspect(|error| bar.suspend(|| tracing::warn!("{error:#}; trying again")));
+            bar.set_position(elapsed.as_secs());
+            monitor.read()
         };
-        if watts.is_some() && usize::from(self.devices) > 1 {
-            counted.warnings.push(
-                "power was measured on one device, and the others are taken to draw the same"
-                    .into(),
-            );
-        }
-        let joules = watts.map(|watts| watts * counted.seconds * usize::from(self.devices) as f64);
-        let occupancy = brim_meter::ratio(occupancies.iter().sum(), occupancies.len() as f64);
+        let watched = watch
+            .run(
+                [seconds, self.interval_ms.into()],
+                stop_signal()?,
+                on_reading,
+            )
+            .await;
+        bar.finish_and_clear();
+        let (counted, joules, occupancy) = watched?.of_devices(self.devices.into());
         let mut settings = settings::batching(&config, device.is_gpu());
         settings.targets.tpot = self.tpot_ms.map_or(settings.targets.tpot, Into::into);
         let audit = brim_planner::Audit::new(counted, device, &settings, joules, occupancy)?;
@@ -175,15 +146,11 @@ impl Audit {
             usize::from(self.devices) as f64,
         );
         let of_ceilings = |name: String, ceilings, kind: DeviceKind| {
-            let spec = Spec {
-                name,
-                ceilings,
-                memory_bytes: 1e12,
-                watts: 0.0,
-                example_usd_per_hour: 0.0,
-                example_capital_usd: None,
-            };
-            let mut device = Device::roofline(&spec.times(count), &self.model, shape)?;
+            let mut device = Device::running(
+                Spec::of_ceilings(name, ceilings).times(count),
+                &self.model,
+                shape,
+            )?;
             (device.prices, device.handshake.device.kind) =
                 (prices::prices(&Config::default(), &kind)?, kind);
             anyhow::Ok(device)
@@ -208,21 +175,12 @@ impl Audit {
                     },
                 )?
             }
-            (.., Some(card)) => {
-                let spec = Spec::from(card).times(count);
-                // It is running, so it fits, though perhaps only because it is quantised.
-                let roomy = Spec {
-                    memory_bytes: spec.memory_bytes + 2.0 * shape.layer_weights() as f64,
-                    ..spec.clone()
-                };
-                Device::roofline(&spec, &self.model, shape)
-                    .or_else(|_| Device::roofline(&roomy, &self.model, shape))?
-            }
+            (.., Some(card)) => Device::running(Spec::from(card).times(count), &self.model, shape)?,
             _ if is_local && local_card.is_none() => {
                 tracing::info!(
                     "measuring this machine's CPU; a server that is busy on it makes the peaks read low"
                 );
-                let found = brim_engine::check(device::target(config), None)?.device;
+                let found = brim_engine::check(settings::target(config), None)?.device;
                 of_ceilings(found.name, found.measured, found.kind)?
             }
             _ => bail!(
@@ -232,15 +190,7 @@ impl Audit {
         device.prices = prices::over(config, device.prices)?;
         self.usd_per_hour
             .inspect(|&usd| device.set_price(usd.into()));
-        let prices = &mut device.prices;
-        [
-            &mut prices.usd_per_hour,
-            &mut prices.host_watts,
-            &mut prices.idle_watts,
-            &mut prices.busy_watts,
-        ]
-        .into_iter()
-        .for_each(|each| *each *= count);
+        device.pay_for(count);
         Ok(device)
     }
 }

@@ -3,12 +3,9 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use brim_engine::Check as Findings;
-use brim_step::{Ceilings, Execution};
-use comfy_table::{ContentArrangement, Table, presets};
-use serde_json::{Value, json};
+use brim_config::settings;
 
-use crate::device::{self, DeviceFlags};
+use crate::device::DeviceFlags;
 
 /// Measures the device's ceilings, holds its kernels to the reference, and lists its counters.
 #[derive(clap::Args)]
@@ -25,11 +22,11 @@ impl Check {
     pub fn run(self) -> Result<()> {
         let config = self.device.config()?;
         let findings =
-            brim_engine::check(device::target(&config), config.engine.dcgm_url.as_deref())?;
+            brim_engine::check(settings::target(&config), config.engine.dcgm_url.as_deref())?;
         let report = if self.json {
-            format!("{:#}", as_json(&findings))
+            format!("{:#}", findings.json())
         } else {
-            as_table(&findings)
+            findings.table()
         };
         writeln!(std::io::stdout(), "{report}")?;
         ensure!(
@@ -38,86 +35,4 @@ impl Check {
         );
         Ok(())
     }
-}
-
-fn as_json(
-    Findings {
-        device,
-        kernels,
-        counters,
-    }: &Findings,
-) -> Value {
-    let ceilings = |c: Ceilings| json!({"flops_per_second": c.flops_per_second, "bytes_per_second": c.bytes_per_second});
-    let kernels = kernels.iter().map(|check| {
-        json!({"kernel": check.kernel, "error": check.error, "tolerance": check.tolerance, "passed": check.passed()})
-    });
-    let counters = counters.iter().map(|(counter, value)| match value {
-        Ok(value) => (counter.name(), json!({"value": value})),
-        Err(reason) => (counter.name(), json!({"absent": reason})),
-    });
-    json!({
-        "device": device.name,
-        "uses": {"kernels": device.execution.kernels.name(), "because": device.execution.reason},
-        "measured": ceilings(device.measured),
-        "rated": device.rated.map(ceilings),
-        "kernels": kernels.collect::<Value>(),
-        "counters": counters.collect::<Value>(),
-    })
-}
-
-fn as_table(
-    Findings {
-        device,
-        kernels,
-        counters,
-    }: &Findings,
-) -> String {
-    let mut table = Table::new();
-    table
-        .load_style(presets::UTF8_FULL_CONDENSED)
-        .set_content_arrangement(ContentArrangement::Dynamic);
-    table
-        .set_width(table.width().unwrap_or(110))
-        .set_header(["Device", &device.name]);
-    let Execution {
-        kernels: kind,
-        reason,
-        ..
-    } = &device.execution;
-    table.add_row(["Kernels", &format!("{}, because {reason}", kind.name())]);
-    for (name, ceilings) in [
-        ("Measured ceilings", Some(device.measured)),
-        ("Rated ceilings", device.rated),
-    ] {
-        if let Some(Ceilings {
-            flops_per_second,
-            bytes_per_second,
-        }) = ceilings
-        {
-            table.add_row([
-                name,
-                &format!(
-                    "{:.0} GFLOP/s, {:.1} GB/s",
-                    flops_per_second / 1e9,
-                    bytes_per_second / 1e9
-                ),
-            ]);
-        }
-    }
-    for check in kernels {
-        let verdict = if check.passed() { "ok" } else { "FAILED" };
-        let result = format!(
-            "{verdict}: error {:.1e}, tolerance {:.0e}",
-            check.error, check.tolerance
-        );
-        table.add_row([format!("Kernel: {}", check.kernel), result]);
-    }
-    for (counter, value) in counters {
-        let result = value.as_ref().map_or_else(
-            |reason| format!("absent: {reason}"),
-            |value| format!("ok: {value:.2}"),
-        );
-        table.add_row([format!("Counter: {}", counter.name()), result]);
-    }
-    table.to_string()
 }

@@ -5,15 +5,15 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use brim_batcher::Policy;
+use brim_config::settings;
+use brim_config::{self as config, Config, Precision};
 use brim_gateway::{Model, Stop};
 use brim_loadtest::{Connection, Target, Valuation};
 use tokio::sync::oneshot;
 
-use crate::config::{self, Config, Precision};
 use crate::measure::{Measurement, RunFlags};
 use crate::model::{self, ModelFlags};
 use crate::serve::listen;
-use crate::settings;
 use crate::workload::WorkloadFlags;
 
 const INT8: &str = "adaptive, int8";

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use brim_engine::Target;
-
-use crate::config::{Config, Device, Kernels, Threads};
+use brim_config::{Config, Device, Kernels, Threads};
 
 #[derive(clap::Args)]
 pub struct DeviceFlags {
@@ -36,18 +34,4 @@ impl DeviceFlags {
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, Into::into)
-}
-
-pub fn target(Config { engine, .. }: &Config) -> Target {
-    let defaults = Target::default();
-    Target {
-        device: engine.device.and_then(|device| device.0),
-        kernels: engine.kernels.and_then(|kernels| kernels.0),
-        instruction_set: engine
-            .instructions
-            .map_or(defaults.instruction_set, |set| set.0),
-        threads: engine.threads.map_or(defaults.threads, Into::into),
-        deterministic: engine.deterministic.unwrap_or(defaults.deterministic),
-        graphs: engine.graphs.unwrap_or(defaults.graphs),
-    }
 }

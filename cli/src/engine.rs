@@ -5,15 +5,16 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use brim_config::settings;
+use brim_config::{Config, Process};
 use brim_engine::Options;
 use brim_link::{Remote, Source, TOKEN_VARIABLE};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Process};
+use crate::logs;
 use crate::model::{self, ModelFlags};
 use crate::serve::bind;
-use crate::{logs, settings};
 
 const SHORTEST_TOKEN: usize = 16;
 
@@ -125,7 +126,7 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
                 ..ours
             },
         "the engine has another model than {}; give both the same --model",
-        model::name(config)
+        config.model()
     );
     ensure!(
         config

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use brim_loadtest::{Api, Connection, Target, Valuation, Workload};
+use brim_config::{Amount, Milliseconds, Positive};
+use brim_loadtest::{Api, Connection, Target, Valuation, Workload, name_and_url};
 use serde_json::json;
 
-use crate::config::{Amount, Milliseconds, Positive};
 use crate::measure::RunFlags;
 use crate::workload::WorkloadFlags;
 
@@ -67,23 +67,11 @@ impl Load {
         let workload = self.workload.workload(self.run.sweep, None)?;
         if self.dry_run {
             let totals = workload.totals()?;
-            let text = format!(
-                "{}\n{} prompt tokens (the longest prompt has {}) and {} output tokens, over {:.1} s",
-                workload.describe(false),
-                totals.prompt_tokens,
-                totals.longest_prompt,
-                totals.output_tokens,
-                totals.span_seconds
-            );
-            writeln!(
-                std::io::stdout(),
-                "{}",
-                if self.run.json {
-                    format!("{:#}", json!(totals))
-                } else {
-                    text
-                }
-            )?;
+            let text = match self.run.json {
+                true => format!("{:#}", json!(totals)),
+                false => format!("{}\n{totals}", workload.describe(false)),
+            };
+            writeln!(std::io::stdout(), "{text}")?;
             return Ok(ExitCode::SUCCESS);
         }
 
@@ -148,31 +136,4 @@ impl Load {
         );
         Ok(values.get(index).or(values.first()).cloned())
     }
-}
-
-/// With no name, the URL is its own, less any password or query: reports get passed around.
-fn name_and_url(given: &str) -> (String, &str) {
-    match given.split_once('=') {
-        Some((name, url)) if !name.contains([':', '/', '?']) => (name.into(), url),
-        _ => {
-            let (scheme, rest) = given.split_at(given.find("://").map_or(0, |at| at + 3));
-            let place = rest.split('?').next().unwrap_or(rest);
-            (
-                format!("{scheme}{}", place.rsplit('@').next().unwrap_or(place)),
-                given,
-            )
-        }
-    }
-}
-
-#[test]
-fn a_targets_name_holds_no_secret() {
-    assert_eq!(
-        name_and_url("mine=localhost:80"),
-        ("mine".into(), "localhost:80")
-    );
-    assert_eq!(
-        name_and_url("https://me:secret@localhost/v1?key=secret").0,
-        "https://localhost/v1"
-    );
 }

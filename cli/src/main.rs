@@ -1,10 +1,8 @@
 //! The `brim` binary: flags, config and wiring.
 
-mod access;
 mod audit;
 mod check;
 mod compare;
-mod config;
 mod device;
 mod engine;
 mod hardware;
@@ -14,11 +12,8 @@ mod logs;
 mod measure;
 mod model;
 mod plan;
-mod prices;
-mod reload;
 mod report;
 mod serve;
-mod settings;
 mod signals;
 mod simulate;
 mod workload;

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use brim_config::Within;
 use brim_loadtest::{Progress, Report, Session, Target, Threshold, Workload};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::watch;
 
-use crate::config::Within;
 use crate::signals::stop_signal;
 
 const THRESHOLD_BROKEN: u8 = 3;

@@ -5,17 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
+use brim_config::settings;
+use brim_config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens};
 use brim_gateway::{Knobs, Model, Text};
 use brim_hub::Hub;
 
 use brim_step::{BLOCK_TOKENS, Handshake};
 
-use crate::config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens};
-use crate::device::{self, DeviceFlags};
-
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-/// Buffers hold at least this many sequences and tokens, so that a reload can raise the limits.
-const LEAST_ROOM: (usize, usize) = (256, 2048);
+use crate::device::DeviceFlags;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -66,33 +63,14 @@ impl ModelFlags {
     }
 }
 
-pub fn name(config: &Config) -> &str {
-    config.server.model.as_deref().unwrap_or(DEFAULT_MODEL)
-}
-
 /// Its folder, downloaded if need be, and how to load it.
 pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
-    let (hub, name) = (Hub::from_environment()?, name(config));
-    let random_weights = config.engine.random_weights.unwrap_or(false);
-    let target = device::target(config);
-    let room = |limit: Option<usize>, least: usize| limit.unwrap_or(0).max(least);
-    let options = brim_engine::Options {
-        target,
-        precision: config
-            .engine
-            .precision
-            .map(|precision| precision.0)
-            .unwrap_or_default(),
-        kv_cache_mib: config.engine.kv_cache_mib.map(Into::into),
-        max_step_tokens: room(
-            config.batching.max_step_tokens.map(Into::into),
-            LEAST_ROOM.1,
-        ),
-        max_sequences: room(config.batching.max_sequences.map(Into::into), LEAST_ROOM.0),
-        random_weights,
-        dcgm_url: config.engine.dcgm_url.clone(),
-    };
-    let folder = match random_weights {
+    let (hub, name, options) = (
+        Hub::from_environment()?,
+        config.model(),
+        settings::engine(config),
+    );
+    let folder = match options.random_weights {
         true => hub.config_only(name).await?,
         false if matches!(config.engine.process, Some(Process::Url(_))) => {
             hub.without_weights(name).await?
@@ -106,7 +84,7 @@ pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
 }
 
 pub async fn load(config: &Config) -> Result<Model> {
-    let (name, started) = (name(config), Instant::now());
+    let (name, started) = (config.model(), Instant::now());
     let (folder, mut engine) = crate::engine::open(config).await?;
     let text = Text::is_in(&folder)
         .then(|| Text::load(&folder))

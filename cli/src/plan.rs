@@ -4,16 +4,17 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use brim_config::devices::{DevicesFile, Today};
+use brim_config::settings;
+use brim_config::{Card, Config, Milliseconds, Positive, Within};
 use brim_ledger::Ledgers;
-use brim_loadtest::{Arrivals, Extent, Group, Length, Source, Trace, Window, Workload};
+use brim_loadtest::{Trace, Window};
 use brim_meter::Targets;
-use brim_planner::{Candidate, Device, Traffic};
+use brim_planner::{Device, Traffic};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::config::devices::{DevicesFile, Listed};
-use crate::config::{Card, Config, Milliseconds, Positive, Within};
 use crate::report::PeriodFlags;
-use crate::{hardware, measure, prices, settings};
+use crate::{hardware, measure};
 
 const EXAMPLES: &str = "Example:
   brim plan --ledger brim.db
@@ -115,55 +116,15 @@ impl Plan {
             measured = None;
         }
 
-        let candidate = |name, device: Result<Device, String>, owned| {
-            let usual = settings::batching(
-                &Config::default(),
-                device.as_ref().is_ok_and(Device::is_gpu),
-            );
-            Candidate {
-                name,
-                device,
-                owned,
-                in_use: None,
-                settings: brim_batcher::Settings { targets, ..usual },
-            }
+        let today = Today {
+            measured,
+            name: self.today.as_deref(),
+            replicas,
+            config: &config,
         };
-        let mut candidates = Vec::new();
-        let mut today = measured.as_ref().map(|_| 0);
-        candidates.extend(
-            measured
-                .map(|device| candidate(device.handshake.device.name.clone(), Ok(device), None)),
-        );
-        let file = self.candidates()?;
-        for (number, listed) in (1..).zip(&file.devices) {
-            let (name, device, owned) = listed
-                .resolve(&file.owning, (&model, shape))
-                .with_context(|| format!("[[devices]] number {number}"))?;
-            candidates.push(candidate(name, device, owned));
-        }
-        if let Some(name) = &self.today {
-            let names = candidates
-                .iter()
-                .map(|candidate| &*candidate.name)
-                .collect::<Vec<_>>()
-                .join(", ");
-            let named = candidates
-                .iter()
-                .position(|candidate| candidate.name.eq_ignore_ascii_case(name.trim()));
-            today = Some(named.with_context(|| {
-                format!("--today must be one of the candidates, {names}; not {name}")
-            })?);
-        }
-        if let Some(today) = today.map(|index| &mut candidates[index]) {
-            today.in_use = Some(replicas);
-            if let Ok(device) = &mut today.device {
-                device.prices = prices::over(&config, device.prices)?;
-                today.settings = brim_batcher::Settings {
-                    targets,
-                    ..settings::batching(&config, device.is_gpu())
-                };
-            }
-        }
+        let candidates = self
+            .candidates()?
+            .candidates(today, (&model, shape), targets)?;
 
         let bar = ProgressBar::new(100).with_style(ProgressStyle::with_template(
             "simulating {wide_bar} {pos}%, {elapsed}",
@@ -213,42 +174,11 @@ impl Plan {
             .into_iter()
             .try_fold(trace, Trace::window)?
             .scale_lengths(self.length_scale.into());
-        let group = Group {
-            name: "all".into(),
-            share: 1.0,
-            prompt_tokens: Length::fixed(1),
-            output_tokens: Length::fixed(1),
-            prefix_tokens: 0,
-            prefixes: 1,
-            targets,
-            sends_targets: false,
-            service_tier: None,
-            api_key: None,
-        };
-        Traffic::of(Workload {
-            extent: Extent::Requests(trace.len()),
-            source: Source::Trace(trace.into(), group),
-            arrivals: Arrivals::Replay {
-                speed: self.growth.into(),
-            },
-            clients: None,
-            seed: 0,
-        })
+        Traffic::replay(trace, targets, self.growth.into())
     }
 
     fn candidates(&self) -> Result<DevicesFile> {
-        let mut file = self
-            .devices
-            .as_deref()
-            .map(DevicesFile::read)
-            .transpose()?
-            .unwrap_or_default();
-        file.devices
-            .extend(self.gpu.iter().copied().map(Listed::of_card));
-        if file.devices.is_empty() {
-            file.devices
-                .extend(brim_step::CARDS.map(|card| Listed::of_card(Card(card))));
-        }
-        Ok(file)
+        let file = self.devices.as_deref().map(DevicesFile::read);
+        Ok(file.transpose()?.unwrap_or_default().with_cards(&self.gpu))
     }
 }

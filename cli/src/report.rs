@@ -4,10 +4,9 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use brim_config::prices;
+use brim_config::{Amount, Config};
 use brim_ledger::{Dimension, Ledgers, Period, Question};
-
-use crate::config::{Amount, Config};
-use crate::prices;
 
 pub const DEFAULT_LEDGER: &str = "brim.db";
 

@@ -4,14 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use brim_config::{Config, Policy};
+use brim_config::{access, prices, reload, settings};
 use brim_gateway::Listeners;
 use brim_meter::PriceSource;
 use futures::StreamExt;
 use tokio::net::TcpListener;
 
-use crate::config::{Config, Policy};
 use crate::model::{self, ModelFlags};
-use crate::{access, prices, reload, report, settings, signals};
+use crate::{report, signals};
 
 /// Longer than a billing month and its disputes.
 const KEEP_DAYS: f64 = 90.0;

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use brim_batcher::Policy;
+use brim_config::{self as config, Amount, Card, Config, Sequences, StepTokens};
+use brim_config::{prices, settings};
 use brim_planner::{Device, Simulator};
 
-use crate::config::{self, Amount, Card, Config, Sequences, StepTokens};
+use crate::hardware;
 use crate::measure::RunFlags;
 use crate::workload::WorkloadFlags;
-use crate::{hardware, prices, settings};
 
 const EXAMPLES: &str = "Example:
   brim simulate --profile cpu.json --workload configs/workloads/chat.toml --sweep
@@ -63,7 +63,7 @@ impl Simulate {
         if let Some(usd) = self.usd_per_hour {
             device.set_price(usd.into());
         }
-        let tenants = crate::access::access(&config)?;
+        let tenants = brim_config::access::access(&config)?;
         let keys = workload
             .groups()
             .iter()
@@ -82,7 +82,12 @@ impl Simulate {
             tenants,
         };
         let mut targets = Vec::new();
-        for (name, settings) in self.variants(base) {
+        for (name, settings) in brim_planner::grid(
+            base,
+            &each(&self.policy),
+            &each(&self.max_sequences),
+            &each(&self.max_step_tokens),
+        ) {
             settings::check_room(&settings, simulator.device.handshake.capacity)?;
             targets.push(
                 Simulator {
@@ -111,39 +116,8 @@ impl Simulate {
             (profile, ..) => Device::read(&profile.clone().unwrap_or_default()),
         }
     }
+}
 
-    fn variants(&self, base: brim_batcher::Settings) -> Vec<(String, brim_batcher::Settings)> {
-        fn or<T: Copy, U: From<T> + Clone>(given: &[T], default: &[U]) -> Vec<U> {
-            match given {
-                [] => default.into(),
-                _ => given.iter().map(|&value| value.into()).collect(),
-            }
-        }
-        let is_grid = self.max_sequences.len() + self.max_step_tokens.len() > 0;
-        let mut variants = Vec::new();
-        for policy in or(&self.policy, &Policy::ALL) {
-            for max_sequences in or(&self.max_sequences, &[base.max_sequences]) {
-                for max_step_tokens in or(&self.max_step_tokens, &[base.max_step_tokens]) {
-                    let size = if is_grid {
-                        format!(" {max_sequences}/{max_step_tokens}")
-                    } else {
-                        String::new()
-                    };
-                    let name = format!("{}{size}", policy.name());
-                    if variants.iter().all(|(other, _)| *other != name) {
-                        variants.push((
-                            name,
-                            brim_batcher::Settings {
-                                policy,
-                                max_sequences,
-                                max_step_tokens,
-                                ..base
-                            },
-                        ));
-                    }
-                }
-            }
-        }
-        variants
-    }
+fn each<T: Copy + Into<U>, U>(given: &[T]) -> Vec<U> {
+    given.iter().map(|&value| value.into()).collect()
 }

@@ -14,7 +14,7 @@ mod workload;
 pub use client::{Api, Connection, ErrorKind, Failure, Usage};
 pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};
-pub use session::{Session, Target};
+pub use session::{Session, Target, name_and_url};
 pub use summary::{Spread, Summary, Valuation};
 pub use trace::{Trace, Window};
 pub use workload::{Arrivals, Content, Extent, Group, Length, Planned, Source, Totals, Workload};

@@ -224,3 +224,30 @@ impl Session {
         }
     }
 }
+
+/// Splits `NAME=URL`. With no name, the URL is its own, less any password or query: reports get passed around.
+pub fn name_and_url(given: &str) -> (String, &str) {
+    match given.split_once('=') {
+        Some((name, url)) if !name.contains([':', '/', '?']) => (name.into(), url),
+        _ => {
+            let (scheme, rest) = given.split_at(given.find("://").map_or(0, |at| at + 3));
+            let place = rest.split('?').next().unwrap_or(rest);
+            (
+                format!("{scheme}{}", place.rsplit('@').next().unwrap_or(place)),
+                given,
+            )
+        }
+    }
+}
+
+#[test]
+fn a_targets_name_holds_no_secret() {
+    assert_eq!(
+        name_and_url("mine=localhost:80"),
+        ("mine".into(), "localhost:80")
+    );
+    assert_eq!(
+        name_and_url("https://me:secret@localhost/v1?key=secret").0,
+        "https://localhost/v1"
+    );
+}

@@ -59,7 +59,10 @@ fn a_plan_takes_its_devices_from_a_file_and_says_what_is_wrong_with_one() {
     assert_fails(
         &[
             &plan[..],
-            &["--profile", "../loadtest/planner/tests/fixtures/profile-1.json"],
+            &[
+                "--profile",
+                "../loadtest/planner/tests/fixtures/profile-1.json",
+            ],
         ]
         .concat(),
         "another shape",

@@ -2,13 +2,16 @@
 //!
 //! The cache is asked first, so a model that was downloaded once loads with no network.
 
+mod cache;
+mod client;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError};
-use indicatif::{ProgressBar, ProgressStyle};
+use anyhow::{Context, Result, anyhow, ensure};
+
+use cache::Cache;
+use client::{Client, Denied};
 
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -21,24 +24,60 @@ const OPTIONAL: [&str; 5] = [
 ];
 
 pub struct Hub {
-    client: HFClient,
+    client: Client,
+    cache: PathBuf,
     offline: bool,
 }
 
+/// Whether it can be part of a URL and of a path as it is.
+fn is_plain(part: &str) -> bool {
+    part.starts_with(char::is_alphanumeric)
+        && (part.chars()).all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 impl Hub {
-    /// Honours `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` and `HF_HUB_OFFLINE`.
+    /// Takes its settings and token from where `huggingface_hub` does.
     pub fn from_environment() -> Result<Self> {
-        let offline = std::env::var("HF_HUB_OFFLINE")
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let path = |name| variable(name).map(PathBuf::from);
+        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| {
+            path("HOME")
+                .unwrap_or_else(std::env::temp_dir)
+                .join(".cache")
+        });
+        let home = path("HF_HOME").unwrap_or(caches.join("huggingface"));
+        let saved_tokens = (path("HF_TOKEN_PATH")
+            .into_iter()
+            .chain([home.join("token")]))
+        .filter_map(|path| std::fs::read_to_string(path).ok());
+        let token = (variable("HF_TOKEN").into_iter().chain(saved_tokens))
+            .map(|token| token.trim().to_owned())
+            .find(|token| !token.is_empty() && variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none());
+        let offline = variable("HF_HUB_OFFLINE")
             .unwrap_or_default()
             .to_lowercase();
-        Ok(Self::new(
-            HFClient::new()?,
+        Self::new(
+            &variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
+            token,
+            path("HF_HUB_CACHE")
+                .or(path("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or(home.join("hub")),
             ["1", "true", "yes", "on"].contains(&offline.as_str()),
-        ))
+        )
     }
 
-    pub fn new(client: HFClient, offline: bool) -> Self {
-        Self { client, offline }
+    pub fn new(
+        endpoint: &str,
+        token: Option<String>,
+        cache: PathBuf,
+        offline: bool,
+    ) -> Result<Self> {
+        let client = Client::new(endpoint, token)?;
+        Ok(Self {
+            client,
+            cache,
+            offline,
+        })
     }
 
     /// A folder that holds at least the model's `config.json`.
@@ -51,14 +90,8 @@ impl Hub {
             !path.exists(),
             "{model} is a file; give the folder that holds config.json and the safetensors weights"
         );
-        let plain = |part: &str| {
-            part.starts_with(char::is_alphanumeric)
-                && part
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
         ensure!(
-            model.split('/').count() <= 2 && model.split('/').all(plain),
+            model.split('/').count() <= 2 && model.split('/').all(is_plain),
             "there is no folder {model}, and that is not a Hugging Face name such as owner/model"
         );
 
@@ -121,51 +154,30 @@ impl Hub {
 
     /// `None` if the model has no such file.
     async fn fetch(&self, model: &str, file: &str) -> Result<Option<PathBuf>> {
-        let (owner, name) = hf_hub::split_id(model);
-        let repository = self.client.model(owner, name);
-        let cached = |file| {
-            repository
-                .download_file()
-                .filename(file)
-                .local_files_only(true)
-                .send()
-        };
-        let mut found = cached(file).await;
-        if let Err(HFError::LocalEntryNotFound { .. }) = found {
-            ensure!(
-                !self.offline,
-                "{file} of {model} is not in the cache, and HF_HUB_OFFLINE is set; unset it to download"
-            );
-            // Every file comes from the commit that the config came from.
-            let commit = cached("config.json").await.ok();
-            let commit =
-                commit.and_then(|config| Some(config.parent()?.file_name()?.to_str()?.to_owned()));
-            let bar = ProgressBar::no_length().with_message(file.to_owned());
-            bar.set_style(ProgressStyle::with_template(
-                "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-            )?);
-            tracing::info!("fetching {file} of {model}");
-            let download = repository
-                .download_file()
-                .filename(file)
-                .maybe_revision(commit);
-            found = download.progress(Bar(bar.clone())).send().await;
-            bar.finish_and_clear();
+        let cache = Cache::of(&self.cache, model);
+        // Every file comes from the commit that the config came from.
+        let commit = cache.commit();
+        if let Some(commit) = &commit {
+            let path = Some(cache.path(commit, file)).filter(|path| path.exists());
+            if path.is_some() || cache.is_absent(commit, file) {
+                return Ok(path);
+            }
         }
-        match found {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(
-                HFError::AuthRequired { .. }
-                | HFError::Forbidden { .. }
-                | HFError::RepoNotFound { .. },
-            ) => bail!(
-                "can't get {file} of {model}: the name is wrong, or the model is gated or private. If it is gated, accept its terms on huggingface.co and set HF_TOKEN"
+        ensure!(
+            !self.offline,
+            "{file} of {model} is not in the cache, and HF_HUB_OFFLINE is set; unset it to download"
+        );
+        tracing::info!("fetching {file} of {model}");
+        let found = self
+            .client
+            .download(&cache, model, commit.as_deref(), file)
+            .await;
+        found.map_err(|error| match error.is::<Denied>() {
+            true => anyhow!("can't get {file} of {model}: {error}"),
+            false => anyhow!(
+                "can't download {file} of {model} ({error:#}); check the network, or give a folder"
             ),
-            Err(error) => Err(anyhow!(
-                "can't download {file} of {model} ({error}); check the network, or give a folder"
-            )),
-        }
+        })
     }
 }
 
@@ -195,24 +207,4 @@ fn shards(index: &Path) -> Result<BTreeSet<String>> {
                 .with_context(broken)
         })
         .collect()
-}
-
-struct Bar(ProgressBar);
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else {
-            return;
-        };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
-            DownloadEvent::AggregateProgress {
-                bytes_completed, ..
-            } => self.0.set_position(*bytes_completed),
-            DownloadEvent::Progress { files } => files
-                .iter()
-                .for_each(|file| self.0.set_position(file.bytes_completed)),
-            DownloadEvent::Complete => {}
-        }
-    }
 }

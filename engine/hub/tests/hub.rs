@@ -56,10 +56,13 @@ impl Site {
     }
 
     fn hub(&self, offline: bool) -> Hub {
-        let client = hf_hub::HFClient::builder()
-            .endpoint(&self.url)
-            .cache_dir(self.cache.path());
-        Hub::new(client.build().unwrap(), offline)
+        Hub::new(
+            &self.url,
+            Some("secret".into()),
+            self.cache.path().into(),
+            offline,
+        )
+        .unwrap()
     }
 
     async fn folder(&self, model: &str, offline: bool) -> Result<PathBuf, String> {
@@ -145,4 +148,46 @@ async fn a_cache_with_only_the_weights_gets_the_chat_template_too() {
     }
     site.folder("owner/single", false).await.unwrap();
     assert!(folder.join("chat_template.jinja").exists());
+}
+
+#[tokio::test]
+async fn a_large_file_comes_from_another_host_that_never_sees_the_token() {
+    use axum::http::{HeaderMap, header};
+
+    let serve = async |routes: axum::Router| {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        url
+    };
+    let tries = Arc::new(AtomicUsize::new(0));
+    let bytes = async move |headers: HeaderMap| match tries.fetch_add(1, Ordering::Relaxed) {
+        _ if headers.contains_key(header::AUTHORIZATION) => (StatusCode::BAD_REQUEST, ""),
+        0 => (StatusCode::SERVICE_UNAVAILABLE, "an error page"),
+        _ => (StatusCode::OK, "content"),
+    };
+    let store = serve(axum::Router::new().fallback(get(bytes))).await;
+    let redirect = async move |headers: HeaderMap| {
+        assert_eq!(headers[header::AUTHORIZATION], "Bearer secret");
+        let names = [
+            ("location", store),
+            ("x-linked-etag", "\"abc\"".into()),
+            ("x-repo-commit", "c0".into()),
+        ];
+        (StatusCode::FOUND, names)
+    };
+    let site = Site {
+        url: serve(axum::Router::new().fallback(get(redirect))).await,
+        ..Site::start().await
+    };
+    let folder = site.hub(false).config_only("owner/model").await.unwrap();
+    let model = site.cache.path().join("models--owner--model");
+    assert_eq!(folder, model.join("snapshots/c0"));
+    for (path, content) in [
+        ("snapshots/c0/config.json", "content"),
+        ("blobs/abc", "content"),
+        ("refs/main", "c0"),
+    ] {
+        assert_eq!(std::fs::read_to_string(model.join(path)).unwrap(), content);
+    }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use brim_scrape::{Sample, samples};
 use brim_step::Counter;
+use reqwest::blocking::{Client, Response};
 
 use super::{Pace, Sampled, Source};
 
@@ -24,7 +26,8 @@ const FIELDS: [Field; 8] = [
 ];
 
 pub struct Dcgm {
-    agent: ureq::Agent,
+    /// Made on the sampler's own thread, since it blocks.
+    client: Option<Client>,
     url: String,
     /// What marks this card's lines, after any part of the label's name whose case varies.
     label: (&'static str, String),
@@ -35,11 +38,8 @@ pub struct Dcgm {
 impl Dcgm {
     pub fn new(url: &str, uuid: &str) -> Self {
         let scheme = if url.contains("://") { "" } else { "http://" };
-        let config = ureq::Agent::config_builder()
-            .timeout_global(Some(Duration::from_secs(2)))
-            .proxy(None);
         Self {
-            agent: config.build().into(),
+            client: None,
             url: format!(
                 "{scheme}{}/metrics",
                 url.trim_end_matches('/').trim_end_matches("/metrics")
@@ -56,32 +56,34 @@ impl Dcgm {
         }
     }
 
-    fn find(&self, page: &str, (counter, names): Field) -> Result<f64, String> {
-        let own: Vec<_> = page
-            .lines()
-            .filter(|line| line.contains(&self.label.1))
-            .collect();
+    fn fetch(&mut self) -> reqwest::Result<String> {
+        let client = match &self.client {
+            Some(client) => client,
+            None => self.client.insert(
+                Client::builder()
+                    .timeout(Duration::from_secs(2))
+                    .no_proxy()
+                    .build()?,
+            ),
+        };
+        client
+            .get(&self.url)
+            .send()
+            .and_then(Response::error_for_status)?
+            .text()
+    }
+
+    /// `own` is this card's samples.
+    fn find(&self, own: &[Sample], (counter, names): Field) -> Result<f64, String> {
         if own.is_empty() {
             return Err(format!(
                 "{} has no card with {}{}; check that it runs on this host",
                 self.url, self.label.0, self.label.1
             ));
         }
-        let value = names.iter().find_map(|(name, unit)| {
-            let start = format!("DCGM_FI_{name}{{");
-            let after_labels = own
-                .iter()
-                .find_map(|line| line.strip_prefix(&start))?
-                .rsplit_once('}')?
-                .1;
-            Some(
-                after_labels
-                    .split_whitespace()
-                    .next()?
-                    .parse::<f64>()
-                    .ok()?
-                    * unit,
-            )
+        let value = names.iter().find_map(|&(name, unit)| {
+            let is_named = |sample: &&Sample| sample.name.strip_prefix("DCGM_FI_") == Some(name);
+            Some(own.iter().find(is_named)?.value * unit)
         });
         let names = names.iter().map(|(name, _)| format!("DCGM_FI_{name}"));
         match (value, counter) {
@@ -108,12 +110,19 @@ impl Source for Dcgm {
     }
 
     fn sample(&mut self) -> Vec<Sampled> {
-        let page = (self.agent.get(&self.url).call())
-            .and_then(|mut response| response.body_mut().read_to_string())
-            .map_err(|error| format!("can't read {} ({error}); check engine.dcgm_url", self.url));
-        let read = |field: Field| {
-            let page = page.as_ref().map_err(Clone::clone);
-            (field.0, page.and_then(|page| self.find(page, field)))
+        let page = self.fetch().map_err(reqwest::Error::without_url);
+        let own = page.as_ref().map(|page| {
+            Vec::from_iter(samples(page).filter(|sample| sample.labels.contains(&self.label.1)))
+        });
+        let read = |field: Field| match &own {
+            Ok(own) => (field.0, self.find(own, field)),
+            Err(error) => (
+                field.0,
+                Err(format!(
+                    "can't read {} ({error}); check engine.dcgm_url",
+                    self.url
+                )),
+            ),
         };
         let sample = Vec::from(FIELDS.map(read));
         match std::mem::replace(&mut self.last, sample.clone()) == sample {

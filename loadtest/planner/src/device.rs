@@ -69,6 +69,18 @@ impl From<RatedCard> for Spec {
 }
 
 impl Spec {
+    /// Of which only the speed is known.
+    pub fn of_ceilings(name: String, ceilings: Ceilings) -> Self {
+        Self {
+            name,
+            ceilings,
+            memory_bytes: 1e12,
+            watts: 0.0,
+            example_usd_per_hour: 0.0,
+            example_capital_usd: None,
+        }
+    }
+
     /// The speed and memory of several, if nothing were lost between them.
     pub fn times(self, count: f64) -> Self {
         let Ceilings {
@@ -263,6 +275,35 @@ impl Device {
             step_error: GPU_STEP_ERROR,
             drift: 0.0,
         })
+    }
+
+    /// A card that is running the model, so it fits, though perhaps only because it is quantised.
+    pub fn running(card: Spec, model: &str, shape: ModelShape) -> Result<Self> {
+        Self::roofline(&card, model, shape).or_else(|_| {
+            let memory_bytes = card.memory_bytes + 2.0 * shape.layer_weights() as f64;
+            Self::roofline(
+                &Spec {
+                    memory_bytes,
+                    ..card
+                },
+                model,
+                shape,
+            )
+        })
+    }
+
+    /// From the prices and power of one device to those of `count`.
+    pub fn pay_for(&mut self, count: f64) {
+        let Prices {
+            usd_per_hour,
+            host_watts,
+            idle_watts,
+            busy_watts,
+            ..
+        } = &mut self.prices;
+        for each in [usd_per_hour, host_watts, idle_watts, busy_watts] {
+            *each *= count;
+        }
     }
 
     pub fn set_price(&mut self, usd_per_hour: f64) {

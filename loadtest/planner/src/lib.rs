@@ -2,10 +2,12 @@
 
 mod audit;
 mod device;
+mod grid;
 mod plan;
 mod simulator;
 
 pub use audit::{Audit, Counted, Watch};
 pub use device::{Device, Spec};
+pub use grid::grid;
 pub use plan::{Candidate, Plan, Traffic};
 pub use simulator::{Simulated, Simulator};

@@ -137,6 +137,16 @@ impl std::fmt::Display for Length {
     }
 }
 
+impl std::fmt::Display for Totals {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(
+            formatter,
+            "{} prompt tokens (the longest prompt has {}) and {} output tokens, over {:.1} s",
+            self.prompt_tokens, self.longest_prompt, self.output_tokens, self.span_seconds
+        )
+    }
+}
+
 impl Workload {
     pub fn groups(&self) -> &[Group] {
         match &self.source {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use brim_scrape::Sample;
 use regex::Regex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,7 +106,6 @@ pub const DIALECTS: [Dialect; 3] = [
 pub type Readings = HashMap<Quantity, HashMap<String, f64>>;
 
 pub struct Parser {
-    sample: Regex,
     /// The ranks of one model-parallel engine each report the same requests.
     rank: Regex,
 }
@@ -113,39 +113,20 @@ pub struct Parser {
 impl Parser {
     pub fn new() -> Result<Self, regex::Error> {
         Ok(Self {
-            sample: Regex::new(
-                r#"(?m)^[ \t]*([\w:]+)[ \t]*(\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\})?[ \t]+(\S+)"#,
-            )?,
             rank: Regex::new(r#"\b(?:tp|pp|moe_ep|ep)_rank="[^"]*""#)?,
         })
     }
 
-    /// Names, labels and values.
-    pub fn samples<'a>(&self, page: &'a str) -> Vec<(&'a str, &'a str, f64)> {
-        let sample = |parts: regex::Captures<'a>| {
-            let value = parts[3]
-                .parse()
-                .ok()
-                .filter(|value: &f64| value.is_finite() && *value >= 0.0)?;
-            Some((
-                parts.get(1)?.as_str(),
-                parts.get(2).map_or("", |labels| labels.as_str()),
-                value,
-            ))
-        };
-        self.sample.captures_iter(page).filter_map(sample).collect()
-    }
-
-    pub fn read(&self, dialect: &Dialect, samples: &[(&str, &str, f64)]) -> Readings {
+    pub fn read(&self, dialect: &Dialect, samples: &[Sample]) -> Readings {
         let mut readings = Readings::new();
         for &(quantity, names) in dialect.names {
             let of = |wanted: &'static str| {
                 samples
                     .iter()
-                    .filter(move |(name, ..)| dialect.own_name(name) == Some(wanted))
+                    .filter(move |sample| dialect.own_name(sample.name) == Some(wanted))
             };
             let found = names.iter().find(|name| of(name).next().is_some());
-            for (_, labels, value) in found.into_iter().flat_map(|name| of(name)) {
+            for Sample { labels, value, .. } in found.into_iter().flat_map(|name| of(name)) {
                 let series = readings
                     .entry(quantity)
                     .or_default()

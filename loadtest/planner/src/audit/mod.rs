@@ -2,6 +2,7 @@
 //! be those of equal requests at its mean batch size, stretched to fill the time that it was busy.
 
 mod dialect;
+mod polling;
 mod watch;
 
 use anyhow::{Result, anyhow};

@@ -145,11 +145,12 @@ impl Watch {
 
     /// Takes a page that was read `at` some time from the start.
     pub fn take(&mut self, at: Duration, (page, started): (String, Option<String>)) -> Result<()> {
-        let samples = self.parser.samples(&page);
+        let mut samples = Vec::from_iter(brim_scrape::samples(&page));
+        samples.retain(|sample| sample.value.is_finite() && sample.value >= 0.0);
         let speaks = |dialect: &&Dialect| {
             samples
                 .iter()
-                .any(|(name, ..)| dialect.own_name(name).is_some())
+                .any(|sample| dialect.own_name(sample.name).is_some())
         };
         let dialect = self.dialect.or_else(|| DIALECTS.iter().find(speaks));
         let dialect = *self.dialect.insert(dialect.context(
@@ -157,8 +158,8 @@ impl Watch {
         )?);
         let process_start = samples
             .iter()
-            .find(|(name, ..)| *name == "process_start_time_seconds");
-        let started = started.or(process_start.map(|(.., time)| format!("{time:.0}")));
+            .find(|sample| sample.name == "process_start_time_seconds");
+        let started = started.or(process_start.map(|time| format!("{:.0}", time.value)));
         let mut now = Reading {
             at,
             values: self.parser.read(dialect, &samples),

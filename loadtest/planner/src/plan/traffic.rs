@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use brim_ledger::Arrival;
-use brim_loadtest::{Source, Trace, Workload};
+use brim_loadtest::{Arrivals, Extent, Group, Length, Source, Trace, Workload};
+use brim_meter::Targets;
 
 const HOUR: f64 = 3600.0;
 /// A peak hour is replayed as this many evenly spaced stretches, which keep its bursts and its drift.
@@ -28,6 +29,29 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// A trace at `growth` times its own rate.
+    pub fn replay(trace: Trace, targets: Targets, growth: f64) -> Result<Self> {
+        let group = Group {
+            name: "all".into(),
+            share: 1.0,
+            prompt_tokens: Length::fixed(1),
+            output_tokens: Length::fixed(1),
+            prefix_tokens: 0,
+            prefixes: 1,
+            targets,
+            sends_targets: false,
+            service_tier: None,
+            api_key: None,
+        };
+        Self::of(Workload {
+            extent: Extent::Requests(trace.len()),
+            source: Source::Trace(trace.into(), group),
+            arrivals: Arrivals::Replay { speed: growth },
+            clients: None,
+            seed: 0,
+        })
+    }
+
     /// `workload` replays a whole trace, at the speed to plan for.
     pub fn of(workload: Workload) -> Result<Self> {
         let Source::Trace(trace, group) = &workload.source else {

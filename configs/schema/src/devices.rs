@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use brim_meter::{Ownership, PriceSource, Prices};
-use brim_planner::{Device, Spec};
+use brim_meter::{Ownership, PriceSource, Prices, Targets};
+use brim_planner::{Candidate, Device, Spec};
 use brim_step::{Ceilings, ModelShape};
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Card, Positive, Pue, YearlyRate, file};
 use crate::prices::or;
+use crate::{Amount, Card, Config, Positive, Pue, YearlyRate, file, prices, settings};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -64,6 +64,93 @@ impl DevicesFile {
         }
         Ok(read)
     }
+
+    /// Adds these cards at their example prices. If it then lists nothing, it gets every known card.
+    pub fn with_cards(mut self, cards: &[Card]) -> Self {
+        let listed = |card| Listed {
+            gpu: Some(card),
+            ..Listed::default()
+        };
+        self.devices.extend(cards.iter().copied().map(listed));
+        if self.devices.is_empty() {
+            self.devices.extend(brim_step::CARDS.map(Card).map(listed));
+        }
+        self
+    }
+
+    /// Today's device, if it was measured, and then each that is listed.
+    pub fn candidates(
+        &self,
+        today: Today,
+        model: (&str, ModelShape),
+        targets: Targets,
+    ) -> Result<Vec<Candidate>> {
+        let Today {
+            measured,
+            name,
+            replicas,
+            config,
+        } = today;
+        let candidate = |name, device: Result<Device, String>, owned| {
+            let usual = settings::batching(
+                &Config::default(),
+                device.as_ref().is_ok_and(Device::is_gpu),
+            );
+            Candidate {
+                name,
+                device,
+                owned,
+                in_use: None,
+                settings: brim_batcher::Settings { targets, ..usual },
+            }
+        };
+        let mut candidates = Vec::new();
+        let mut today = measured.as_ref().map(|_| 0);
+        candidates.extend(
+            measured
+                .map(|device| candidate(device.handshake.device.name.clone(), Ok(device), None)),
+        );
+        for (number, listed) in (1..).zip(&self.devices) {
+            let (name, device, owned) = listed
+                .resolve(&self.owning, model)
+                .with_context(|| format!("[[devices]] number {number}"))?;
+            candidates.push(candidate(name, device, owned));
+        }
+        if let Some(name) = name {
+            let names = candidates
+                .iter()
+                .map(|candidate| &*candidate.name)
+                .collect::<Vec<_>>()
+                .join(", ");
+            let named = candidates
+                .iter()
+                .position(|candidate| candidate.name.eq_ignore_ascii_case(name.trim()));
+            today = Some(named.with_context(|| {
+                format!("--today must be one of the candidates, {names}; not {name}")
+            })?);
+        }
+        if let Some(today) = today.map(|index| &mut candidates[index]) {
+            today.in_use = Some(replicas);
+            if let Ok(device) = &mut today.device {
+                device.prices = prices::over(config, device.prices)?;
+                today.settings = brim_batcher::Settings {
+                    targets,
+                    ..settings::batching(config, device.is_gpu())
+                };
+            }
+        }
+        Ok(candidates)
+    }
+}
+
+/// The hardware that serves the traffic now.
+pub struct Today<'a> {
+    pub measured: Option<Device>,
+    /// Or the name of a candidate.
+    pub name: Option<&'a str>,
+    pub replicas: usize,
+    /// For its batching and its cost.
+    pub config: &'a Config,
 }
 
 impl Listed {
@@ -107,7 +194,7 @@ impl Listed {
     }
 
     /// Its name, the device or why the model doesn't fit it, and its prices if it were owned.
-    pub fn resolve(
+    fn resolve(
         &self,
         owning: &Owning,
         (model, shape): (&str, ModelShape),
@@ -152,12 +239,5 @@ impl Listed {
             }
         });
         Ok((self.name.clone().unwrap_or(name), device, owned))
-    }
-
-    pub fn of_card(card: Card) -> Self {
-        Self {
-            gpu: Some(card),
-            ..Self::default()
-        }
     }
 }

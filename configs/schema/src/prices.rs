@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use brim_meter::{Ownership, PriceSource, Prices, Rates};
 use brim_step::DeviceKind;
 
-use crate::config::{Config, Cost};
+use crate::{Config, Cost};
 
 const LIFETIME_YEARS: f64 = 4.0;
 

@@ -1,5 +1,7 @@
 //! What `brim check` finds out about a device, with no model.
 
+mod report;
+
 use std::time::Duration;
 
 use anyhow::Result;

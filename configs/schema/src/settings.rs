@@ -1,12 +1,54 @@
-//! From a config to the settings that can change while a server runs.
+//! From a config to the settings of the engine, the batcher and the server.
 
 use anyhow::{Result, bail, ensure};
+use brim_engine::{Options, Target};
 use brim_gateway::{Limits, Settings, Tls};
 use brim_meter::Targets;
 use brim_step::{Capacity, DeviceKind, Handshake};
 
-use crate::config::Config;
-use crate::{access, model, prices};
+use crate::Config;
+use crate::{access, prices};
+
+/// Buffers hold at least this many sequences and tokens, so that a reload can raise the limits.
+const LEAST_ROOM: (usize, usize) = (256, 2048);
+
+pub fn target(Config { engine, .. }: &Config) -> Target {
+    let defaults = Target::default();
+    Target {
+        device: engine.device.and_then(|device| device.0),
+        kernels: engine.kernels.and_then(|kernels| kernels.0),
+        instruction_set: engine
+            .instructions
+            .map_or(defaults.instruction_set, |set| set.0),
+        threads: engine.threads.map_or(defaults.threads, Into::into),
+        deterministic: engine.deterministic.unwrap_or(defaults.deterministic),
+        graphs: engine.graphs.unwrap_or(defaults.graphs),
+    }
+}
+
+pub fn engine(config: &Config) -> Options {
+    let Config {
+        engine, batching, ..
+    } = config;
+    Options {
+        target: target(config),
+        precision: engine
+            .precision
+            .map(|precision| precision.0)
+            .unwrap_or_default(),
+        kv_cache_mib: engine.kv_cache_mib.map(Into::into),
+        max_step_tokens: batching
+            .max_step_tokens
+            .map_or(0, usize::from)
+            .max(LEAST_ROOM.1),
+        max_sequences: batching
+            .max_sequences
+            .map_or(0, usize::from)
+            .max(LEAST_ROOM.0),
+        random_weights: engine.random_weights.unwrap_or(false),
+        dcgm_url: engine.dcgm_url.clone(),
+    }
+}
 
 pub fn targets(Config { targets, .. }: &Config) -> Targets {
     let defaults = brim_batcher::Settings::default().targets;
@@ -101,7 +143,7 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
         model_name: server
             .served_model_name
             .as_deref()
-            .unwrap_or(model::name(config))
+            .unwrap_or(config.model())
             .into(),
         batching,
         prices: prices::prices(config, &engine.device.kind)?,

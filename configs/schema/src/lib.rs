@@ -1,7 +1,14 @@
-//! The TOML config. A key that is left out is `None`, since some defaults depend on the device.
+//! The files that users write: the config, workloads and lists of devices. This crate reads them, and
+//! turns them into each part's own settings.
+//!
+//! A key that is left out is `None`, since some defaults depend on the device.
 
+pub mod access;
 pub mod devices;
 mod file;
+pub mod prices;
+pub mod reload;
+pub mod settings;
 mod values;
 pub mod workload;
 
@@ -15,6 +22,8 @@ pub use values::{
     Amount, Card, Class, Device, Instructions, Kernels, KeyHash, Milliseconds, Occupancy,
     OnFailure, Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
 };
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub type Threads = Within<1, 1024>;
 pub type KvCacheMib = Within<1, { 1 << 24 }>;
@@ -156,6 +165,10 @@ impl file::Keys for Config {
 }
 
 impl Config {
+    pub fn model(&self) -> &str {
+        self.server.model.as_deref().unwrap_or(DEFAULT_MODEL)
+    }
+
     pub fn read_or_default(path: Option<&Path>) -> Result<Self> {
         Ok(path.map(file::read).transpose()?.unwrap_or_default())
     }
@@ -233,7 +246,7 @@ mod tests {
 
     #[test]
     fn the_shipped_configs_load_and_the_main_one_names_every_key() {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs");
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
         for entry in folder.read_dir().unwrap().map(Result::unwrap) {
             if entry
                 .path()

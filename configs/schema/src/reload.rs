@@ -15,7 +15,7 @@ pub fn triggers(path: Option<PathBuf>) -> Result<impl Stream<Item = ()>> {
     let is_pipe = path.as_deref().is_some_and(|path| !path.is_file());
     let path = path.filter(|_| !is_pipe);
     // By content, which also catches a symbolic link that was swapped, as Kubernetes does.
-    let read = move || path.as_deref().map(|path| crate::config::text(path).ok());
+    let read = move || path.as_deref().map(|path| crate::text(path).ok());
     let at_start = read();
     let changes = stream::unfold((read, at_start), async |(read, in_use)| {
         let mut seen = in_use.clone();

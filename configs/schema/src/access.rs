@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use brim_gateway::{Access, Account, Quota, Role};
 
-use crate::config::{self, Config, KeyHash, Several};
+use crate::{Config, KeyHash, Several};
 
 const MAX_NAME_CHARACTERS: usize = 128;
 
@@ -95,7 +95,7 @@ fn grant(access: &mut Access, hashes: &Option<Several<KeyHash>>, role: Role) -> 
     Ok(())
 }
 
-fn quota(listed: &config::Tenant) -> Quota {
+fn quota(listed: &crate::Tenant) -> Quota {
     Quota {
         requests_per_minute: listed.requests_per_minute.map(Into::into),
         max_concurrent: listed.max_concurrent.map(Into::into),
