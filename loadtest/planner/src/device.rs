@@ -1,0 +1,411 @@
+//! A device that only says how long a step would take.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use brim_meter::{PriceSource, Prices, Profile, StepTime, Work};
+use brim_step::*;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand_distr::{Distribution, StandardNormal};
+
+/// The shares of a card's rated arithmetic and bandwidth that the roofline model takes as reachable.
+const ARITHMETIC_REACHED: f64 = 0.7;
+const BANDWIDTH_REACHED: f64 = 0.8;
+/// Launches and small kernels, which no roofline counts.
+const SECONDS_A_LAYER: f64 = 25e-6;
+const GPU_STALL_SECONDS: f64 = 200e-6;
+const GPU_STEP_ERROR: f64 = 0.02;
+/// Activations, cuBLAS and graphs.
+const GPU_RESERVE_BYTES: f64 = 3e9;
+/// A simulated pool takes real memory for each block.
+const MOST_KV_BLOCKS: usize = 1 << 20;
+/// How long a spell of slowness lasts.
+const DRIFT_SECONDS: f64 = 2.0;
+/// The median size of a normal distribution's deviations.
+const NORMAL_MEDIAN_DEVIATION: f64 = 0.6745;
+
+/// A device as its maker rates it.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub name: String,
+    pub ceilings: Ceilings,
+    pub memory_bytes: f64,
+    pub watts: f64,
+    pub example_usd_per_hour: f64,
+    pub example_capital_usd: Option<f64>,
+}
+
+impl From<RatedCard> for Spec {
+    fn from(
+        RatedCard {
+            name,
+            ceilings,
+            memory_bytes,
+            watts,
+            ..
+        }: RatedCard,
+    ) -> Self {
+        // Round figures in the range of on-demand rents, and of a card with its share of a server.
+        let (example_usd_per_hour, capital) = match name {
+            "L4" => (0.7, 4e3),
+            "L40S" => (1.2, 11e3),
+            "A100" => (1.6, 18e3),
+            "H100-PCIe" => (2.2, 28e3),
+            "H200" => (3.5, 40e3),
+            "B200" => (5.5, 55e3),
+            _ => (2.5, 33e3),
+        };
+        Self {
+            name: name.into(),
+            ceilings,
+            memory_bytes,
+            watts,
+            example_usd_per_hour,
+            example_capital_usd: Some(capital),
+        }
+    }
+}
+
+impl Spec {
+    /// Of which only the speed is known.
+    pub fn of_ceilings(name: String, ceilings: Ceilings) -> Self {
+        Self {
+            name,
+            ceilings,
+            memory_bytes: 1e12,
+            watts: 0.0,
+            example_usd_per_hour: 0.0,
+            example_capital_usd: None,
+        }
+    }
+
+    /// The speed and memory of several, if nothing were lost between them.
+    pub fn times(self, count: f64) -> Self {
+        let Ceilings {
+            flops_per_second,
+            bytes_per_second,
+        } = self.ceilings;
+        Self {
+            name: if count > 1.0 {
+                format!("{count} × {}", self.name)
+            } else {
+                self.name
+            },
+            ceilings: Ceilings {
+                flops_per_second: count * flops_per_second,
+                bytes_per_second: count * bytes_per_second,
+            },
+            memory_bytes: count * self.memory_bytes,
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub model: String,
+    pub handshake: Handshake,
+    pub prices: Prices,
+    pub nameplate_watts: Option<f64>,
+    /// `None` stands for the roofline of the handshake's ceilings.
+    measured: Option<StepTime>,
+    stall_seconds: f64,
+    step_error: f64,
+    drift: f64,
+}
+
+impl Device {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || Self::parse(&std::fs::read_to_string(path)?);
+        read().with_context(|| format!("can't use the profile {}", path.display()))
+    }
+
+    pub fn parse(json: &str) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
+        let version = json["format_version"].as_u64().unwrap_or(0);
+        ensure!(
+            version <= Profile::FORMAT_VERSION.into(),
+            "it has format {version}, from a later brim; this one reads up to {}",
+            Profile::FORMAT_VERSION
+        );
+        Self::measured(serde_json::from_value(json).context("it is not what GET /profile gives")?)
+    }
+
+    pub fn measured(profile: Profile) -> Result<Self> {
+        let Profile {
+            capacity, shape, ..
+        } = profile;
+        let counts = [
+            capacity.kv_blocks,
+            capacity.step_tokens,
+            capacity.step_sequences,
+            shape.context,
+            shape.vocabulary,
+        ];
+        let sizes = [
+            (shape.layers, 1 << 10),
+            (shape.hidden, 1 << 16),
+            (shape.intermediate, 1 << 18),
+            (shape.heads, 1 << 10),
+            (shape.kv_heads, 1 << 10),
+            (shape.head_size, 1 << 10),
+            (shape.weight_bytes, 4),
+        ];
+        ensure!(
+            (counts.map(|count| (count, 1 << 24)).iter().chain(&sizes))
+                .all(|(size, most)| (1..=*most).contains(size)),
+            "its capacity or shape is impossible"
+        );
+        for (key, value, least, most) in [
+            ("stall_seconds", profile.stall_seconds, 0.0, 60.0),
+            ("drift", profile.drift, 0.0, 10.0),
+            ("step_error", profile.step_error, 0.0, 10.0),
+            (
+                "peaks.flops_per_second",
+                profile.peaks.flops_per_second,
+                1.0,
+                1e21,
+            ),
+            (
+                "peaks.bytes_per_second",
+                profile.peaks.bytes_per_second,
+                1.0,
+                1e21,
+            ),
+            ("usd_per_hour", profile.usd_per_hour, 0.0, 1e18),
+            ("idle_watts", profile.idle_watts, 0.0, 1e18),
+            ("busy_watts", profile.busy_watts, 0.0, 1e18),
+        ] {
+            ensure!(
+                (least..=most).contains(&value),
+                "its {key} of {value} is impossible"
+            );
+        }
+        let capacity = Capacity {
+            kv_blocks: capacity.kv_blocks.min(MOST_KV_BLOCKS),
+            ..capacity
+        };
+        let kind = match profile.is_gpu {
+            true => DeviceKind::Gpu {
+                uuid: String::new(),
+            },
+            false => DeviceKind::Cpu { threads: 1 },
+        };
+        let device = DeviceInfo {
+            name: profile.device,
+            kind,
+            measured: profile.peaks,
+            rated: None,
+            execution: Default::default(),
+        };
+        Ok(Self {
+            model: profile.model,
+            nameplate_watts: RatedCard::named(&device.name).map(|card| card.watts),
+            handshake: Handshake {
+                shape,
+                end_tokens: Vec::new(),
+                capacity,
+                device,
+            },
+            prices: Prices::rented(
+                profile.usd_per_hour,
+                profile.price_source,
+                [profile.idle_watts, profile.busy_watts],
+            ),
+            measured: Some(profile.step_seconds),
+            stall_seconds: profile.stall_seconds,
+            step_error: profile.step_error,
+            drift: profile.drift,
+        })
+    }
+
+    /// Fails if the weights leave no room for a KV pool.
+    pub fn roofline(card: &Spec, model: &str, shape: ModelShape) -> Result<Self> {
+        let name = &card.name;
+        // A GPU holds every checkpoint in 16 bits.
+        let shape = ModelShape {
+            weight_bytes: 2,
+            ..shape
+        };
+        let weights =
+            ((shape.layer_weights() + 2 * shape.head_weights()) * shape.weight_bytes) as f64;
+        let block_bytes = (BLOCK_TOKENS * shape.kv_bytes_per_position()) as f64;
+        let kv_blocks = ((card.memory_bytes - weights - GPU_RESERVE_BYTES) / block_bytes) as usize;
+        ensure!(
+            kv_blocks > 0,
+            "{model} needs {:.0} GB before its KV pool, and {name} has {:.0} GB",
+            (weights + GPU_RESERVE_BYTES) / 1e9,
+            card.memory_bytes / 1e9
+        );
+        let device = DeviceInfo {
+            name: name.clone(),
+            kind: DeviceKind::Gpu {
+                uuid: String::new(),
+            },
+            measured: Ceilings {
+                flops_per_second: ARITHMETIC_REACHED * card.ceilings.flops_per_second,
+                bytes_per_second: BANDWIDTH_REACHED * card.ceilings.bytes_per_second,
+            },
+            rated: Some(card.ceilings),
+            execution: Default::default(),
+        };
+        let capacity = Capacity {
+            kv_blocks: kv_blocks.min(MOST_KV_BLOCKS),
+            step_tokens: 1 << 16,
+            step_sequences: 4096,
+        };
+        Ok(Self {
+            model: model.into(),
+            handshake: Handshake {
+                shape,
+                end_tokens: Vec::new(),
+                capacity,
+                device,
+            },
+            prices: Prices::rented(
+                card.example_usd_per_hour,
+                PriceSource::Example,
+                [0.15 * card.watts, 0.85 * card.watts],
+            ),
+            nameplate_watts: Some(card.watts),
+            measured: None,
+            stall_seconds: GPU_STALL_SECONDS,
+            step_error: GPU_STEP_ERROR,
+            drift: 0.0,
+        })
+    }
+
+    /// A card that is running the model, so it fits, though perhaps only because it is quantised.
+    pub fn running(card: Spec, model: &str, shape: ModelShape) -> Result<Self> {
+        Self::roofline(&card, model, shape).or_else(|_| {
+            let memory_bytes = card.memory_bytes + 2.0 * shape.layer_weights() as f64;
+            Self::roofline(
+                &Spec {
+                    memory_bytes,
+                    ..card
+                },
+                model,
+                shape,
+            )
+        })
+    }
+
+    /// From the prices and power of one device to those of `count`.
+    pub fn pay_for(&mut self, count: f64) {
+        let Prices {
+            usd_per_hour,
+            host_watts,
+            idle_watts,
+            busy_watts,
+            ..
+        } = &mut self.prices;
+        for each in [usd_per_hour, host_watts, idle_watts, busy_watts] {
+            *each *= count;
+        }
+    }
+
+    pub fn set_price(&mut self, usd_per_hour: f64) {
+        self.prices = Prices::rented(
+            usd_per_hour,
+            PriceSource::Configured,
+            [self.prices.idle_watts, self.prices.busy_watts],
+        );
+    }
+
+    /// Where its figures come from, in words that go wherever they are shown.
+    pub fn basis(&self) -> &'static str {
+        match self.measured {
+            Some(_) => "measured profile",
+            None => "roofline model",
+        }
+    }
+
+    pub fn is_measured(&self) -> bool {
+        self.measured.is_some()
+    }
+
+    /// A profile's step times hold for one shape of model only.
+    pub fn check_model(&self, model: &str, shape: ModelShape) -> Result<()> {
+        let own = self.handshake.shape;
+        ensure!(
+            own == ModelShape {
+                weight_bytes: own.weight_bytes,
+                context: own.context,
+                ..shape
+            },
+            "the profile was measured with {}, which has another shape than {model}",
+            self.model
+        );
+        Ok(())
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.handshake.device.kind, DeviceKind::Gpu { .. })
+    }
+
+    pub fn step_seconds(&self, work: Work) -> f64 {
+        if let Some(measured) = &self.measured {
+            return measured.predict(work);
+        }
+        let (shape, peaks) = (&self.handshake.shape, self.handshake.device.measured);
+        let roofline = |flops: u64, bytes: u64| {
+            f64::max(
+                flops as f64 / peaks.flops_per_second,
+                bytes as f64 / peaks.bytes_per_second,
+            )
+        };
+        // The matrices and attention are separate kernels, so each has its own knee.
+        let matrices = Work {
+            pairs: 0,
+            kv_reads: 0,
+            ..work
+        };
+        let (flops, bytes) = (matrices.flops(shape), matrices.step_bytes(shape));
+        roofline(flops, bytes)
+            + roofline(work.flops(shape) - flops, work.step_bytes(shape) - bytes)
+            + SECONDS_A_LAYER * shape.layers as f64
+    }
+
+    /// Steps take the time that it predicts, with its noise, and every token is zero.
+    pub fn engine(&self, seed: u64) -> impl Engine {
+        Virtual {
+            device: self,
+            noise: StdRng::seed_from_u64(seed),
+            slowness: 0.0,
+        }
+    }
+}
+
+struct Virtual<'a> {
+    device: &'a Device,
+    noise: StdRng,
+    /// Where the drift stands, in standard deviations.
+    slowness: f64,
+}
+
+impl Engine for Virtual<'_> {
+    fn handshake(&self) -> &Handshake {
+        &self.device.handshake
+    }
+
+    fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
+        let work = Work::of_step(step, &self.handshake().shape);
+        let spread = self.device.step_error / NORMAL_MEDIAN_DEVIATION;
+        let [deviations, wander]: [f64; 2] =
+            [(); 2].map(|()| StandardNormal.sample(&mut self.noise));
+        let (seconds, drift) = (self.device.step_seconds(work), self.device.drift);
+        let noise = (spread * deviations + drift * self.slowness
+            - (spread * spread + drift * drift) / 2.0)
+            .exp();
+        let kept = (-seconds / DRIFT_SECONDS).exp();
+        self.slowness = kept * self.slowness + (1.0 - kept * kept).sqrt() * wander;
+        result.elapsed = Duration::try_from_secs_f64(seconds * noise)?;
+        result.stalled = Duration::from_secs_f64(self.device.stall_seconds);
+        result
+            .sampled
+            .resize(work.samples as usize, Some(Sampled::default()));
+        Ok(())
+    }
+}
