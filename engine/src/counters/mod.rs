@@ -7,7 +7,7 @@ mod dcgm;
 mod nvml;
 mod rapl;
 #[cfg(all(test, feature = "cuda", target_os = "linux"))]
-mod steering;
+mod slow_loop;
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -1,20 +1,23 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use brim_engine::InstructionSet;
 use brim_step::*;
 
 use crate::rig::*;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+/// By every thread of the process.
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+const ALONE: &str = "BRIM_TEST_RUNS_ALONE";
 
 struct Counting;
 
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        ALLOCATIONS.fetch_add(1, Relaxed);
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -30,7 +33,15 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_step_allocates_nothing() {
-    let mut engine = load(&folder("bf16-tied")).unwrap();
+    // Other tests allocate, so this one runs again in a process of its own.
+    if std::env::var_os(ALONE).is_none() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", "allocation::a_step_allocates_nothing"]);
+        let printed = String::from_utf8(again.env(ALONE, "1").output().unwrap().stdout).unwrap();
+        return assert!(printed.contains(" 1 passed"), "{printed}");
+    }
+    let three_threads = options(cpu(InstructionSet::widest(), 3));
+    let mut engine = brim_engine::load(&folder("bf16-tied"), &three_threads).unwrap();
     let mut step = Step::default();
     step.push(0, &[7; 40], &[0, 1, 2], Some(SCORED));
     step.push(
@@ -47,8 +58,12 @@ fn a_step_allocates_nothing() {
     let mut result = StepResult::default();
     result.sampled.reserve(2);
 
-    let before = ALLOCATIONS.get();
-    assert!(before > 0);
-    engine.run(&step, &mut result).unwrap();
-    assert_eq!(ALLOCATIONS.get(), before);
+    assert!(ALLOCATIONS.load(Relaxed) > 0);
+    // The counters' thread allocates too, a few times a second, so one of several runs must have none.
+    let allocations_in_many_steps = || {
+        let before = ALLOCATIONS.load(Relaxed);
+        (0..100).for_each(|_| engine.run(&step, &mut result).unwrap());
+        ALLOCATIONS.load(Relaxed) - before
+    };
+    assert_eq!(std::iter::repeat_with(allocations_in_many_steps).take(10).min(), Some(0));
 }

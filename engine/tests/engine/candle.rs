@@ -2,9 +2,8 @@
 
 use brim_engine::{InstructionSet, Options, Target};
 use brim_step::*;
-use serde_json::json;
 
-use crate::checkpoints::with_config;
+use crate::checkpoints::assert_bad_logits_fail_only_their_sequence;
 use crate::rig::*;
 use crate::steps::differences;
 
@@ -35,33 +34,8 @@ fn deterministic_output_does_not_depend_on_the_batch() {
 }
 
 #[test]
-fn a_sequence_whose_numbers_overflow_leaves_nothing_in_its_blocks_for_the_next() {
-    let copy = with_config("bf16-tied", &json!({}));
-    let path = copy.path().join("model.safetensors");
-    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
-    let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
-    let poison = (table.narrow(0, 0, 1).unwrap() * f64::NAN).unwrap();
-    // The output head keeps the clean table.
-    let head = table.clone();
-    *table = table.slice_scatter0(&poison, 7).unwrap();
-    tensors.insert("lm_head.weight".into(), head);
-    candle_core::safetensors::save(&tensors, &path).unwrap();
-    crate::checkpoints::edit(
-        &copy.path().join("config.json"),
-        &json!({"tie_word_embeddings": false}),
-    );
-
-    for target in [candle(false), cpu(InstructionSet::widest(), 1)] {
-        let mut engine = brim_engine::load(copy.path(), &options(target)).unwrap();
-        let clean = run_alone(&mut *engine, 0, &[1, 2], SCORED);
-        assert!(clean.is_some());
-        assert_eq!(run_alone(&mut *engine, 0, &[7; 12], SCORED), None);
-        assert_eq!(
-            run_alone(&mut *engine, 0, &[1, 2], SCORED),
-            clean,
-            "{target:?}"
-        );
-    }
+fn bad_logits_fail_only_their_sequence() {
+    assert_bad_logits_fail_only_their_sequence(candle(true));
 }
 
 #[test]

@@ -1,7 +1,8 @@
 use std::fs;
 use std::path::Path;
 
-use brim_engine::InstructionSet;
+use brim_engine::{InstructionSet, Target};
+use brim_step::Step;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -18,7 +19,7 @@ fn copy(checkpoint: &str) -> TempDir {
     copy
 }
 
-pub fn edit(file: &Path, changes: &Value) {
+fn edit(file: &Path, changes: &Value) {
     let mut config = read_json(file);
     config
         .as_object_mut()
@@ -195,4 +196,30 @@ fn logits_that_are_not_finite_fail_the_sequence_and_not_the_engine() {
     let copy = with_config("bf16-tied", &json!({"rms_norm_eps": -1e30}));
     let mut engine = load(copy.path()).unwrap();
     assert_eq!(run_alone(&mut *engine, 0, &[1, 2, 3], SCORED), None);
+    assert_bad_logits_fail_only_their_sequence(cpu(InstructionSet::widest(), 2));
+}
+
+/// `target` must give the same bits in any batch.
+pub fn assert_bad_logits_fail_only_their_sequence(target: Target) {
+    const POISON: u32 = 7;
+    // One token's embedding is NaN, and the output head keeps the clean table.
+    let copy = with_config("bf16-tied", &json!({"tie_word_embeddings": false}));
+    let path = copy.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    let clean = tensors["model.embed_tokens.weight"].clone();
+    let nans = (clean.narrow(0, 0, 1).unwrap() * f64::NAN).unwrap();
+    let poisoned = clean.slice_scatter0(&nans, POISON as usize).unwrap();
+    tensors.insert("model.embed_tokens.weight".into(), poisoned);
+    tensors.insert("lm_head.weight".into(), clean);
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+
+    let mut engine = brim_engine::load(copy.path(), &options(target)).unwrap();
+    let alone = run_alone(&mut *engine, 0, &[1, 2], SCORED).unwrap();
+    let mut step = Step::default();
+    step.push(0, &[1, 2], &[1], Some(SCORED));
+    step.push(0, &[POISON; 12], &[0], Some(SCORED));
+    step.push(0, &[1, 2], &[2], Some(SCORED));
+    assert_eq!(run(&mut *engine, &step).sampled, [Some(alone), None, Some(alone)]);
+    // Nor does it leave anything in its block for the next owner.
+    assert_eq!(run_alone(&mut *engine, 0, &[1, 2], SCORED), Some(alone));
 }

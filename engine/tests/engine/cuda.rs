@@ -163,6 +163,7 @@ fn the_pool_sizes_itself_and_bad_logits_fail_only_their_sequence() {
     // The second emulated card has 64 MiB to spare, and a block takes 2 KiB.
     assert!((32_000..32_768).contains(&engine.handshake().capacity.kv_blocks));
     assert_eq!(run_alone(&mut *engine, 0, &[1, 2, 3], SCORED), None);
+    crate::checkpoints::assert_bad_logits_fail_only_their_sequence(DETERMINISTIC);
 }
 
 #[test]
