@@ -128,8 +128,9 @@ impl Tiling {
                 partial: (partials + split) as i32,
                 ..whole
             };
-            self.tiles[index] = part(0);
-            self.tiles.extend((1..splits).map(part));
+            self.tiles.extend((0..splits).map(part));
+            // The last part takes the whole's place.
+            self.tiles.swap_remove(index);
             self.merges.push(Merge {
                 first_query: whole.first_query,
                 queries: whole.queries,
