@@ -3,7 +3,7 @@
 /// The share of steps that the margin covers.
 const COVERED: f64 = 0.9;
 /// How far one step can move an estimate, as a share of it.
-const PACE: f64 = 0.03;
+const LEARNING_RATE: f64 = 0.03;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Accuracy {
@@ -11,7 +11,7 @@ pub struct Accuracy {
     pub margin: f64,
     /// The median of the relative error.
     pub median_error: f64,
-    /// That of the last step.
+    /// The relative error of the last step.
     pub last_error: f64,
 }
 
@@ -26,21 +26,15 @@ impl Default for Accuracy {
 }
 
 impl Accuracy {
-    pub(crate) fn observe(&mut self, predicted: f64, on_device: f64, in_all: f64) {
+    pub(crate) fn observe(&mut self, predicted: f64, on_device: f64, with_host: f64) {
         self.last_error = (predicted / on_device.max(1e-9) - 1.0).abs();
         self.median_error = toward_quantile(self.median_error, self.last_error, 0.5).max(1e-4);
-        self.margin = toward_quantile(self.margin, in_all / predicted, COVERED).clamp(1.0, 3.0);
+        self.margin = toward_quantile(self.margin, with_host / predicted, COVERED).clamp(1.0, 3.0);
     }
 }
 
 /// Moves up and down at rates that balance at the quantile, so no history is kept.
 fn toward_quantile(estimate: f64, seen: f64, quantile: f64) -> f64 {
-    estimate
-        * (1.0
-            + PACE
-                * if seen > estimate {
-                    quantile
-                } else {
-                    quantile - 1.0
-                })
+    let direction = quantile - if seen > estimate { 0.0 } else { 1.0 };
+    estimate * (1.0 + LEARNING_RATE * direction)
 }

@@ -1,95 +1,83 @@
-//! Whether a new request is let into the queue.
+//! Admission control: whether a new request is let into the waiting queue.
 
 use std::time::Duration;
 
 use brim_meter::{BatchLimits, StepTime};
 
-use crate::forecast::{Answers, Forecast, Streams};
-use crate::queue::LaneId;
+use crate::forecast::{DecodeSet, Forecast, OutputLength};
+use crate::queues::Queues;
 use crate::request::{Class, RequestId};
-use crate::roster::Roster;
 use crate::sequence::Sequence;
+use crate::waiting::SubQueueId;
 
-/// The share of its TTFT target within which a request must be expected: forecasts err both ways,
-/// and by more where steps are erratic.
-const CAUTION: f64 = 0.8;
+/// A first token must be forecast within this share of the TTFT target, since forecasts can be low.
+const TTFT_SHARE: f64 = 0.8;
 
-/// The request that gives up its place in a full queue to one for `lane`: the newest of the lane
-/// that takes most of the queue for its weight. So no backlog can shut everyone else out.
-pub fn displaced(roster: &Roster, lane: LaneId) -> Option<RequestId> {
-    let greed = |(class, account): LaneId, len: usize| {
-        (
-            class == Class::Flex,
-            (len as f64 / roster.shares.weight(account)).to_bits(),
-        )
+/// The request to drop from a full queue, so that one can join the sub-queue `own`. It is the newest
+/// in the sub-queue that is longest for its tenant's weight, so no backlog shuts everyone else out.
+pub fn displaced(queues: &Queues, own: SubQueueId) -> Option<RequestId> {
+    let load = |(class, tenant): SubQueueId, len: usize| {
+        let weighted = len as f64 / queues.fair_share.weight(tenant);
+        (class == Class::Flex, weighted.to_bits())
     };
-    let lanes = || {
-        roster
-            .queue
-            .lanes()
-            .filter(|(_, lane)| !lane.unanswered.is_empty())
+    let candidates = || {
+        let all = queues.waiting.sub_queues();
+        all.map(|(id, queue)| (id, &queue.without_output))
+            .filter(|(_, ids)| !ids.is_empty())
     };
-    let own = lanes()
-        .find(|&(id, _)| id == lane)
-        .map_or(0, |(_, lane)| lane.unanswered.len());
-    let is_own_better = |(class, account): LaneId| account == lane.1 && class < lane.0;
-    let (id, greediest) = lanes()
+    let own_len = (candidates().find(|&(id, _)| id == own)).map_or(0, |(_, ids)| ids.len());
+    let is_own_better = |(class, tenant): SubQueueId| tenant == own.1 && class < own.0;
+    let (id, longest) = candidates()
         .filter(|&(id, _)| !is_own_better(id))
-        .max_by_key(|&(id, lane)| greed(id, lane.unanswered.len()))?;
-    let newest = greediest.unanswered.last().copied();
-    newest.filter(|_| greed(id, greediest.unanswered.len()) > greed(lane, own + 1))
+        .max_by_key(|&(id, ids)| load(id, ids.len()))?;
+    let newest = longest.last().copied();
+    newest.filter(|_| load(id, longest.len()) > load(own, own_len + 1))
 }
 
-/// How long after its TTFT target a newcomer is expected, if it is. A target that it would miss even
-/// `alone` is no reason to refuse it; then only its wait behind others counts.
+/// By how much a new request is forecast to miss its TTFT target, if at all. If it would miss even
+/// with the device to itself, in `alone` seconds, only its wait behind others counts.
 pub fn overdue(
-    roster: &Roster,
+    queues: &Queues,
     newcomer: &Sequence,
-    (model, limits, answers): (&StepTime, &BatchLimits, Answers),
+    (model, limits, output_length): (&StepTime, &BatchLimits, OutputLength),
     (alone, margin): (f64, f64),
     now: f64,
 ) -> Option<Duration> {
-    let (rank, deadlines) = (roster.rank(newcomer), &newcomer.deadlines);
-    let displaces = roster.shares.may_displace(newcomer.account);
-    let (mut streams, mut prompts) = (Streams::NONE, Vec::new());
-    for sequence in &roster.running {
-        match (roster.rank(sequence), sequence.is_decoding()) {
+    let (rank, deadlines) = (queues.rank(newcomer), &newcomer.deadlines);
+    let may_preempt = queues.fair_share.may_preempt(newcomer.tenant);
+    let (mut decodes, mut prefills) = (DecodeSet::NONE, Vec::new());
+    for sequence in &queues.running {
+        match (queues.rank(sequence), sequence.is_decoding()) {
             (other, _) if other.is_flex => {}
-            (other, true) if other <= rank || !displaces => streams = streams.with(sequence),
-            (other, false) if other <= rank => prompts.push(sequence.remaining()),
+            (other, true) if other <= rank || !may_preempt => decodes = decodes.with(sequence),
+            (other, false) if other <= rank => prefills.push(sequence.remaining()),
             _ => {}
         }
     }
-    let forecast = Forecast::new(*model, limits, streams, newcomer, answers);
-    let lanes = roster
-        .queue
-        .lanes()
-        .filter(|&((class, account), _)| roster.shares.rank(account, class) <= rank);
+    let forecast = Forecast::new(*model, limits, decodes, newcomer, output_length);
+    let sub_queues = queues
+        .waiting
+        .sub_queues()
+        .filter(|&((class, tenant), _)| queues.fair_share.rank(tenant, class) <= rank);
     let until = (
         Duration::from_secs_f64(deadlines.first_token()),
         RequestId::MAX,
     );
     let mut late = 0;
-    for (_, lane) in lanes {
-        prompts.extend(lane.on_time.range(..until).map(|(_, work)| work));
-        late += lane.late.len();
+    for (_, sub_queue) in sub_queues {
+        prefills.extend(sub_queue.on_time.range(..until).map(|(_, work)| work));
+        late += sub_queue.late.len();
     }
-    if rank.is_flex || streams.len() + prompts.len() + late == 0 {
+    if rank.is_flex || decodes.len() + prefills.len() + late == 0 {
         return None;
     }
 
-    let ahead: f64 = prompts.iter().map(|&work| forecast.cost(work)).sum();
-    let left = CAUTION * deadlines.ttft / margin.powi(2) - (now - deadlines.arrived);
-    let over = match alone <= left {
-        true => {
-            forecast.wait(
-                ahead + forecast.cost(newcomer.remaining()),
-                prompts.len() + 1,
-            ) - left
-        }
-        false => {
-            forecast.wait(ahead + late as f64 * alone, prompts.len() + late + 1) - left.max(alone)
-        }
+    let ahead: f64 = prefills.iter().map(|&work| forecast.cost(work)).sum();
+    let left = TTFT_SHARE * deadlines.ttft / margin.powi(2) - (now - deadlines.arrived);
+    let (cost, count, allowed) = match alone <= left {
+        true => (forecast.cost(newcomer.remaining()), 1, left),
+        false => (late as f64 * alone, late + 1, left.max(alone)),
     };
+    let over = forecast.wait(ahead + cost, prefills.len() + count) - allowed;
     Duration::try_from_secs_f64(over.min(86_400.0)).ok()
 }

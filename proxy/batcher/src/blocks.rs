@@ -1,40 +1,40 @@
-//! The pool of KV blocks, and the prefix cache over it.
+//! The block manager: the pool of KV blocks, and the prefix cache over it.
 //!
-//! A block is written by one sequence until it is full. It is then sealed under the tokens that it
-//! holds and the prefix before them, and from then on it is only read, by any number of sequences.
+//! A block is written by one sequence until it is full. It is then cached under its tokens and the
+//! prefix before them. From then on it is read-only, and any number of sequences can share it.
 //! Keys hold the tokens themselves, so no hash collision can serve another prompt's KV.
 
 use std::collections::{BTreeMap, HashMap};
 
 use brim_step::{BLOCK_TOKENS, BlockId, TokenId};
 
-/// Names a sealed block's whole prefix. Never reused, so a stale child can't match.
+/// Identifies a cached block and all before it. Never reused, so a stale child can't match.
 type PrefixId = u64;
 type Key = (PrefixId, [TokenId; BLOCK_TOKENS]);
 
 #[derive(Clone, Default)]
 struct Block {
-    holders: u32,
-    sealed: Option<(Key, PrefixId)>,
+    ref_count: u32,
+    cache_entry: Option<(Key, PrefixId)>,
     /// Its key in `evictable`, while it is there.
-    released: u64,
+    released_at: u64,
 }
 
-/// One sequence's blocks, in order. The first `sealed` are in the prefix cache.
+/// One sequence's blocks, in order. The first `cached` are in the prefix cache.
 #[derive(Debug)]
 pub struct BlockTable {
     /// The prefix before its first block. Each tenant has its own, so none can probe another's prompts.
     root: PrefixId,
     blocks: Vec<BlockId>,
-    sealed: usize,
+    cached: usize,
 }
 
 impl BlockTable {
-    pub fn of(account: usize) -> Self {
+    pub fn new(tenant: usize) -> Self {
         Self {
-            root: PrefixId::MAX - account as PrefixId,
+            root: PrefixId::MAX - tenant as PrefixId,
             blocks: Vec::new(),
-            sealed: 0,
+            cached: 0,
         }
     }
 
@@ -45,11 +45,11 @@ impl BlockTable {
 
 pub struct BlockPool {
     blocks: Vec<Block>,
-    empty: Vec<BlockId>,
-    /// Sealed blocks that nobody holds, least recently used first.
+    free: Vec<BlockId>,
+    /// Cached blocks that no sequence holds, least recently used first.
     evictable: BTreeMap<u64, BlockId>,
     cache: HashMap<Key, BlockId>,
-    /// Counts seals and releases.
+    /// A counter that gives out prefix ids and the order of eviction.
     ticks: u64,
 }
 
@@ -57,7 +57,7 @@ impl BlockPool {
     pub fn new(size: usize) -> Self {
         Self {
             blocks: vec![Block::default(); size],
-            empty: (0..size as BlockId).rev().collect(),
+            free: (0..size as BlockId).rev().collect(),
             evictable: BTreeMap::new(),
             cache: HashMap::with_capacity(size),
             ticks: 0,
@@ -66,7 +66,7 @@ impl BlockPool {
 
     /// Blocks that no sequence holds.
     pub fn available(&self) -> usize {
-        self.empty.len() + self.evictable.len()
+        self.free.len() + self.evictable.len()
     }
 
     pub fn held(&self) -> usize {
@@ -86,10 +86,9 @@ impl BlockPool {
             })
     }
 
-    /// Fills an empty table with blocks for `positions`, the first of them from the cache as far as
-    /// `reusable` matches, and gives how many positions those hold. Does nothing unless `spare`
-    /// blocks would still be available.
-    pub fn admit(
+    /// Fills an empty table with blocks for `positions`, reusing cached blocks that match `reusable`.
+    /// Returns the positions reused, or `None` if fewer than `spare` blocks would be left.
+    pub fn allocate(
         &mut self,
         table: &mut BlockTable,
         reusable: &[TokenId],
@@ -100,83 +99,81 @@ impl BlockPool {
         let shared = table
             .blocks
             .iter()
-            .filter(|&&b| self.blocks[b as usize].holders > 0)
+            .filter(|&&b| self.blocks[b as usize].ref_count > 0)
             .count();
         if positions.div_ceil(BLOCK_TOKENS) - shared + spare > self.available() {
             table.blocks.clear();
             return None;
         }
-        table.blocks.iter().for_each(|&block| self.hold(block));
-        table.sealed = table.blocks.len();
+        table.blocks.iter().for_each(|&block| self.retain(block));
+        table.cached = table.blocks.len();
         self.grow(table, positions)
-            .then_some(table.sealed * BLOCK_TOKENS)
+            .then_some(table.cached * BLOCK_TOKENS)
     }
 
     /// Adds blocks until the table holds `positions`, or gives `false` when the pool runs out.
     pub fn grow(&mut self, table: &mut BlockTable, positions: usize) -> bool {
         while table.blocks.len() * BLOCK_TOKENS < positions {
-            let Some(block) = self.empty.pop().or_else(|| self.evict()) else {
+            let Some(block) = self.free.pop().or_else(|| self.evict()) else {
                 return false;
             };
-            self.blocks[block as usize].holders = 1;
+            self.blocks[block as usize].ref_count = 1;
             table.blocks.push(block);
         }
         true
     }
 
-    /// Offers the blocks that `computed` fills to the cache.
-    pub fn seal(&mut self, table: &mut BlockTable, computed: &[TokenId]) {
-        for tokens in &computed.as_chunks().0[table.sealed..] {
-            let before = table.blocks[..table.sealed]
+    /// Adds the blocks that the `computed` tokens have filled to the prefix cache.
+    pub fn cache_full_blocks(&mut self, table: &mut BlockTable, computed: &[TokenId]) {
+        for tokens in &computed.as_chunks().0[table.cached..] {
+            let before = table.blocks[..table.cached]
                 .last()
                 .and_then(|&block| self.prefix(block));
             let key = (before.unwrap_or(table.root), *tokens);
-            let own = table.blocks[table.sealed];
-            if let Some(&twin) = self.cache.get(&key) {
+            let own = table.blocks[table.cached];
+            if let Some(&duplicate) = self.cache.get(&key) {
                 // Another sequence computed the same prefix meanwhile; one copy is enough.
-                self.hold(twin);
-                self.let_go(own);
-                table.blocks[table.sealed] = twin;
+                self.retain(duplicate);
+                self.unref(own);
+                table.blocks[table.cached] = duplicate;
             } else {
                 self.ticks += 1;
-                self.blocks[own as usize].sealed = Some((key, self.ticks));
+                self.blocks[own as usize].cache_entry = Some((key, self.ticks));
                 self.cache.insert(key, own);
             }
-            table.sealed += 1;
+            table.cached += 1;
         }
     }
 
     /// Last block first, so that a prefix outlives its continuations in the cache.
     pub fn release(&mut self, table: &mut BlockTable) {
-        table.sealed = 0;
+        table.cached = 0;
         while let Some(block) = table.blocks.pop() {
-            self.let_go(block);
+            self.unref(block);
         }
     }
 
     fn prefix(&self, block: BlockId) -> Option<PrefixId> {
-        self.blocks[block as usize]
-            .sealed
-            .as_ref()
-            .map(|&(_, prefix)| prefix)
+        let (_, prefix) = self.blocks[block as usize].cache_entry.as_ref()?;
+        Some(*prefix)
     }
 
-    fn hold(&mut self, id: BlockId) {
+    fn retain(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
-        if block.holders == 0 {
-            self.evictable.remove(&block.released);
+        if block.ref_count == 0 {
+            self.evictable.remove(&block.released_at);
         }
-        block.holders += 1;
+        block.ref_count += 1;
     }
 
-    fn let_go(&mut self, id: BlockId) {
+    fn unref(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
-        block.holders -= 1;
-        match (block.holders, &block.sealed) {
-            (0, None) => self.empty.push(id),
+        block.ref_count -= 1;
+        match (block.ref_count, &block.cache_entry) {
+            (0, None) => self.free.push(id),
             (0, Some(_)) => {
                 self.ticks += 1;
-                block.released = self.ticks;
+                block.released_at = self.ticks;
                 self.evictable.insert(self.ticks, id);
             }
             _ => {}
@@ -185,7 +182,7 @@ impl BlockPool {
 
     fn evict(&mut self) -> Option<BlockId> {
         let (_, id) = self.evictable.pop_first()?;
-        let (key, _) = self.blocks[id as usize].sealed.take()?;
+        let (key, _) = self.blocks[id as usize].cache_entry.take()?;
         self.cache.remove(&key);
         Some(id)
     }

@@ -1,4 +1,4 @@
-//! Measures the step-time model at start-up, on made-up steps, before any block holds a request.
+//! Measures the step-time model at start-up, on dummy steps, before any block holds a request.
 
 use std::time::Duration;
 
@@ -11,14 +11,14 @@ use brim_step::{
 const PAST_THE_KNEE: u32 = 8;
 /// A shape is repeated until it has had this long, and its median is kept.
 const TIME_PER_SHAPE: Duration = Duration::from_millis(60);
-const MOST_REPEATS: usize = 5;
+const MAX_REPEATS: usize = 5;
 const LONG_CONTEXT: usize = 1024;
 
 pub fn calibrate(engine: &mut dyn Engine) -> Result<StepTimeModel, EngineError> {
     let handshake = engine.handshake().clone();
     let mut measurements = Vec::new();
     let mut measure = |sequences, rows, context| {
-        let step = made_up_step(&handshake, sequences, rows, context);
+        let step = dummy_step(&handshake, sequences, rows, context);
         if context > 0 {
             // The first touch of a block can cost a page fault.
             engine.run(&step, &mut StepResult::default())?;
@@ -47,7 +47,7 @@ pub fn calibrate(engine: &mut dyn Engine) -> Result<StepTimeModel, EngineError> 
 }
 
 /// As near to `sequences` chunks of `rows` tokens after `context` positions as the engine can take.
-fn made_up_step(engine: &Handshake, sequences: usize, rows: usize, context: usize) -> Step {
+fn dummy_step(engine: &Handshake, sequences: usize, rows: usize, context: usize) -> Step {
     let capacity = engine.capacity;
     let sequences = sequences
         .min(capacity.step_sequences)
@@ -67,7 +67,7 @@ fn made_up_step(engine: &Handshake, sequences: usize, rows: usize, context: usiz
 
 fn median_time(engine: &mut dyn Engine, step: &Step) -> Result<Duration, EngineError> {
     let (mut result, mut times) = (StepResult::default(), Vec::new());
-    while times.len() < MOST_REPEATS && times.iter().sum::<Duration>() < TIME_PER_SHAPE {
+    while times.len() < MAX_REPEATS && times.iter().sum::<Duration>() < TIME_PER_SHAPE {
         engine.run(step, &mut result)?;
         times.push(result.elapsed);
     }

@@ -8,14 +8,15 @@ use std::time::Duration;
 use brim_meter::Targets;
 
 /// The share of a target that the batcher may use. The rest is for the way to the client.
-const AIM: f64 = 0.97;
+const TARGET_SHARE: f64 = 0.97;
 /// In TPOT targets: the longest gap between two tokens, however much slack there is.
-const LONGEST_GAP: f64 = 2.5;
-/// In TPOT targets: a stream that is further behind than this won't make it all up.
-const DEEPEST_DEBT: f64 = 6.0;
+const MAX_GAP: f64 = 2.5;
+/// In TPOT targets: the most lag that a sequence tries to make up.
+const MAX_LAG: f64 = 6.0;
 
-/// In steps of a request alone: no request may hold everyone's steps shorter than this.
-const TIGHTEST_OWN_TPOT: f64 = 2.0;
+/// A request's own TPOT target counts as at least this many times its decode step alone, so that
+/// one request can't keep everyone's batches tiny.
+const MIN_OWN_TPOT: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Deadlines {
@@ -23,57 +24,56 @@ pub struct Deadlines {
     pub ttft: f64,
     /// Infinite if the device can't meet it even for this request alone.
     pub tpot: f64,
-    asked_tpot: f64,
-    /// The server's own target, which a request's must not be able to undercut without bound.
-    usual_tpot: f64,
-    /// The unit of lateness: its TTFT target, or the server's if that is longer.
-    patience: f64,
-    /// The last token's time, and when the next one is due for the mean's sake.
+    requested_tpot: f64,
+    /// The server's TPOT target.
+    default_tpot: f64,
+    /// Its TTFT target, or the server's if that is longer. Lateness is measured in this unit.
+    max_wait: f64,
+    /// The last token's time, and when the next is due if the mean is to meet the target.
     last_and_due: Option<(f64, f64)>,
 }
 
-pub fn aimed(target: Duration) -> f64 {
-    AIM * target.as_secs_f64()
+pub fn with_headroom(target: Duration) -> f64 {
+    TARGET_SHARE * target.as_secs_f64()
 }
 
 impl Deadlines {
-    pub fn new(arrived: Duration, targets: Targets, usual: Targets) -> Self {
-        let tpot = aimed(targets.tpot);
+    pub fn new(arrived: Duration, targets: Targets, defaults: Targets) -> Self {
+        let tpot = with_headroom(targets.tpot);
         Self {
             arrived: arrived.as_secs_f64(),
-            ttft: aimed(targets.ttft),
+            ttft: with_headroom(targets.ttft),
             tpot,
-            asked_tpot: tpot,
-            usual_tpot: aimed(usual.tpot),
-            patience: aimed(targets.ttft.max(usual.ttft)),
+            requested_tpot: tpot,
+            default_tpot: with_headroom(defaults.tpot),
+            max_wait: with_headroom(targets.ttft.max(defaults.ttft)),
             last_and_due: None,
         }
     }
 
-    /// Drops the TPOT target for as long as a step of this request alone takes longer.
-    pub fn heed(&mut self, alone: f64) {
-        self.tpot = if alone > self.asked_tpot {
+    /// Sets the TPOT to schedule for, given the seconds that this request's decode takes `alone`.
+    pub fn adjust_tpot(&mut self, alone: f64) {
+        self.tpot = if alone > self.requested_tpot {
             f64::INFINITY
         } else {
-            self.asked_tpot
-                .max(self.usual_tpot.min(TIGHTEST_OWN_TPOT * alone))
+            self.requested_tpot
+                .max(self.default_tpot.min(MIN_OWN_TPOT * alone))
         };
     }
 
-    pub fn is_tighter_than_usual(&self) -> bool {
-        self.tpot < self.usual_tpot
+    pub fn is_tighter_than_default(&self) -> bool {
+        self.tpot < self.default_tpot
     }
 
     /// Settles for the server's TPOT target.
     pub fn relax(&mut self) {
-        (self.asked_tpot, self.tpot) = (self.usual_tpot, self.usual_tpot);
+        (self.requested_tpot, self.tpot) = (self.default_tpot, self.default_tpot);
     }
 
-    /// Minus one at arrival and zero at its first token's deadline; then it rises by one for each
-    /// spell of its patience.
+    /// -1 at arrival and 0 when the first token is due. After that it rises by 1 each `max_wait`.
     pub fn age(&self, now: f64) -> f64 {
         let late = now - self.first_token();
-        late / if late > 0.0 { self.patience } else { self.ttft }
+        late / if late > 0.0 { self.max_wait } else { self.ttft }
     }
 
     pub fn first_token(&self) -> f64 {
@@ -82,7 +82,7 @@ impl Deadlines {
 
     pub fn next_token(&self, now: f64) -> f64 {
         match self.last_and_due {
-            Some((last, due)) if self.tpot.is_finite() => due.min(last + LONGEST_GAP * self.tpot),
+            Some((last, due)) if self.tpot.is_finite() => due.min(last + MAX_GAP * self.tpot),
             _ => now + self.tpot,
         }
     }
@@ -90,22 +90,22 @@ impl Deadlines {
     /// Whether it has gone without a token for as long as it would wait for its first.
     pub fn is_starved(&self, now: f64) -> bool {
         self.last_and_due
-            .is_some_and(|(last, _)| now - last > self.patience)
+            .is_some_and(|(last, _)| now - last > self.max_wait)
     }
 
-    pub fn token(&mut self, now: f64) {
+    pub fn on_token(&mut self, now: f64) {
         let tpot = if self.tpot.is_finite() {
             self.tpot
         } else {
-            self.asked_tpot
+            self.requested_tpot
         };
-        let owed = self
+        let due = self
             .last_and_due
-            .map_or(now, |(_, due)| due.max(now - DEEPEST_DEBT * tpot));
-        self.last_and_due = Some((now, owed + tpot));
+            .map_or(now, |(_, due)| due.max(now - MAX_LAG * tpot));
+        self.last_and_due = Some((now, due + tpot));
     }
 
-    /// Forgets a delay that was the reader's own.
+    /// Forgets the lag, after a pause that was not the scheduler's doing.
     pub fn restart(&mut self) {
         self.last_and_due = None;
     }

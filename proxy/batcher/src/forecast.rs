@@ -1,23 +1,23 @@
-//! When waiting prompts would get their first tokens, beside the streams that are running.
+//! Forecasts when waiting prefills would get their first tokens, beside the running decodes.
 //!
-//! Steps are taken to last as long as the tightest TPOT target. The streams need part of each, and
-//! prompts get the rest, one after another.
+//! Each step is assumed to last as long as the tightest TPOT target. The decodes need part of it,
+//! and the prefills get the rest, one after another.
 
 use brim_meter::{BatchLimits, StepTime, Work};
 
 use crate::sequence::Sequence;
 
-/// Streams may fill this share of a step. They grow slower as their contexts grow.
-const FULLEST: f64 = 0.9;
+/// Decodes may fill only this share of a step, since they slow down as their contexts grow.
+const MAX_DECODE_SHARE: f64 = 0.9;
 
-/// The mean length of recent answers, in tokens.
+/// The mean length of recent outputs, in tokens.
 #[derive(Clone, Copy, Debug)]
-pub struct Answers {
+pub struct OutputLength {
     pub mean: f64,
     seen: f64,
 }
 
-impl Default for Answers {
+impl Default for OutputLength {
     fn default() -> Self {
         Self {
             mean: 64.0,
@@ -26,28 +26,27 @@ impl Default for Answers {
     }
 }
 
-impl Answers {
+impl OutputLength {
     pub fn observe(&mut self, tokens: usize) {
         self.seen = (self.seen + 1.0).min(100.0);
         self.mean += (tokens as f64 - self.mean) / self.seen;
     }
 }
 
-/// Sequences that each want a token in most steps.
+/// The summed load of some decoding sequences.
 #[derive(Clone, Copy, Debug)]
-pub struct Streams {
+pub struct DecodeSet {
     work: Work,
     /// Tokens a second that their targets ask for.
     token_rate: f64,
-    pub tightest: f64,
+    pub min_tpot: f64,
 }
 
-impl Streams {
+impl DecodeSet {
     pub const NONE: Self = Self {
         work: Work::NONE,
         token_rate: 0.0,
-
-        tightest: f64::INFINITY,
+        min_tpot: f64::INFINITY,
     };
 
     pub fn with(self, sequence: &Sequence) -> Self {
@@ -55,8 +54,7 @@ impl Streams {
         Self {
             work: self.work + sequence.decode(),
             token_rate: self.token_rate + 1.0 / deadlines.tpot,
-
-            tightest: self.tightest.min(deadlines.tpot),
+            min_tpot: self.min_tpot.min(deadlines.tpot),
         }
     }
 
@@ -64,21 +62,21 @@ impl Streams {
         self.work.rows as usize
     }
 
-    /// A stream with a loose target needn't be in every step.
-    fn seconds_a_step(&self, model: &StepTime) -> f64 {
-        let presence = match self.tightest.is_finite() {
-            true => self.token_rate * self.tightest / self.len() as f64,
+    /// A decode with a loose target needn't be in every step.
+    fn seconds_per_step(&self, model: &StepTime) -> f64 {
+        let presence = match self.min_tpot.is_finite() {
+            true => self.token_rate * self.min_tpot / self.len() as f64,
             false => 1.0,
         };
         model.predict_copies(self.work, presence)
     }
 
-    /// Whether all can keep to their targets. One alone always can.
-    pub fn can_keep_pace(&self, model: &StepTime) -> bool {
+    /// Whether all can meet their TPOT targets together. A single decode always counts as able to.
+    pub fn can_meet_tpot(&self, model: &StepTime) -> bool {
         let alone = model.predict_copies(self.work, 1.0 / self.len() as f64);
         self.len() == 1
-            || self.seconds_a_step(model)
-                <= (FULLEST * self.tightest).max(alone.midpoint(self.tightest))
+            || self.seconds_per_step(model)
+                <= (MAX_DECODE_SHARE * self.min_tpot).max(alone.midpoint(self.min_tpot))
     }
 }
 
@@ -86,70 +84,66 @@ impl Streams {
 pub struct Forecast {
     model: StepTime,
     row_seconds: f64,
-    /// Of the device's time, what is left for prompts.
+    /// The share of the device's time that is left for prefills.
     share: f64,
-    free_seats: f64,
-    /// Between one stream's end and the next, in a full batch.
-    seat_seconds: f64,
+    /// How many more sequences the batch can hold.
+    free_slots: f64,
+    /// The mean time between two sequences finishing, in a full batch.
+    slot_seconds: f64,
 }
 
 impl Forecast {
-    /// `next` stands for the streams that the prompts will become.
+    /// `next` is taken as typical of the decodes that the prefills will become.
     pub fn new(
         model: StepTime,
         limits: &BatchLimits,
-        streams: Streams,
+        decodes: DecodeSet,
         next: &Sequence,
-        answers: Answers,
+        output_length: OutputLength,
     ) -> Self {
-        let with_rows = |rows: usize| {
-            model.predict(
-                streams.work
-                    + Work {
-                        rows: rows as u64,
-                        ..Work::NONE
-                    },
-            )
-        };
-        let most_rows = limits.step_tokens.saturating_sub(streams.len()).max(1);
-        let (for_streams, longest) = match streams.len() {
-            0 => (0.0, with_rows(most_rows)),
+        let with_rows = |rows| model.predict(decodes.work + Work::of_rows(rows));
+        let max_rows = limits.step_tokens.saturating_sub(decodes.len()).max(1);
+        let (for_decodes, longest) = match decodes.len() {
+            0 => (0.0, with_rows(max_rows)),
             _ => (
-                streams.seconds_a_step(&model),
-                with_rows(most_rows).min(streams.tightest),
+                decodes.seconds_per_step(&model),
+                with_rows(max_rows).min(decodes.min_tpot),
             ),
         };
-        let rows = ((most_rows as f64 * longest / with_rows(most_rows)) as usize).max(1);
-        let without = if streams.len() > 0 { with_rows(0) } else { 0.0 };
+        let rows = ((max_rows as f64 * longest / with_rows(max_rows)) as usize).max(1);
+        let without = if decodes.len() > 0 { with_rows(0) } else { 0.0 };
 
-        let all = streams.with(next);
+        let all = decodes.with(next);
         let copies = |count: f64| count / all.len() as f64;
-        let held = all.work.kv_reads as f64 / all.len() as f64 + answers.mean / 2.0;
+        let held = all.work.kv_reads as f64 / all.len() as f64 + output_length.mean / 2.0;
         let most = (limits.sequences as f64)
             .min(limits.kv_positions as f64 / held)
             .max(1.0);
-        let seats = model.most_copies(all.work, copies(1.0)..copies(most), FULLEST * all.tightest)
-            * all.len() as f64;
+        let slots = model.most_copies(
+            all.work,
+            copies(1.0)..copies(most),
+            MAX_DECODE_SHARE * all.min_tpot,
+        ) * all.len() as f64;
         let full_step = model
-            .predict_copies(all.work, copies(seats))
-            .max(longest.min(all.tightest));
+            .predict_copies(all.work, copies(slots))
+            .max(longest.min(all.min_tpot));
         Self {
             model,
             row_seconds: (with_rows(rows) - without) / rows as f64,
-            share: (1.0 - for_streams / longest).max(1.0 - FULLEST),
-            free_seats: seats.floor().max(1.0) - streams.len() as f64,
-            seat_seconds: answers.mean * full_step / seats,
+            share: (1.0 - for_decodes / longest).max(1.0 - MAX_DECODE_SHARE),
+            free_slots: slots.floor().max(1.0) - decodes.len() as f64,
+            slot_seconds: output_length.mean * full_step / slots,
         }
     }
 
-    /// The device time that a prompt adds to steps that run anyway.
+    /// The device time that a prefill adds to steps that run anyway.
     pub fn cost(&self, work: Work) -> f64 {
         work.rows as f64 * self.row_seconds + self.model.beside_rows(work)
     }
 
-    /// Seconds until `count` prompts that cost `cost` in all have their first tokens.
+    /// Seconds until `count` prefills that cost `cost` in all have their first tokens.
     pub fn wait(&self, cost: f64, count: usize) -> f64 {
-        let for_seats = (count as f64 - self.free_seats) * self.seat_seconds;
-        (cost / self.share).max(for_seats)
+        let for_slots = (count as f64 - self.free_slots) * self.slot_seconds;
+        (cost / self.share).max(for_slots)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use brim_meter::{Tab, Targets};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampled, Sampling, TokenId};
 
-use crate::steering::Steering;
+use crate::logits::Steering;
 
 /// Later requests have higher ids.
 pub type RequestId = u64;
@@ -71,13 +71,13 @@ pub struct Request {
     pub extras: Extras,
 }
 
-/// What most requests do without.
+/// Options that most requests leave unset.
 #[derive(Clone, Debug, Default)]
 pub struct Extras {
     pub steering: Steering,
     /// Gives an [`Event::Scored`] for each prompt token but the first.
     pub scores_prompt: bool,
-    /// Others with this prompt will follow, so its blocks are offered even with the prefix cache off.
+    /// More choices of this prompt will follow, so it is cached even with the prefix cache off.
     pub shares_prompt: bool,
 }
 
@@ -85,10 +85,8 @@ impl Request {
     /// Refuses a prompt that this engine could never serve.
     pub fn check(&self, engine: &Handshake) -> Result<(), Refusal> {
         let (tokens, context) = (self.prompt.len(), engine.shape.context);
-        let (pool, vocabulary) = (
-            engine.capacity.kv_blocks * BLOCK_TOKENS,
-            engine.shape.vocabulary,
-        );
+        let pool = engine.capacity.kv_blocks * BLOCK_TOKENS;
+        let vocabulary = engine.shape.vocabulary;
         if tokens == 0 {
             Err(Refusal::Empty)
         } else if tokens >= context {

@@ -1,4 +1,4 @@
-//! One request's progress.
+//! One request's state. Its fields are grouped by the part of the batcher that writes them.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -7,267 +7,274 @@ use brim_meter::{Tab, Targets, Work};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampling, Step, TokenId};
 
 use crate::blocks::{BlockPool, BlockTable};
+use crate::crashes::CrashCount;
 use crate::deadline::Deadlines;
-use crate::queue::LaneId;
+use crate::fair_share::TenantId;
+use crate::logits::LogitsProcessor;
 use crate::request::{Class, Ending, Request, RequestId};
-use crate::shares::AccountId;
-use crate::speculation::Quote;
-use crate::steering::Steerer;
-use crate::suspicion::Suspicion;
+use crate::speculation::NgramMatch;
+use crate::waiting::SubQueueId;
 
 pub struct Sequence {
     pub id: RequestId,
     pub class: Class,
-    pub account: AccountId,
+    pub tenant: TenantId,
     /// The prompt, then the output so far.
-    pub known: Vec<TokenId>,
-    /// Positions whose keys and values are in `table`.
-    pub computed: usize,
-    /// The most that `computed` has ever been. Before that, what the cache held at arrival.
-    pub furthest: usize,
-    /// Positions that the step in hand computes.
-    pub planned: usize,
-    /// Positions that the step after it is to compute, if that has been planned.
-    pub planned_ahead: usize,
-    /// Guesses at its next tokens, which the step in hand computes too.
-    pub drafts: Vec<TokenId>,
-    pub quote: Option<Quote>,
-    pub was_in_last_step: bool,
-    pub suspicion: Suspicion,
-    pub table: BlockTable,
-    pub tab: Tab,
-    pub deadlines: Deadlines,
-    /// Its place in its lane: see [`crate::queue::Lane`]. Zero, the front, once it has a token.
-    pub latest_start: Duration,
-    pub expires: Duration,
-    /// The device time that it was expected to take. Flex claims none.
-    pub claim: Duration,
+    pub tokens: Vec<TokenId>,
     pub prompt_len: usize,
-    /// Positions whose next token is yet to be scored.
+    /// Prompt positions whose next token still needs a log-probability.
     pub unscored: Range<usize>,
-    pub shares_prompt: bool,
-    pub steerer: Option<Box<Steerer>>,
-    pub window: Option<usize>,
+    pub params: Params,
+    pub kv: KvState,
+    pub scheduled: Scheduled,
+    pub queueing: Queueing,
+    pub deadlines: Deadlines,
+    pub ngram: Option<NgramMatch>,
+    pub logits_processor: Option<Box<LogitsProcessor>>,
+    pub crashes: CrashCount,
+    pub usage: Tab,
+}
+
+/// Fixed by the request and the model. Lengths include the prompt.
+pub struct Params {
     min_len: usize,
     max_len: usize,
     ignore_end: bool,
     sampling: Sampling,
+    window: Option<usize>,
+    pub shares_prompt: bool,
+}
+
+/// Written when blocks are allocated, filled or freed.
+pub struct KvState {
+    pub table: BlockTable,
+    /// Positions whose keys and values are in `table`.
+    pub computed: usize,
+    /// The most that `computed` has ever been. Before admission, the cache hit at arrival.
+    pub max_computed: usize,
+}
+
+/// Written by the scheduler for each step.
+#[derive(Default)]
+pub struct Scheduled {
+    /// Positions to compute in the current step, draft tokens aside.
+    pub rows: usize,
+    /// The same for the step after it, if that has been planned ahead.
+    pub next_rows: usize,
+    pub drafts: Vec<TokenId>,
+    pub was_in_last_step: bool,
+}
+
+/// Set on submission, for the waiting queue and for fair sharing.
+#[derive(Clone, Copy, Default)]
+pub struct Queueing {
+    /// The latest start that meets its TTFT target. Zero once it has output, which puts it first.
+    pub latest_start: Duration,
+    pub expires: Duration,
+    /// The device time that it adds to its tenant's backlog. Zero for flex.
+    pub expected_time: Duration,
 }
 
 impl Sequence {
     pub fn new(
         request: Request,
-        account: AccountId,
-        usual: Targets,
+        tenant: TenantId,
+        defaults: Targets,
         engine: &Handshake,
         pool: &BlockPool,
     ) -> Self {
-        let prompt_len = request.prompt.len();
+        let (prompt_len, extras) = (request.prompt.len(), request.extras);
         // The last token is never computed, so it needs no room in the pool.
         let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
-        let table = BlockTable::of(account);
-        let unscored = if request.extras.scores_prompt {
-            0
-        } else {
-            prompt_len - 1
-        }..prompt_len - 1;
+        let (table, last) = (BlockTable::new(tenant), prompt_len - 1);
+        let unscored = if extras.scores_prompt { 0 } else { last }..last;
+        let hits = pool.cached(&table, &request.prompt[..unscored.start]);
         Self {
             id: request.id,
             class: request.class,
-            account,
-            computed: 0,
-            furthest: pool
-                .cached(&table, &request.prompt[..unscored.start])
-                .count()
-                * BLOCK_TOKENS,
-            planned: 0,
-            planned_ahead: 0,
-            drafts: Vec::new(),
-            quote: None,
-            was_in_last_step: false,
-            suspicion: Suspicion::default(),
-            unscored,
-            shares_prompt: request.extras.shares_prompt,
-            steerer: Steerer::new(request.extras.steering, &request.prompt),
-            window: engine.shape.window,
-            known: request.prompt,
-            table,
-            tab: Tab::default(),
-            deadlines: Deadlines::new(request.arrived, request.targets, usual),
-            latest_start: Duration::ZERO,
-            expires: Duration::MAX,
-            claim: Duration::ZERO,
+            tenant,
             prompt_len,
-            min_len: prompt_len.saturating_add(request.min_tokens),
-            max_len: prompt_len.saturating_add(request.max_tokens).min(room),
-            ignore_end: request.ignore_end,
-            sampling: request.sampling,
+            unscored,
+            params: Params {
+                min_len: prompt_len.saturating_add(request.min_tokens),
+                max_len: prompt_len.saturating_add(request.max_tokens).min(room),
+                ignore_end: request.ignore_end,
+                sampling: request.sampling,
+                window: engine.shape.window,
+                shares_prompt: extras.shares_prompt,
+            },
+            kv: KvState {
+                max_computed: hits.count() * BLOCK_TOKENS,
+                computed: 0,
+                table,
+            },
+            scheduled: Scheduled::default(),
+            queueing: Queueing::default(),
+            deadlines: Deadlines::new(request.arrived, request.targets, defaults),
+            ngram: None,
+            logits_processor: LogitsProcessor::new(extras.steering, &request.prompt),
+            crashes: CrashCount::default(),
+            usage: Tab::default(),
+            tokens: request.prompt,
         }
     }
 
-    pub fn lane(&self) -> LaneId {
-        (self.class, self.account)
+    pub fn sub_queue(&self) -> SubQueueId {
+        (self.class, self.tenant)
     }
 
-    pub fn has_answered(&self) -> bool {
-        self.answered() > 0
-    }
-
-    pub fn answered(&self) -> usize {
-        self.known.len() - self.prompt_len
+    pub fn has_output(&self) -> bool {
+        self.tokens.len() > self.prompt_len
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.has_answered() && self.computed + 1 == self.known.len()
+        self.has_output() && self.kv.computed + 1 == self.tokens.len()
     }
 
-    /// The work up to its next token, as far as the cache is known to help.
+    pub fn is_scheduled(&self) -> bool {
+        self.scheduled.rows > 0
+    }
+
+    pub fn holds_blocks(&self) -> bool {
+        !self.kv.table.blocks().is_empty()
+    }
+
+    /// The work up to its next token. Before admission, this counts on the cache hit at arrival.
     pub fn remaining(&self) -> Work {
-        let start = if self.tab.admitted.is_some() {
-            self.computed
-        } else {
-            self.furthest
+        let start = match self.usage.admitted {
+            Some(_) => self.kv.computed,
+            None => self.kv.max_computed,
         };
-        Work {
-            samples: 1 + self.unscored.len() as u64,
-            ..self.positions(start, self.known.len() - start)
-        }
+        self.work(start, self.tokens.len() - start, 1 + self.unscored.len())
     }
 
-    pub fn positions(&self, start: usize, count: usize) -> Work {
-        Work::positions(start, count).within(self.window)
+    /// The work of `rows` positions from `start`, of which `samples` go through the output head.
+    pub fn work(&self, start: usize, rows: usize, samples: usize) -> Work {
+        Work {
+            samples: samples as u64,
+            ..Work::positions(start, rows).within(self.params.window)
+        }
     }
 
     /// How many of its next `rows` positions score a token of the prompt.
     pub fn scored_rows(&self, rows: usize) -> usize {
-        (self.computed + rows)
-            .min(self.unscored.end)
-            .saturating_sub(self.unscored.start)
+        let end = (self.kv.computed + rows).min(self.unscored.end);
+        end.saturating_sub(self.unscored.start)
     }
 
     /// The work of its next `rows` positions.
     pub fn chunk(&self, rows: usize) -> Work {
+        let reaches_end = usize::from(self.kv.computed + rows == self.tokens.len());
         match rows {
-            0 => Work::default(),
-            _ => Work {
-                samples: self.scored_rows(rows) as u64
-                    + u64::from(self.computed + rows == self.known.len()),
-                ..self.positions(self.computed, rows)
-            },
+            0 => Work::NONE,
+            _ => self.work(self.kv.computed, rows, self.scored_rows(rows) + reaches_end),
         }
     }
 
-    /// The work of the step in hand, with that many of its drafts.
-    pub fn with_drafts(&self, drafts: usize) -> Work {
-        Work {
-            samples: self.chunk(self.planned).samples + drafts as u64,
-            ..self.positions(self.computed, self.planned + drafts)
+    /// Its work in the current step, draft tokens included.
+    pub fn scheduled_work(&self) -> Work {
+        let (rows, drafts) = (self.scheduled.rows, self.scheduled.drafts.len());
+        let chunk = self.chunk(rows);
+        match drafts {
+            0 => chunk,
+            _ => self.work(
+                self.kv.computed,
+                rows + drafts,
+                chunk.samples as usize + drafts,
+            ),
         }
-    }
-
-    /// All of a chunk's tokens are sampled alike, so drafts stop where the answer may begin to end.
-    pub fn room_for_drafts(&self) -> usize {
-        if self.steerer.is_some() {
-            return 0;
-        }
-        let end = if self.known.len() < self.min_len {
-            self.min_len.min(self.max_len)
-        } else {
-            self.max_len
-        };
-        end - self.known.len() - 1
     }
 
     /// The work of one decode at its present length.
     pub fn decode(&self) -> Work {
-        Work {
-            samples: 1,
-            ..self.positions(self.known.len() - 1, 1)
+        self.work(self.tokens.len() - 1, 1, 1)
+    }
+
+    /// A chunk's rows share their sampling parameters, so draft tokens can't cross `min_tokens`, and
+    /// a sequence with a logits processor gets none.
+    pub fn max_drafts(&self) -> usize {
+        let (len, params) = (self.tokens.len(), &self.params);
+        match self.logits_processor {
+            Some(_) => 0,
+            None if len < params.min_len => params.min_len.min(params.max_len) - len - 1,
+            None => params.max_len - len - 1,
         }
     }
 
-    /// Takes blocks for every known token, if that leaves `spare` blocks.
+    /// Allocates blocks for all its tokens, if that leaves `spare` blocks.
     pub fn admit(&mut self, pool: &mut BlockPool, spare: usize, now: Duration) -> bool {
-        // The last known token is computed for its logits. On resuming, positions that this request
-        // never reached aren't taken from the cache, so that its cached tokens stay one prefix.
-        let first_time = self.tab.admitted.is_none();
-        let reusable = if first_time {
-            self.unscored.start
-        } else {
-            self.furthest
+        // The last token is always computed, for its logits. After a preemption, only positions that
+        // it had reached come from the cache, so that its cached tokens stay one prefix.
+        let reusable = match self.usage.admitted {
+            None => &self.tokens[..self.unscored.start],
+            Some(_) => &self.tokens[..self.kv.max_computed],
         };
-        let Some(cached) = pool.admit(
-            &mut self.table,
-            &self.known[..reusable],
-            self.known.len(),
-            spare,
-        ) else {
+        let table = &mut self.kv.table;
+        let Some(cached) = pool.allocate(table, reusable, self.tokens.len(), spare) else {
             return false;
         };
-        self.computed = cached;
-        if first_time {
-            self.furthest = cached;
-            self.tab.cached_tokens = cached;
-            self.tab.admitted = Some(now);
+        self.kv.computed = cached;
+        if self.usage.admitted.is_none() {
+            self.kv.max_computed = cached;
+            self.usage.cached_tokens = cached;
+            self.usage.admitted = Some(now);
         }
         true
     }
 
-    /// Gives up its blocks. Admitting it again recomputes whatever the cache has lost by then.
+    /// Grows its block table to hold all its tokens and `drafts` more, if the pool has room.
+    pub fn allocate(&mut self, pool: &mut BlockPool, drafts: usize) -> bool {
+        pool.grow(&mut self.kv.table, self.tokens.len() + drafts)
+    }
+
+    /// Frees its blocks. When it is admitted again, it recomputes whatever the cache has lost.
     pub fn evict(&mut self, pool: &mut BlockPool) {
-        pool.release(&mut self.table);
-        (self.computed, self.planned) = (0, 0);
-        self.drafts.clear();
+        pool.release(&mut self.kv.table);
+        (self.kv.computed, self.scheduled.rows) = (0, 0);
+        self.scheduled.drafts.clear();
     }
 
-    /// Adds its planned positions.
+    /// Adds its scheduled chunk to the step.
     pub fn write(&self, step: &mut Step) {
-        let end = self.computed + self.planned;
-        let (scored, follower) = (self.scored_rows(self.planned), self.known.get(end).copied());
-        let sampling = (follower.is_none() || scored > 0).then_some(Sampling {
-            may_end: self.known.len() >= self.min_len,
-            ..self.sampling
+        let Scheduled { rows, drafts, .. } = &self.scheduled;
+        let (start, end) = (self.kv.computed, self.kv.computed + rows);
+        let (scored, next_token) = (self.scored_rows(*rows), self.tokens.get(end).copied());
+        let sampling = (next_token.is_none() || scored > 0).then_some(Sampling {
+            may_end: self.tokens.len() >= self.params.min_len,
+            ..self.params.sampling
         });
-        let blocks = &self.table.blocks()[..(end + self.drafts.len()).div_ceil(BLOCK_TOKENS)];
-        step.push(
-            self.computed,
-            &self.known[self.computed..end],
-            blocks,
-            sampling,
-        );
-        step.add_drafts(&self.drafts);
+        let blocks = &self.kv.table.blocks()[..(end + drafts.len()).div_ceil(BLOCK_TOKENS)];
+        step.push(start, &self.tokens[start..end], blocks, sampling);
+        step.add_drafts(drafts);
         if scored > 0 {
-            step.score(scored + usize::from(follower.is_none()), follower);
+            step.score(scored + usize::from(next_token.is_none()), next_token);
         }
-        if let (Some(steerer), None) = (&self.steerer, follower) {
-            steerer.write(step);
+        if let (Some(processor), None) = (&self.logits_processor, next_token) {
+            processor.write(step);
         }
     }
 
+    /// Adds a token without showing it to the logits processor or checking for the end.
     pub fn push_token(&mut self, token: TokenId, now: Duration) {
-        self.known.push(token);
-        self.latest_start = Duration::ZERO;
-        self.deadlines.token(now.as_secs_f64());
+        self.tokens.push(token);
+        self.queueing.latest_start = Duration::ZERO;
+        self.deadlines.on_token(now.as_secs_f64());
     }
 
-    pub fn is_at_length(&self) -> bool {
-        self.has_answered() && self.known.len() >= self.max_len
+    pub fn is_at_max_len(&self) -> bool {
+        self.has_output() && self.tokens.len() >= self.params.max_len
     }
 
-    pub fn append(
-        &mut self,
-        token: TokenId,
-        end_tokens: &[TokenId],
-        now: Duration,
-    ) -> Option<Ending> {
+    /// Adds a sampled token, and says if the request ends with it.
+    pub fn append(&mut self, token: TokenId, ends: &[TokenId], now: Duration) -> Option<Ending> {
         self.push_token(token, now);
-        self.steerer
-            .iter_mut()
-            .for_each(|steerer| steerer.answered(token));
-        if !self.ignore_end && end_tokens.contains(&token) {
+        if let Some(processor) = &mut self.logits_processor {
+            processor.on_output(token);
+        }
+        if !self.params.ignore_end && ends.contains(&token) {
             Some(Ending::EndToken)
         } else {
-            self.is_at_length().then_some(Ending::Length)
+            self.is_at_max_len().then_some(Ending::Length)
         }
     }
 }

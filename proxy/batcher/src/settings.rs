@@ -53,10 +53,10 @@ pub struct Settings {
     pub max_queue: usize,
     pub max_queue_time: Duration,
     pub prefix_cache: bool,
-    /// Whether the adaptive policy may guess tokens from the prompt.
+    /// Whether the adaptive policy may add draft tokens from the prompt.
     pub speculation: bool,
     pub overload: Overload,
-    /// For requests that bring none.
+    /// For requests that set no targets of their own.
     pub targets: Targets,
     pub occupancy: Occupancy,
 }
@@ -84,12 +84,8 @@ impl Default for Settings {
 
 impl Settings {
     /// What bounds a full batch, whichever policy is running.
-    pub fn limits(
-        &self,
-        Handshake {
-            capacity, shape, ..
-        }: &Handshake,
-    ) -> BatchLimits {
+    pub fn limits(&self, engine: &Handshake) -> BatchLimits {
+        let capacity = engine.capacity;
         let step_tokens = self.max_step_tokens.min(capacity.step_tokens);
         BatchLimits {
             sequences: self
@@ -99,7 +95,7 @@ impl Settings {
             step_tokens,
             kv_positions: capacity.kv_blocks * BLOCK_TOKENS,
             step_time: self.targets.tpot,
-            window: shape.window,
+            window: engine.shape.window,
         }
     }
 }

@@ -1,46 +1,49 @@
-//! Guesses an answer's next tokens from its prompt, where the answer seems to be quoting it.
+//! Speculative decoding by prompt lookup: where the output's last n-gram is also in the prompt, the
+//! tokens that follow it there are the draft.
 //!
-//! A guess is kept only if the model samples that very token, so answers never change. The first
-//! guess is checked even when it isn't run, so it costs no device time to learn how good guesses are.
+//! A draft token is accepted only if the model samples that very token, so output never changes. The
+//! first is checked even when it isn't run, so acceptance rates are learned at no cost in device time.
 
 use brim_meter::Work;
 use brim_step::TokenId;
 
-use crate::draft::Draft;
-use crate::roster::Roster;
+use crate::batch::Batch;
+use crate::queues::Queues;
+use crate::sequence::Sequence;
 
 pub const MAX_DRAFTS: usize = 15;
 /// Matches of this many tokens or more count alike.
-const LONG_MATCH: usize = 8;
+const MAX_NGRAM: usize = 8;
 /// Only the end of a very long prompt is searched, which bounds a step's planning.
-const SEARCHED: usize = 16_384;
-/// Recent guesses that a chance is learned from.
+const MAX_SEARCH: usize = 16_384;
+/// An acceptance rate is averaged over about this many recent draft tokens.
 const MEMORY: f64 = 50.0;
-/// A guess must be expected to save this many times what it costs.
-const WORTH: f64 = 1.5;
+/// A draft token must be expected to save this many times what it costs.
+const MIN_PAYOFF: f64 = 1.5;
 
-/// A place in the prompt that follows what the answer ends with.
+/// A place where the prompt matches the end of the output.
 #[derive(Clone, Copy, Debug)]
-pub struct Quote {
+pub struct NgramMatch {
+    /// The prompt position just after the match.
     next: usize,
-    /// Tokens that match, up to [`LONG_MATCH`].
+    /// Tokens that match, up to [`MAX_NGRAM`].
     length: usize,
 }
 
-impl Quote {
+impl NgramMatch {
     /// The longest match, and of those the last.
-    fn find(known: &[TokenId], prompt_len: usize) -> Option<Self> {
-        let (last, mut best) = (known.last()?, None::<Self>);
-        let start = prompt_len.saturating_sub(SEARCHED);
+    fn find(tokens: &[TokenId], prompt_len: usize) -> Option<Self> {
+        let (last, mut best) = (tokens.last()?, None::<Self>);
+        let start = prompt_len.saturating_sub(MAX_SEARCH);
         for (at, _) in (start..)
-            .zip(&known[start..prompt_len - 1])
+            .zip(&tokens[start..prompt_len - 1])
             .filter(|(_, token)| *token == last)
         {
-            let pairs = known[..=at]
+            let pairs = tokens[..=at]
                 .iter()
                 .rev()
-                .zip(known.iter().rev())
-                .take(LONG_MATCH);
+                .zip(tokens.iter().rev())
+                .take(MAX_NGRAM);
             let length = pairs.take_while(|(a, b)| a == b).count();
             best = best.filter(|best| best.length > length).or(Some(Self {
                 next: at + 1,
@@ -51,82 +54,76 @@ impl Quote {
     }
 }
 
-pub struct Speculator {
-    /// By a match's length less one: how often the token after it was the answer's next.
-    chances: [f64; LONG_MATCH],
+pub struct NgramProposer {
+    /// How often the token after a match was accepted, indexed by the match's length less one.
+    acceptance: [f64; MAX_NGRAM],
 }
 
-impl Default for Speculator {
+impl Default for NgramProposer {
     fn default() -> Self {
         Self {
-            chances: std::array::from_fn(|length| 0.1 * length as f64),
+            acceptance: std::array::from_fn(|length| 0.1 * length as f64),
         }
     }
 }
 
-impl Speculator {
-    /// Adds the guesses that are likeliest to pay, while the step has room. `samples` is the most
-    /// rows that the engine can sample.
-    pub fn add_drafts(&self, draft: &mut Draft, roster: &mut Roster, samples: usize) {
-        let Roster { running, pool, .. } = roster;
-        for sequence in running
-            .iter_mut()
-            .filter(|s| s.planned > 0 && s.is_decoding())
-        {
-            let is_sure = sequence
-                .quote
-                .is_some_and(|quote| quote.length == LONG_MATCH);
-            if !is_sure {
-                sequence.quote = Quote::find(&sequence.known, sequence.prompt_len);
+impl NgramProposer {
+    /// Adds the draft tokens that are expected to save time, while the batch has room.
+    pub fn add_drafts(&self, batch: &mut Batch, queues: &mut Queues) {
+        let Queues { running, pool, .. } = queues;
+        let is_decode = |s: &&mut Sequence| s.is_scheduled() && s.is_decoding();
+        for sequence in running.iter_mut().filter(is_decode) {
+            if sequence.ngram.is_none_or(|ngram| ngram.length < MAX_NGRAM) {
+                sequence.ngram = NgramMatch::find(&sequence.tokens, sequence.prompt_len);
             }
         }
-        // A token that is guessed right saves what one costs in this step.
-        let mut tokens = draft.work.samples as f64;
+        // An accepted draft token saves the mean cost of a token in this step.
+        let mut tokens = batch.work.samples as f64;
         for depth in 0..MAX_DRAFTS {
-            let before = draft.work;
-            for sequence in running
-                .iter_mut()
-                .filter(|s| s.planned > 0 && s.is_decoding() && s.drafts.len() == depth)
-            {
-                let Some(quote) = sequence.quote.filter(|quote| {
-                    quote.next + depth < sequence.prompt_len && depth < sequence.room_for_drafts()
+            let before = batch.work;
+            let decodes = running.iter_mut().filter(is_decode);
+            for sequence in decodes.filter(|s| s.scheduled.drafts.len() == depth) {
+                let Some(ngram) = sequence.ngram.filter(|ngram| {
+                    ngram.next + depth < sequence.prompt_len && depth < sequence.max_drafts()
                 }) else {
                     continue;
                 };
-                let chance: f64 = (quote.length..=quote.length + depth)
-                    .map(|length| self.chances[length.min(LONG_MATCH) - 1])
+                let chance: f64 = (ngram.length..=ngram.length + depth)
+                    .map(|length| self.acceptance[length.min(MAX_NGRAM) - 1])
                     .product();
                 let row = Work {
                     rows: 1,
-                    pairs: (sequence.known.len() + depth + 1) as u64,
+                    pairs: (sequence.tokens.len() + depth + 1) as u64,
                     kv_reads: 1,
                     samples: 1,
                 };
-                let cost = draft.model.predict(draft.work + row) - draft.predicted();
-                if chance * draft.predicted() / tokens
-                    > WORTH * cost.max(draft.predicted() / 100.0 / tokens)
-                    && (draft.work.samples as usize) < samples
-                    && draft.has_room_for(row)
-                    && pool.grow(&mut sequence.table, sequence.known.len() + depth + 1)
+                let cost = batch.model.predict(batch.work + row) - batch.predicted();
+                if chance * batch.predicted() / tokens
+                    > MIN_PAYOFF * cost.max(batch.predicted() / 100.0 / tokens)
+                    && batch.has_room_for(row)
+                    && sequence.allocate(pool, depth + 1)
                 {
-                    sequence.drafts.push(sequence.known[quote.next + depth]);
-                    (draft.work, tokens) = (draft.work + row, tokens + chance);
+                    let token = sequence.tokens[ngram.next + depth];
+                    sequence.scheduled.drafts.push(token);
+                    (batch.work, tokens) = (batch.work + row, tokens + chance);
                 }
             }
-            if draft.work == before {
+            if batch.work == before {
                 return;
             }
         }
     }
 
-    /// Takes the answer's newest token, and gives the quote that goes on past it, if one does.
-    pub fn follow(&mut self, quote: Quote, known: &[TokenId], prompt_len: usize) -> Option<Quote> {
-        let was_right = known.last() == Some(&known[quote.next]);
-        let chance = &mut self.chances[quote.length - 1];
+    /// Learns from the sequence's newest token, and extends its match past that token or drops it.
+    pub fn observe(&mut self, sequence: &mut Sequence) {
+        let Some(ngram) = sequence.ngram else { return };
+        let was_right = sequence.tokens.last() == Some(&sequence.tokens[ngram.next]);
+        let chance = &mut self.acceptance[ngram.length - 1];
         *chance += (f64::from(was_right) - *chance) / MEMORY;
-        (was_right && quote.next + 1 < prompt_len).then_some(Quote {
-            next: quote.next + 1,
-            length: LONG_MATCH.min(quote.length + 1),
-        })
+        let goes_on = was_right && ngram.next + 1 < sequence.prompt_len;
+        sequence.ngram = goes_on.then_some(NgramMatch {
+            next: ngram.next + 1,
+            length: MAX_NGRAM.min(ngram.length + 1),
+        });
     }
 }

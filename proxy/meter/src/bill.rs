@@ -64,7 +64,7 @@ pub struct Waste {
     pub padding: u64,
     /// After a preemption or the loss of the engine, or for another choice of one prompt.
     pub recomputed: u64,
-    /// On guessed tokens that the model did not choose.
+    /// On draft tokens that the model rejected.
     pub rejected: u64,
     /// Past a stop string, or for a caller who left.
     pub undelivered: u64,
@@ -83,7 +83,7 @@ pub struct Bill {
 }
 
 impl Bill {
-    /// For two choices of one request. Its latencies are the worse of theirs.
+    /// Sums the bills for two choices of one request. Each latency is the worse of the two.
     pub fn and(mut self, other: Self) -> Self {
         macro_rules! add {
             ($($($field:ident).+),*) => { $(self.$($field).+ += other.$($field).+;)* };
@@ -147,14 +147,14 @@ impl Bill {
 #[derive(Clone, Copy, Debug)]
 pub struct Biller<'a> {
     pub shape: &'a ModelShape,
-    /// As they were when the request arrived.
+    /// The prices in force when the request arrived.
     pub prices: &'a Prices,
     pub limits: BatchLimits,
     pub step_time: &'a StepTime,
 }
 
 impl Biller<'_> {
-    /// For a further answer to a prompt that another bill pays for.
+    /// Bills a second or later choice of a request. The first choice's bill pays for the prompt.
     pub fn bill_sibling(
         &self,
         tokens: Tokens,

@@ -1,11 +1,11 @@
-//! From the hours paid for to useful FLOPs, and the largest loss that can be won back.
+//! Breaks the bill down into useful FLOPs and each kind of loss, and suggests what to change.
 
 use serde::Serialize;
 
 use crate::totals::{Totals, ratio};
 
-/// A smaller share of the bill is not worth a change.
-const WORTH_WINNING: f64 = 0.05;
+/// A remedy is listed only if it would save this share of the bill.
+const MIN_SAVING: f64 = 0.05;
 /// With less of its capacity used, a device half the size would do.
 const OVERSIZED: f64 = 0.3;
 
@@ -38,56 +38,44 @@ pub struct Remedy {
 impl Diagnosis {
     pub fn of(totals: &Totals) -> Self {
         // A device that is free still has losses; its shares are of time.
-        let Totals {
-            idle_usd,
-            stalled_usd,
-            busy_usd,
-            correction_usd,
-            ..
-        } = *totals;
-        let [idle, stalled, busy] = match totals.usd() > 0.0 {
-            true => {
-                [idle_usd, stalled_usd, busy_usd + correction_usd].map(|usd| usd / totals.usd())
-            }
-            false => [
-                totals.idle_seconds,
-                totals.stalled_seconds,
-                totals.busy_seconds,
-            ]
-            .map(|time| totals.per_second(time)),
-        };
         let t = totals;
+        let usd = [t.idle_usd, t.stalled_usd, t.busy_usd + t.correction_usd];
+        let seconds = [t.idle_seconds, t.stalled_seconds, t.busy_seconds];
+        let [idle, stalled, busy] = match t.usd() > 0.0 {
+            true => usd.map(|usd| usd / t.usd()),
+            false => seconds.map(|time| t.per_second(time)),
+        };
         let batches = t.limit_seconds
             + t.kv_seconds
             + t.target_seconds
             + t.demand_seconds
             + t.other_batch_seconds;
         let at_best = t.memory_seconds + t.kernel_seconds + t.arithmetic_seconds;
-        let a_second = ratio(busy, t.starved_seconds + batches + at_best).unwrap_or(0.0);
+        let per_second = ratio(busy, t.starved_seconds + batches + at_best).unwrap_or(0.0);
         let of_flops = |flops| ratio(flops, t.flops).unwrap_or(0.0).min(1.0);
         // Waste takes its share of the kernels' own losses with it.
         let (wasted, kept) = (of_flops(t.wasted_flops), 1.0 - of_flops(t.wasted_flops));
-        let host = stalled + a_second * t.starved_seconds;
+        let host = stalled + per_second * t.starved_seconds;
 
         let waterfall = [
             ("idle", "Idle", idle),
             ("host_bound", "Host-bound", host),
-            ("small_batches", "Small batches", a_second * batches),
+            ("small_batches", "Small batches", per_second * batches),
             (
                 "memory_bound",
                 "Memory-bound decode",
-                a_second * t.memory_seconds * kept,
+                per_second * t.memory_seconds * kept,
             ),
             (
                 "kernel_efficiency",
                 "Kernel efficiency",
-                a_second * t.kernel_seconds * kept,
+                per_second * t.kernel_seconds * kept,
             ),
-            ("wasted_work", "Wasted work", a_second * at_best * wasted),
+            ("wasted_work", "Wasted work", per_second * at_best * wasted),
             (
                 "useful_flops",
                 "Useful FLOPs",
-                a_second * t.arithmetic_seconds * kept,
+                per_second * t.arithmetic_seconds * kept,
             ),
         ];
         let for_traffic = match t.capacity_used() < OVERSIZED {
@@ -101,7 +89,7 @@ impl Diagnosis {
                 "traffic",
                 "too little traffic",
                 for_traffic,
-                idle + a_second * t.demand_seconds,
+                idle + per_second * t.demand_seconds,
             ),
             (
                 "host",
@@ -113,26 +101,26 @@ impl Diagnosis {
                 "batch_limit",
                 "the batch limits",
                 "raise the limits on a step's sequences and tokens",
-                a_second * t.limit_seconds,
+                per_second * t.limit_seconds,
             ),
             (
                 "kv_pool",
                 "a full KV pool",
                 "give it a larger KV pool",
-                a_second * (t.kv_seconds + at_best * of_flops(t.recomputed_flops)),
+                per_second * (t.kv_seconds + at_best * of_flops(t.recomputed_flops)),
             ),
             (
                 "targets",
                 "the latency targets",
                 "loosen the TPOT target",
-                a_second * t.target_seconds,
+                per_second * t.target_seconds,
             ),
             // Half as many bytes take half as long.
             (
                 "precision",
                 "waiting for memory",
                 "serve at a lower precision, such as int8",
-                a_second * t.memory_seconds / 2.0,
+                per_second * t.memory_seconds / 2.0,
             ),
         ];
         remedies.sort_by(|a, b| b.3.total_cmp(&a.3));
@@ -143,17 +131,15 @@ impl Diagnosis {
                 usd: share * t.usd(),
                 share,
             }),
-            remedies: (remedies
-                .into_iter()
-                .filter(|remedy| remedy.3 >= WORTH_WINNING))
-            .map(|(cause, loss, remedy, share)| Remedy {
-                cause,
-                loss,
-                remedy,
-                usd: share * t.usd(),
-                share,
-            })
-            .collect(),
+            remedies: (remedies.into_iter().filter(|remedy| remedy.3 >= MIN_SAVING))
+                .map(|(cause, loss, remedy, share)| Remedy {
+                    cause,
+                    loss,
+                    remedy,
+                    usd: share * t.usd(),
+                    share,
+                })
+                .collect(),
         }
     }
 }

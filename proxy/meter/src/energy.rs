@@ -10,10 +10,10 @@ use crate::totals::State;
 
 /// Seconds in a state over which its measured power is averaged. The counter moves in jumps.
 const MEMORY_SECONDS: f64 = 2.0;
-/// An interval with less busy time than this share tells the idle power.
-const QUIET: f64 = 0.01;
+/// An interval that is busy for less than this share of its time measures the idle power.
+const MAX_BUSY_WHEN_IDLE: f64 = 0.01;
 /// Over less time than this, one jump of the counter would read as an absurd power.
-const SHORTEST_SECONDS: f64 = 0.2;
+const MIN_INTERVAL_SECONDS: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -96,16 +96,16 @@ impl EnergyMeter {
         let power = self.power(state, prices);
         if let Some(interval) = &mut self.interval {
             interval.joules += seconds * power.watts;
-            *if state == State::Busy {
-                &mut interval.busy_seconds
-            } else {
-                &mut interval.other_seconds
-            } += seconds;
+            match state {
+                State::Busy => interval.busy_seconds += seconds,
+                State::Stalled | State::Idle => interval.other_seconds += seconds,
+            }
         }
         power
     }
 
-    /// Takes the counter's latest value, which never goes back. Gives its joules less those booked.
+    /// Takes the counter's latest value, which never goes back. Returns the correction: the joules
+    /// counted less the joules booked.
     pub fn observe(&mut self, counter: Option<f64>, prices: &Prices) -> f64 {
         let mut correction = 0.0;
         if let (Some(counter), Some(interval)) = (counter, self.interval) {
@@ -113,11 +113,11 @@ impl EnergyMeter {
                 counter - interval.counter,
                 interval.busy_seconds + interval.other_seconds,
             );
-            if joules <= 0.0 || seconds < SHORTEST_SECONDS {
+            if joules <= 0.0 || seconds < MIN_INTERVAL_SECONDS {
                 return 0.0;
             }
             correction = joules - interval.joules;
-            if interval.busy_seconds < QUIET * seconds {
+            if interval.busy_seconds < MAX_BUSY_WHEN_IDLE * seconds {
                 self.idle.add(joules, seconds);
             } else {
                 let while_idle = interval.other_seconds * self.power(State::Idle, prices).watts;

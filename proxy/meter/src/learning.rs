@@ -1,8 +1,8 @@
 //! Learns the step-time model: a fit at start-up, then a Kalman filter over its coefficients.
 //!
-//! A machine's memory and its arithmetic change speed apart, as when a neighbour takes half a core.
-//! So the one-row time drifts by itself, and all the other coefficients drift together, which
-//! carries the shapes that traffic doesn't visit. Each coefficient also moves slowly on its own.
+//! A machine's memory and its arithmetic can slow down separately, as when a neighbour takes half a
+//! core. So the one-row time has its own drift. All other coefficients share one drift, which keeps
+//! them right for batch shapes that traffic doesn't visit. Each also moves slowly on its own.
 
 use std::array::from_fn;
 use std::time::Duration;
@@ -11,18 +11,20 @@ use crate::step_time::{FIRST_SEGMENT, StepTime, TERMS, Terms, dot};
 use crate::typical::Typical;
 use crate::work::Work;
 
-/// Standard deviations, as shares: of one step's time, and of a second's drift in each part.
+/// Measurement noise: the relative standard deviation of one step's time.
 const NOISE: f64 = 0.05;
+/// Process noise: the relative standard deviation of one second's drift.
 const ONE_ROW_DRIFT: f64 = 0.1;
 const REST_DRIFT: f64 = 0.35;
-/// The same for a coefficient's own error, and the seconds over which what is known of it fades.
-const DOUBT: f64 = 0.3;
+/// The relative standard deviation of a coefficient after the start-up fit.
+const PRIOR_ERROR: f64 = 0.3;
+/// Seconds over which the covariance decays back to that prior.
 const MEMORY: f64 = 100.0;
-/// A step that is more standard deviations off was interrupted; it counts as only this far off.
+/// Residuals are clipped to this many standard deviations, since a step can be interrupted.
 const OUTLIER: f64 = 3.0;
-/// While only large steps run, the one-row time follows a lasting change of their speed, once that
-/// is past this factor. Less is usual, and says nothing of it.
-const TETHER: f64 = 1.3;
+/// Large steps say little about the one-row time. It follows a lasting change in their speed only
+/// so far as to stay within this factor of it.
+const ONE_ROW_TOLERANCE: f64 = 1.3;
 const LASTING_SECONDS: f64 = 15.0;
 
 #[derive(Clone, Debug)]
@@ -30,10 +32,10 @@ pub struct StepTimeModel {
     current: StepTime,
     at_start: StepTime,
     covariance: [Terms; TERMS],
-    /// The variances that the covariance fades back to.
-    doubt: Terms,
+
+    prior_variance: Terms,
     /// How many times as long large steps have lately taken as at start-up.
-    slowness: f64,
+    slowdown: f64,
     typical: Typical,
 }
 
@@ -61,24 +63,22 @@ impl StepTimeModel {
                 .filter(|&most| most > 0.0)
                 .map_or(0.0, f64::recip)
         };
-        let a_row = fitted.predict(Work {
-            rows: most_rows.unwrap_or(1),
-            ..Work::NONE
-        }) / most_rows.unwrap_or(1) as f64;
-        let doubt: Terms = from_fn(|i| {
+        let largest = most_rows.unwrap_or(1);
+        let per_row = fitted.predict(Work::of_rows(largest as usize)) / largest as f64;
+        let prior_variance: Terms = from_fn(|i| {
             let size = match i {
                 0 => fitted.coefficients[0] / 4.0,
                 1..FIRST_SEGMENT => fitted.coefficients[i].max(ceiling(i) / 4.0),
-                _ => fitted.coefficients[i].max(ceiling(i).min(a_row) / 2.0),
+                _ => fitted.coefficients[i].max(ceiling(i).min(per_row) / 2.0),
             };
-            (DOUBT * size).powi(2)
+            (PRIOR_ERROR * size).powi(2)
         });
         Self {
             current: fitted,
             at_start: fitted,
-            covariance: from_fn(|i| from_fn(|j| if i == j { doubt[i] } else { 0.0 })),
-            doubt,
-            slowness: 1.0,
+            covariance: from_fn(|i| from_fn(|j| if i == j { prior_variance[i] } else { 0.0 })),
+            prior_variance,
+            slowdown: 1.0,
             typical: Typical::new(fitted),
         }
     }
@@ -96,15 +96,12 @@ impl StepTimeModel {
         let seconds = predicted.min(1.0);
         self.typical
             .observe(&self.current, work, elapsed.as_secs_f64());
-        let rows_only = Work {
-            rows: work.rows,
-            ..Work::NONE
-        };
+        let rows_only = Work::of_rows(work.rows as usize);
         let further_rows = |model: &StepTime| model.predict(rows_only) - model.coefficients[0];
         let (further, further_at_start) =
             (further_rows(&self.current), further_rows(&self.at_start));
         let coefficients = &mut self.current.coefficients;
-        // A part drifts only as far as steps show it, or an unseen one would take up every surprise.
+        // Drift is scaled by a part's share of this step, or an unseen part would absorb every error.
         let one_row_share = coefficients[0] / predicted;
         for (i, row) in self.covariance.iter_mut().enumerate() {
             for (j, covariance) in row.iter_mut().enumerate() {
@@ -113,45 +110,43 @@ impl StepTimeModel {
                     (0, _) | (_, 0) => 0.0,
                     _ => REST_DRIFT.powi(2) * further / predicted,
                 };
-                let unknown = if i == j { self.doubt[i] } else { 0.0 };
+                let prior = if i == j { self.prior_variance[i] } else { 0.0 };
                 *covariance += seconds
-                    * (drift * coefficients[i] * coefficients[j]
-                        + (unknown - *covariance) / MEMORY);
+                    * (drift * coefficients[i] * coefficients[j] + (prior - *covariance) / MEMORY);
             }
         }
 
         let gain = self.covariance.map(|row| dot(&row, &terms));
         let variance = dot(&gain, &terms) + (NOISE * predicted).powi(2);
-        let furthest = OUTLIER * variance.sqrt();
-        let surprise = (elapsed.as_secs_f64() - predicted)
-            .max(-furthest)
-            .min(furthest);
+        let max_residual = OUTLIER * variance.sqrt();
+        let residual = (elapsed.as_secs_f64() - predicted)
+            .max(-max_residual)
+            .min(max_residual);
         for (i, row) in self.covariance.iter_mut().enumerate() {
             // No step more than halves a coefficient, so none turns negative.
             coefficients[i] =
-                (coefficients[i] + gain[i] * surprise / variance).max(coefficients[i] / 2.0);
+                (coefficients[i] + gain[i] * residual / variance).max(coefficients[i] / 2.0);
             // What steps can't tell apart would otherwise wander without bound.
             if i > 0 {
                 coefficients[i] +=
-                    (self.slowness * self.at_start.coefficients[i] - coefficients[i]) * seconds
+                    (self.slowdown * self.at_start.coefficients[i] - coefficients[i]) * seconds
                         / (3.0 * MEMORY);
             }
-            // Tiny numbers are slow to multiply.
-            coefficients[i] = if coefficients[i] < 1e-30 {
-                0.0
-            } else {
-                coefficients[i]
-            };
+            // Subnormal numbers are slow to multiply.
+            if coefficients[i] < 1e-30 {
+                coefficients[i] = 0.0;
+            }
             row.iter_mut()
                 .zip(gain)
                 .for_each(|(covariance, other)| *covariance -= gain[i] * other / variance);
         }
 
         if further_at_start > self.at_start.coefficients[0] {
-            self.slowness +=
-                (further / further_at_start - self.slowness) * seconds / LASTING_SECONDS;
-            let expected = self.slowness * self.at_start.coefficients[0];
-            coefficients[0] += (coefficients[0].clamp(expected / TETHER, expected * TETHER)
+            self.slowdown +=
+                (further / further_at_start - self.slowdown) * seconds / LASTING_SECONDS;
+            let expected = self.slowdown * self.at_start.coefficients[0];
+            coefficients[0] += (coefficients[0]
+                .clamp(expected / ONE_ROW_TOLERANCE, expected * ONE_ROW_TOLERANCE)
                 - coefficients[0])
                 * seconds
                 / LASTING_SECONDS;
@@ -166,7 +161,7 @@ fn least_squares(rows: &[Terms]) -> Terms {
     let targets: Terms = from_fn(|i| sum(&|row| row[i]));
     let mut coefficients = [0.0; TERMS];
     for i in (0..5000 * TERMS)
-        .map(|turn| turn % TERMS)
+        .map(|iteration| iteration % TERMS)
         .filter(|&i| products[i][i] > 0.0)
     {
         let slope = targets[i] - dot(&products[i], &coefficients);

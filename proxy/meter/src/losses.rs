@@ -17,7 +17,7 @@ pub enum Held {
 pub struct Losses<'a> {
     pub model: &'a StepTime,
     pub limits: &'a BatchLimits,
-    /// The largest step that the device is any good for.
+    /// The most rows that the engine takes in a step.
     pub most_rows: usize,
     pub shape: &'a ModelShape,
     pub peaks: Ceilings,
@@ -30,15 +30,16 @@ pub struct Observed {
     pub seconds: f64,
     /// The part of that time for which the host gave the kernels no core.
     pub starved_seconds: f64,
-    /// Requests that wanted a place, for each that had one.
+    /// Running and waiting requests, divided by the requests in the step.
     pub demand: f64,
     pub held: Held,
 }
 
 impl Losses<'_> {
-    /// The nine parts sum to the step's time. Each is what is won after those before it:
+    /// The nine parts sum to the step's time. Each is the time that one change would save, after the
+    /// changes above it:
     ///
-    /// | Part | Is won by |
+    /// | Part | Is saved by |
     /// | --- | --- |
     /// | `starved` | Cores for the kernels |
     /// | `limit`, `kv` | Taking in the requests that waited, as far as the TPOT target allows |
@@ -51,7 +52,7 @@ impl Losses<'_> {
     pub fn split(&self, step: Observed) -> Totals {
         let (Self { model, limits, .. }, work) = (self, step.work);
         let scale = (step.seconds - step.starved_seconds) / model.predict(work);
-        let among = |copies: f64| scale * model.predict_copies(work, copies) / copies;
+        let per_copy = |copies: f64| scale * model.predict_copies(work, copies) / copies;
         let most = (self.most_rows as f64 / work.rows as f64).max(1.0);
         let wanted = step.demand.clamp(1.0, most);
         let tpot = limits.step_time.as_secs_f64();
@@ -73,27 +74,27 @@ impl Losses<'_> {
                 .max(reading((work.step_bytes(self.shape) - weights) as f64));
 
         let mut left = step.seconds;
-        let mut down_to = |seconds: f64| {
-            let won = (left - seconds).max(0.0);
-            left -= won;
-            won
+        let mut reduce_to = |seconds: f64| {
+            let saved = (left - seconds).max(0.0);
+            left -= saved;
+            saved
         };
         let mut totals = Totals {
-            starved_seconds: down_to(step.seconds - step.starved_seconds),
+            starved_seconds: reduce_to(step.seconds - step.starved_seconds),
             ..Totals::default()
         };
         *match step.held {
             Held::ByLimit => &mut totals.limit_seconds,
             Held::ByKv => &mut totals.kv_seconds,
             Held::ByTarget => &mut totals.target_seconds,
-        } = down_to(among(in_time));
-        totals.target_seconds += down_to(among(wanted));
+        } = reduce_to(per_copy(in_time));
+        totals.target_seconds += reduce_to(per_copy(wanted));
         totals.demand_seconds =
-            down_to(scale * model.full_batch_seconds(work, step.sequences, limits));
-        totals.other_batch_seconds = down_to(among(largest));
-        totals.kernel_seconds = down_to(roofline);
-        totals.memory_seconds = down_to(arithmetic);
-        totals.arithmetic_seconds = down_to(0.0);
+            reduce_to(scale * model.full_batch_seconds(work, step.sequences, limits));
+        totals.other_batch_seconds = reduce_to(per_copy(largest));
+        totals.kernel_seconds = reduce_to(roofline);
+        totals.memory_seconds = reduce_to(arithmetic);
+        totals.arithmetic_seconds = reduce_to(0.0);
         totals
     }
 }

@@ -15,7 +15,7 @@ pub struct Prices {
     /// Paid for beside the device's own joules.
     pub host_watts: f64,
     pub source: PriceSource,
-    /// For where there is no energy counter.
+    /// These two model the power where there is no energy counter.
     pub idle_watts: f64,
     pub busy_watts: f64,
     pub rates: Option<Rates>,
@@ -68,7 +68,7 @@ impl Prices {
         }
     }
 
-    /// For that long, in which the device itself drew that much.
+    /// The cost of `seconds` in which the device itself drew `joules`.
     pub fn usd(&self, seconds: f64, joules: f64) -> f64 {
         seconds * self.usd_per_hour / 3600.0
             + (joules + seconds * self.host_watts) / JOULES_A_KWH * self.usd_per_kwh

@@ -119,8 +119,8 @@ impl StepTime {
     /// one-row step is shared equally, the rest of the curve by rows, and other terms by their use.
     pub fn shares(&self, step: Work, sequences: usize) -> impl Fn(Work) -> f64 {
         let one_row = self.predict(Work::NONE);
-        let a_row = (self.predict(step) - self.beside_rows(step) - one_row) / step.rows as f64;
-        move |part| one_row / sequences as f64 + a_row * part.rows as f64 + self.beside_rows(part)
+        let per_row = (self.predict(step) - self.beside_rows(step) - one_row) / step.rows as f64;
+        move |part| one_row / sequences as f64 + per_row * part.rows as f64 + self.beside_rows(part)
     }
 
     /// Seconds for a request with the device to itself.
@@ -143,8 +143,8 @@ impl StepTime {
         starts.map(chunk).sum::<f64>() + self.seconds_in_steps(decodes, decodes.rows as f64)
     }
 
-    /// Seconds for `work` that takes `steps` steps as it is, if it were instead one of as many
-    /// copies as the limits allow in each step.
+    /// Seconds for `work` if it ran in full batches: beside as many copies of itself as the limits
+    /// allow. `steps` is the number of steps that it takes as it is.
     pub fn full_batch_seconds(&self, work: Work, steps: usize, limits: &BatchLimits) -> f64 {
         if work.rows == 0 {
             return 0.0;
@@ -159,8 +159,8 @@ impl StepTime {
         (self.seconds_in_steps(work, 1.0 / copies)).min(self.seconds_in_steps(work, steps as f64))
     }
 
-    /// The most copies of `work` in `range` whose step takes at most `seconds`. A time that the
-    /// fewest miss can't be met at all, so it bounds nothing.
+    /// The most copies of `work` in `range` whose step takes at most `seconds`. If even the fewest take
+    /// longer, the time limit is ignored.
     pub fn most_copies(&self, work: Work, range: Range<f64>, seconds: f64) -> f64 {
         let in_time = |copies| self.predict_copies(work, copies) <= seconds;
         let Range {
@@ -172,11 +172,10 @@ impl StepTime {
         }
         for _ in 0..24 {
             let middle = copies.midpoint(too_many);
-            *if in_time(middle) {
-                &mut copies
-            } else {
-                &mut too_many
-            } = middle;
+            match in_time(middle) {
+                true => copies = middle,
+                false => too_many = middle,
+            }
         }
         copies
     }

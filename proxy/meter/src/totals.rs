@@ -88,13 +88,14 @@ amounts! {
         output_serial_seconds,
         steps,
         step_sequences,
-        /// All that was executed, and had to be read.
+        /// All FLOPs executed, and all bytes that had to be read.
         flops,
         bytes,
-        /// Parts of `flops`. The second is known only once a request has ended, and includes the first.
+        /// The part of `flops` that computed a position again.
         recomputed_flops,
+        /// All waste, recomputing included. It is known only once a request has ended.
         wasted_flops,
-        /// The same for the steps that were mostly prompts.
+        /// FLOPs, bytes and time of the steps that were mostly prefill.
         prefill_flops,
         prefill_bytes,
         prefill_seconds,
@@ -218,7 +219,7 @@ impl Totals {
         }
     }
 
-    /// Measured if all but the counter's first moments were.
+    /// Counts as measured if under 1% of the time was modelled, as it is before the first reading.
     pub fn energy_source(&self) -> EnergySource {
         if self.modelled_seconds < 0.01 * self.seconds() {
             EnergySource::Measured
@@ -281,7 +282,7 @@ impl Totals {
         }
     }
 
-    /// Requests in a step.
+    /// The mean number of requests in a step.
     pub fn mean_batch(&self) -> Option<f64> {
         ratio(self.step_sequences, self.steps)
     }

@@ -6,8 +6,8 @@ use crate::work::Work;
 
 /// Busy seconds over which it averages.
 const MEMORY: f64 = 600.0;
-/// A step that took more times its prediction was interrupted, and counts as only this slow.
-const SLOWEST: f64 = 4.0;
+/// A step counts as at most this many times its prediction. A slower one was interrupted.
+const MAX_SLOWDOWN: f64 = 4.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Typical {
@@ -36,7 +36,7 @@ impl Typical {
             *mean += weight * (live - *mean);
         }
         let typical = self.mean.predict(work);
-        self.bias += weight * ((elapsed / typical).min(SLOWEST) - self.bias);
+        self.bias += weight * ((elapsed / typical).min(MAX_SLOWDOWN) - self.bias);
         self.variance += weight * ((predicted / typical).ln().powi(2) - self.variance);
     }
 
@@ -46,7 +46,7 @@ impl Typical {
         step_time
     }
 
-    /// The standard deviation of the live model about it, as a share.
+    /// The relative standard deviation of the live model around this mean.
     pub fn drift(&self) -> f64 {
         self.variance.sqrt()
     }

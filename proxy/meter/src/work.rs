@@ -35,6 +35,14 @@ impl Work {
         samples: 0,
     };
 
+    /// That many rows, with no attention and no sampling.
+    pub fn of_rows(rows: usize) -> Self {
+        Self {
+            rows: rows as u64,
+            ..Self::NONE
+        }
+    }
+
     /// Computing `count` positions from `start` in one step, with no token sampled.
     pub fn positions(start: usize, count: usize) -> Self {
         let (start, rows) = (start as u64, count as u64);

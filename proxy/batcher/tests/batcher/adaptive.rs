@@ -85,7 +85,7 @@ fn a_late_prompt_finishes_though_others_never_stop_coming() {
 }
 
 #[test]
-fn priority_goes_first_and_flex_yields_its_seat_at_once() {
+fn priority_goes_first_and_flex_leaves_the_batch_at_once() {
     let mut rig = rig(64, 1, |_| {});
     let flex = Request {
         class: Class::Flex,
@@ -238,7 +238,7 @@ fn a_very_tight_target_of_one_request_holds_nobody_up() {
 }
 
 #[test]
-fn a_late_prompt_takes_a_seat_from_a_tenant_that_is_over_its_share() {
+fn a_late_prompt_displaces_a_tenant_that_is_over_its_share() {
     let mut rig = rig(640, 4, |_| {});
     let of = |name, request| Request {
         tenant: tenant(name),

@@ -143,7 +143,7 @@ fn a_prompt_that_can_never_run_is_refused_with_both_numbers() {
 }
 
 #[test]
-fn the_queue_counts_only_requests_without_a_seat() {
+fn the_queue_counts_only_requests_that_do_not_fit_the_batch() {
     let mut rig = Rig::new(
         capacity(64, 64, 2),
         Settings {

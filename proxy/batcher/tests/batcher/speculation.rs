@@ -44,8 +44,8 @@ fn an_answer_that_quotes_its_prompt_is_the_same_in_fewer_steps_and_wrong_guesses
 
 #[test]
 fn nothing_is_guessed_while_requests_wait_or_rows_are_not_cheap() {
-    for (seats, requests) in [(2, 3), (256, 60)] {
-        let mut rig = rig(true, seats);
+    for (max_sequences, requests) in [(2, 3), (256, 60)] {
+        let mut rig = rig(true, max_sequences);
         (0..requests).for_each(|id| rig.submit(quoting(id, 20, 20)).unwrap());
         for _ in 0..15 {
             rig.step();

@@ -1,16 +1,16 @@
-//! A step while it is being filled.
+//! The batch that is being scheduled for the next step, and its token and time budgets.
 
 use std::time::Duration;
 
 use brim_meter::{BatchLimits, StepTime, Work};
 
-use crate::roster::Roster;
+use crate::queues::Queues;
 use crate::sequence::Sequence;
 
-/// Why a step took no more work.
+/// What kept a step from taking more work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Limit {
-    /// There was no more.
+    /// No more work was waiting.
     #[default]
     Demand,
     Tpot,
@@ -44,7 +44,7 @@ impl Limit {
     ];
 }
 
-/// What a step was allowed, and what stopped it.
+/// A step's time and token budgets, and the limit that it ran into.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Budget {
     /// Infinite if no deadline applied.
@@ -53,46 +53,46 @@ pub struct Budget {
     pub limit: Limit,
 }
 
-pub struct Draft {
+pub struct Batch {
     pub model: StepTime,
     pub work: Work,
     chunks: usize,
-    seats: usize,
+    max_sequences: usize,
     /// The most rows that the engine can sample or score.
-    samples: usize,
-    /// Each bound is kept with its cause, and only ever tightens.
+    max_samples: usize,
+    /// The time and token budgets, each with its cause. They only ever shrink.
     seconds: (f64, Limit),
     rows: (usize, Limit),
     limit: Option<Limit>,
 }
 
-impl Draft {
-    pub fn new(model: StepTime, limits: &BatchLimits, seats: usize, samples: usize) -> Self {
+impl Batch {
+    pub fn new(model: StepTime, limits: &BatchLimits, max_samples: usize) -> Self {
         Self {
             model,
             work: Work::default(),
             chunks: 0,
-            seats,
-            samples,
+            max_sequences: limits.sequences,
+            max_samples,
             seconds: (f64::INFINITY, Limit::Demand),
             rows: (limits.step_tokens, Limit::MaxStepTokens),
             limit: None,
         }
     }
 
-    pub fn bound_seconds(&mut self, seconds: f64, cause: Limit) {
+    pub fn limit_seconds(&mut self, seconds: f64, cause: Limit) {
         if seconds < self.seconds.0 {
             self.seconds = (seconds, cause);
         }
     }
 
-    pub fn bound_rows(&mut self, rows: usize, cause: Limit) {
+    pub fn limit_rows(&mut self, rows: usize, cause: Limit) {
         if rows < self.rows.0 {
             self.rows = (rows, cause);
         }
     }
 
-    /// Notes that work was left out. The first cause stands.
+    /// Records why work was left out. Only the first cause is kept.
     pub fn stop(&mut self, cause: Limit) {
         self.limit.get_or_insert(cause);
     }
@@ -115,99 +115,97 @@ impl Draft {
             rows: 1,
             ..Work::default()
         };
-        self.has_seat() && (self.fits(row) || self.refuse(self.seconds.1))
+        self.can_add_sequence() && (self.fits(row) || self.stopped_by(self.seconds.1))
     }
 
-    /// For a row of a sequence that has a seat.
+    /// Whether a sequence that is already in the batch can have this extra row.
     pub fn has_room_for(&self, row: Work) -> bool {
-        (self.work.rows as usize) < self.rows.0 && self.fits(row)
+        (self.work.samples as usize) < self.max_samples
+            && (self.work.rows as usize) < self.rows.0
+            && self.fits(row)
     }
 
-    /// Adds a decode, whatever the time that it takes.
-    pub fn force(&mut self, sequence: &mut Sequence) {
-        if self.has_seat() {
+    /// Adds a decode even if it exceeds the time budget.
+    pub fn force_decode(&mut self, sequence: &mut Sequence) {
+        if self.can_add_sequence() {
             self.add(sequence, 1);
         }
     }
 
-    /// Adds as many of its uncomputed positions as fit, and says if that was all of them.
-    pub fn offer(&mut self, sequence: &mut Sequence) -> bool {
-        if !self.has_seat() {
+    /// Adds as many of the sequence's uncomputed tokens as fit. Returns whether all of them did.
+    pub fn try_add(&mut self, sequence: &mut Sequence) -> bool {
+        if !self.can_add_sequence() {
             return false;
         }
-        let wanted = sequence.known.len() - sequence.computed;
+        let wanted = sequence.tokens.len() - sequence.kv.computed;
         let mut rows = wanted.min(self.rows.0 - self.work.rows as usize);
         if !sequence.unscored.is_empty() {
-            rows = rows.min(self.samples - self.work.samples as usize);
+            rows = rows.min(self.max_samples - self.work.samples as usize);
         }
         if !self.fits(sequence.chunk(rows)) {
             self.stop(self.seconds.1);
-            let (mut too_many, fewest) = (rows, usize::from(self.chunks == 0));
-            rows = fewest;
+            let mut too_many = rows;
+            rows = usize::from(self.chunks == 0);
             while too_many - rows > 1 {
                 let middle = rows.midpoint(too_many);
-                *if self.fits(sequence.chunk(middle)) {
-                    &mut rows
-                } else {
-                    &mut too_many
-                } = middle;
+                match self.fits(sequence.chunk(middle)) {
+                    true => rows = middle,
+                    false => too_many = middle,
+                }
             }
         }
         self.add(sequence, rows);
-        rows == wanted || self.refuse(self.rows.1)
+        rows == wanted || self.stopped_by(self.rows.1)
     }
 
-    /// Counts its work again, from what these sequences have planned.
+    /// Rebuilds the totals, since sequences may have left after they were scheduled.
     pub fn recount(&mut self, running: &[Sequence]) {
-        self.work = running.iter().map(|s| s.chunk(s.planned)).sum();
-        self.chunks = running.iter().filter(|s| s.planned > 0).count();
+        self.work = running.iter().map(|s| s.scheduled_work()).sum();
+        self.chunks = running.iter().filter(|s| s.is_scheduled()).count();
     }
 
-    pub fn withdraw(&mut self, chunk: Work) {
+    pub fn remove(&mut self, chunk: Work) {
         self.work = self.work - chunk;
         self.chunks -= usize::from(chunk.rows > 0);
     }
 
-    /// Decodes first, then prompts in order of arrival.
-    pub fn fill_in_order(&mut self, roster: &mut Roster, now: Duration) {
+    /// First come, first served: decodes, then prefills in order of arrival.
+    pub fn fill_fcfs(&mut self, queues: &mut Queues, now: Duration) {
         for decodes in [true, false] {
-            for sequence in roster
-                .running
-                .iter_mut()
-                .filter(|s| s.is_decoding() == decodes)
-            {
-                self.offer(sequence);
+            let running = queues.running.iter_mut();
+            for sequence in running.filter(|s| s.is_decoding() == decodes) {
+                self.try_add(sequence);
             }
         }
-        while let Some(id) = roster.queue.oldest()
-            && self.has_seat()
+        while let Some(id) = queues.waiting.oldest()
+            && self.can_add_sequence()
         {
-            if !roster.admit(id, now, |_| false, drop) {
+            if !queues.admit(id, now, |_| false, drop) {
                 return self.stop(Limit::Kv);
             }
-            roster.running.last_mut().map(|newest| self.offer(newest));
+            queues.running.last_mut().map(|newest| self.try_add(newest));
         }
     }
 
     fn add(&mut self, sequence: &mut Sequence, rows: usize) {
-        sequence.planned = rows;
+        sequence.scheduled.rows = rows;
         self.work = self.work + sequence.chunk(rows);
         self.chunks += usize::from(rows > 0);
     }
 
-    fn has_seat(&mut self) -> bool {
-        ((self.chunks < self.seats && (self.work.samples as usize) < self.samples)
-            || self.refuse(Limit::MaxSequences))
-            && ((self.work.rows as usize) < self.rows.0 || self.refuse(self.rows.1))
+    fn can_add_sequence(&mut self) -> bool {
+        ((self.chunks < self.max_sequences && (self.work.samples as usize) < self.max_samples)
+            || self.stopped_by(Limit::MaxSequences))
+            && ((self.work.rows as usize) < self.rows.0 || self.stopped_by(self.rows.1))
     }
 
-    /// The first row of a step always does.
+    /// Whether `more` fits the time budget. A step's first row always fits.
     fn fits(&self, more: Work) -> bool {
         let work = self.work + more;
         work.rows == 1 || self.seconds.0.is_infinite() || self.model.predict(work) <= self.seconds.0
     }
 
-    fn refuse(&mut self, cause: Limit) -> bool {
+    fn stopped_by(&mut self, cause: Limit) -> bool {
         self.stop(cause);
         false
     }

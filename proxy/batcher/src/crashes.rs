@@ -1,17 +1,17 @@
-//! Finds the request that crashes the engine, by running those that might alone.
+//! Counts the engine crashes that a sequence was in, to find the request that causes them.
 
-/// Crashes with no progress between them that make a sequence a suspect, and alone, guilty.
-const STRIKES: u8 = 2;
+/// After this many crashes with no progress, a sequence runs alone. After as many alone, it fails.
+const THRESHOLD: u8 = 2;
 
 #[derive(Clone, Copy, Default)]
-pub struct Suspicion {
+pub struct CrashCount {
     crashes: u8,
     crashes_alone: u8,
-    /// Computing this many positions clears it.
+    /// The counts are reset once the sequence has computed this many positions.
     cleared_at: usize,
 }
 
-impl Suspicion {
+impl CrashCount {
     /// `end` is a position that the sequence has never reached.
     pub fn crashed(&mut self, end: usize, alone: bool) {
         self.crashes = self.crashes.saturating_add(1);
@@ -26,10 +26,10 @@ impl Suspicion {
     }
 
     pub fn is_suspect(self) -> bool {
-        self.crashes >= STRIKES
+        self.crashes >= THRESHOLD
     }
 
-    pub fn is_guilty(self) -> bool {
-        self.crashes_alone >= STRIKES
+    pub fn is_culprit(self) -> bool {
+        self.crashes_alone >= THRESHOLD
     }
 }

@@ -1,0 +1,99 @@
+//! Updates the sequences from a step's result: appends tokens, verifies drafts and ends requests.
+
+use std::time::Duration;
+
+use brim_meter::{Power, Totals, Work};
+use brim_step::{Step, StepResult};
+
+use super::Batcher;
+use crate::request::{Ending, Event, RequestId};
+
+impl Batcher {
+    /// Takes in the result of the step just planned, and returns what the step adds to the totals.
+    pub fn apply(
+        &mut self,
+        step: &Step,
+        result: &StepResult,
+        power: Power,
+        now: Duration,
+        mut emit: impl FnMut(RequestId, Event),
+    ) -> Totals {
+        let work = Work::of_step(step, &self.engine.shape);
+        let mut totals = self.split_step(work, result, power);
+        let (model, shape) = (*self.model.current(), &self.engine.shape);
+        let with_host = now.saturating_sub(self.planned_at).as_secs_f64();
+        (self.accuracy).observe(model.predict(work), result.elapsed.as_secs_f64(), with_host);
+        (self.tuner).observe_step(work, work.flops(shape), result.elapsed);
+        self.model.observe(work, result.elapsed);
+
+        let mut outputs = result.sampled.iter();
+        self.queues.running.retain_mut(|sequence| {
+            let (id, len_before, start) =
+                (sequence.id, sequence.tokens.len(), sequence.kv.computed);
+            let executed = sequence.scheduled_work();
+            let scored = sequence.scored_rows(sequence.scheduled.rows);
+            sequence.unscored.start += scored;
+            sequence.usage.scored_tokens += scored;
+            sequence.scheduled.was_in_last_step = sequence.is_scheduled();
+            sequence.kv.computed += std::mem::take(&mut sequence.scheduled.rows);
+
+            let (mut ending, mut accepted) = (None, true);
+            for score in outputs.by_ref().take(scored) {
+                match score {
+                    Some(score) => emit(id, Event::Scored(*score)),
+                    None => ending = Some(Ending::Failed),
+                }
+            }
+            let samples = outputs.by_ref().take(executed.samples as usize - scored);
+            for (index, &sampled) in samples.enumerate() {
+                // Rows after the end, or after a rejected draft token, are read and discarded.
+                if ending.is_some() || !accepted {
+                    continue;
+                }
+                sequence.kv.computed = sequence.tokens.len();
+                let Some(sampled) = sampled else {
+                    ending = Some(Ending::Failed);
+                    continue;
+                };
+                accepted = sequence.scheduled.drafts.get(index) == Some(&sampled.chosen.token);
+                ending = sequence.append(sampled.chosen.token, &self.engine.end_tokens, now);
+                self.proposer.observe(sequence);
+                (sequence.deadlines).adjust_tpot(model.predict(sequence.decode()));
+                let is_end = ending == Some(Ending::EndToken);
+                emit(
+                    id,
+                    Event::Token {
+                        sampled,
+                        at: now,
+                        is_end,
+                    },
+                );
+            }
+            let computed = sequence.kv.computed;
+            if !sequence.scheduled.drafts.is_empty() {
+                let kept = sequence.work(start, computed - start, computed - start);
+                sequence.usage.rejected_flops += (executed - kept).flops(shape);
+                sequence.scheduled.drafts.clear();
+            }
+            sequence.kv.max_computed = sequence.kv.max_computed.max(computed);
+            sequence.crashes.reached(computed);
+            totals.output_tokens += (sequence.tokens.len() - len_before) as f64;
+
+            let pool = &mut self.queues.pool;
+            let is_shared = sequence.params.shares_prompt && len_before == sequence.prompt_len;
+            if (self.settings.prefix_cache || is_shared) && ending != Some(Ending::Failed) {
+                pool.cache_full_blocks(&mut sequence.kv.table, &sequence.tokens[..computed]);
+            }
+            if let Some(ending) = ending {
+                sequence.evict(pool);
+                self.queues.fair_share.remove_backlog(sequence);
+                let (output_len, tab) =
+                    (sequence.tokens.len() - sequence.prompt_len, sequence.usage);
+                self.output_length.observe(output_len.max(1));
+                emit(id, Event::Ended { ending, tab });
+            }
+            ending.is_none()
+        });
+        totals
+    }
+}
