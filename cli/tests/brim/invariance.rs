@@ -81,6 +81,13 @@ async fn speculation_changes_no_token_at_either_precision() {
                 server.generate(ask(0.0)).await.logprobs,
                 server.generate(ask(0.5)).await.logprobs,
             ]);
+            // Only an accepted draft token lets a step give a request more than one token.
+            let steps = server.metric("step_sequences_count").await;
+            assert_eq!(
+                steps < 2.0 * 48.0,
+                policy == "adaptive",
+                "{policy} took {steps} steps at {precision}"
+            );
         }
         assert_eq!(answers[0], answers[1]);
     }
