@@ -286,3 +286,71 @@ fn a_full_queue_never_trades_a_tenants_better_class_for_its_worse() {
         Err(Refusal::QueueFull { max_queue: 4 })
     );
 }
+
+#[test]
+fn flex_and_late_prompts_leave_a_stream_the_slack_that_it_has_earned() {
+    for (class, ttft_ms) in [(Class::Flex, 2000), (Class::Default, 1)] {
+        let mut rig = rig(64, 8, |_| {});
+        rig.submit(ask(1, 4, 100, targets(2000, 30))).unwrap();
+        (0..20).for_each(|_| drop(rig.step()));
+        rig.submit(Request {
+            class,
+            ..ask(2, 190, 1, targets(ttft_ms, 100))
+        })
+        .unwrap();
+        // A prompt that is on time would get about 65 rows here.
+        let step = rig.step();
+        assert!((20..30).contains(&step[1]), "{class:?}: {step:?}");
+    }
+}
+
+#[test]
+fn a_late_prompt_that_holds_blocks_goes_before_one_that_does_not() {
+    let mut rig = rig(64, 8, |settings| settings.max_step_tokens = 20);
+    rig.submit(ask(1, 100, 1, targets(1, 100))).unwrap();
+    rig.step();
+    rig.submit(ask(2, 10, 1, targets(1, 100))).unwrap();
+    assert_eq!(rig.step(), [20]);
+}
+
+#[test]
+fn a_priority_request_displaces_a_default_stream_in_time_for_its_target() {
+    let mut rig = rig(64, 1, |_| {});
+    rig.submit(ask(1, 4, 190, TARGETS)).unwrap();
+    rig.step();
+    rig.submit(Request {
+        class: Class::Priority,
+        ..ask(2, 4, 1, targets(400, 100))
+    })
+    .unwrap();
+    while rig.busy < Duration::from_millis(400) {
+        rig.step();
+    }
+    assert_eq!(rig.answers[&2].tokens.len(), 1);
+}
+
+#[test]
+fn a_prompt_that_is_in_every_step_does_not_expire() {
+    let mut rig = rig(64, 1, |settings| {
+        (settings.max_step_tokens, settings.max_queue_time) = (20, Duration::from_millis(50))
+    });
+    rig.submit(ask(1, 190, 1, TARGETS)).unwrap();
+    rig.finish();
+    assert_eq!(rig.ending(1), Ending::Length);
+}
+
+#[test]
+fn refuse_counts_what_is_left_of_a_prompt_that_is_running() {
+    let mut rig = rig(64, 8, |settings| {
+        (settings.max_step_tokens, settings.overload) = (20, Overload::Refuse)
+    });
+    rig.submit(ask(1, 190, 1, TARGETS)).unwrap();
+    rig.step();
+    let newcomer = ask(2, 100, 1, targets(300, 100));
+    assert!(matches!(
+        rig.submit(newcomer.clone()),
+        Err(Refusal::Overloaded { .. })
+    ));
+    (0..8).for_each(|_| drop(rig.step()));
+    assert_eq!(rig.submit(newcomer), Ok(()));
+}

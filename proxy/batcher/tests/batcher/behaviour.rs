@@ -236,3 +236,22 @@ fn steps_that_miss_the_tpot_target_leave_no_headroom() {
     // One decode takes up to 8.2 ms, and six up to 9.2 ms.
     assert!(used(100_000) < 0.9 && used(8300) > 1.0);
 }
+
+#[test]
+fn blocks_that_a_running_request_shares_need_no_room_in_the_pool() {
+    let mut rig = Rig::new(capacity(7, 128, 8), SETTINGS);
+    rig.submit(request(1, prompt(1, 65), 5)).unwrap();
+    rig.step();
+    rig.submit(request(2, prompt(1, 65), 5)).unwrap();
+    assert_eq!(rig.step(), [1, 1]);
+    assert_eq!(rig.batcher.load().held_blocks, 6);
+}
+
+#[test]
+fn a_request_takes_no_blocks_while_the_token_budget_is_spent() {
+    let mut rig = Rig::new(capacity(64, 32, 8), SETTINGS);
+    rig.submit(request(1, prompt(1, 32), 5)).unwrap();
+    rig.submit(request(2, prompt(2, 32), 5)).unwrap();
+    assert_eq!((rig.step(), rig.limit), (vec![32], Limit::MaxStepTokens));
+    assert_eq!(rig.batcher.load().held_blocks, 2);
+}

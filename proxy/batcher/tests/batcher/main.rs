@@ -7,5 +7,6 @@ mod behaviour;
 mod lookahead;
 mod properties;
 mod recovery;
+mod reports;
 mod rig;
 mod speculation;

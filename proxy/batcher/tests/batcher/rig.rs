@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use brim_batcher::*;
-use brim_meter::{EnergySource, Power, Tab, Targets, Tokens, Work};
+use brim_meter::{EnergySource, Power, Tab, Targets, Tokens, Totals, Work};
 use brim_step::*;
 
 pub const END: TokenId = 0;
@@ -135,6 +135,7 @@ pub struct Rig {
     pub limit: Limit,
     pub busy: Duration,
     pub full_batch_seconds: f64,
+    pub totals: Totals,
     pub flops: u64,
     /// Added to every step.
     pub padding_flops: u64,
@@ -230,6 +231,7 @@ impl Rig {
             limit: Limit::Demand,
             busy: Duration::ZERO,
             full_batch_seconds: 0.0,
+            totals: Totals::default(),
             flops: 0,
             padding_flops: 0,
             plans_ahead: false,
@@ -299,6 +301,7 @@ impl Rig {
                 record(&mut self.answers, id, event)
             });
         self.batcher.observe(&Counters::default(), self.busy);
+        self.totals += totals;
         self.full_batch_seconds +=
             totals.prompt_full_batch_seconds + totals.output_full_batch_seconds;
         self.step

@@ -52,4 +52,25 @@ fn nothing_is_guessed_while_requests_wait_or_rows_are_not_cheap() {
             assert!(rig.step.chunks.iter().all(|chunk| chunk.drafts == 0));
         }
     }
+
+    // The same request does get draft tokens when it is alone.
+    let mut rig = rig(true, 2);
+    rig.submit(quoting(0, 20, 20)).unwrap();
+    assert!((0..15).any(|_| !rig.step().is_empty() && rig.step.chunks[0].drafts > 0));
+}
+
+#[test]
+fn no_draft_token_is_computed_past_max_tokens() {
+    let mut drafts = 0;
+    for max_tokens in 10..30 {
+        let mut rig = rig(true, 32);
+        rig.submit(quoting(0, 50, max_tokens)).unwrap();
+        while !rig.step().is_empty() {
+            let chunk = &rig.step.chunks[0];
+            // The prompt has 51 tokens, and the last output token is never computed.
+            assert!(chunk.start + chunk.tokens.len() < 51 + max_tokens);
+            drafts += chunk.drafts;
+        }
+    }
+    assert!(drafts > 0);
 }

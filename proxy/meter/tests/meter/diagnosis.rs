@@ -76,3 +76,34 @@ fn the_waterfall_always_sums_to_the_bill() {
         assert_near(parts.iter().map(|part| part.usd).sum(), totals.usd(), 1e-9);
     }
 }
+
+#[test]
+fn a_lone_decode_waits_for_its_weights_and_its_cache_and_half_of_that_can_be_won() {
+    let work = decodes(1, 4000);
+    let step = Observed {
+        work,
+        sequences: 1,
+        seconds: roofline(work).as_secs_f64(),
+        starved_seconds: 0.0,
+        demand: 1.0,
+        held: Held::ByTarget,
+    };
+    let totals = split(
+        step,
+        &BatchLimits {
+            kv_positions: 4001,
+            ..LIMITS
+        },
+    );
+    // 134,479,872 weights of two bytes, and 23,040 bytes of cache for each position.
+    let reading = (2.0 * 134_479_872.0 + 4001.0 * 23_040.0) / 4e10;
+    assert_near(
+        totals.memory_seconds + totals.arithmetic_seconds,
+        reading,
+        1e-9,
+    );
+    assert_near(totals.kernel_seconds, step.seconds - reading, 1e-6);
+    let first = Diagnosis::of(&totals).remedies[0];
+    assert_eq!(first.cause, "precision");
+    assert_near(first.usd, 0.001 * totals.memory_seconds / 2.0, 1e-9);
+}

@@ -52,6 +52,10 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         receipt.wasted_flops,
         decodes(1, 66).flops(&SMOLLM2_135M) + decodes(1, 67).flops(&SMOLLM2_135M)
     );
+    assert_eq!(
+        receipt.wasted_flops_by_cause.undelivered,
+        receipt.wasted_flops
+    );
     assert_eq!(receipt.joules, 10.0);
     assert_eq!(
         [
@@ -221,4 +225,44 @@ fn a_jump_of_the_counter_in_a_short_interval_is_not_taken_for_power() {
     meter.spend(State::Idle, 0.3, &PRICES);
     meter.observe(Some(21.0), &PRICES);
     assert_near(meter.power(State::Idle, &PRICES).watts, 70.0, 1e-3);
+}
+
+#[test]
+fn a_charge_prices_each_kind_of_token_and_multiplies_by_the_class() {
+    let rates = Rates {
+        prompt: 3.0,
+        cached: 0.5,
+        output: 7.0,
+        priority: 2.0,
+        flex: 0.25,
+    };
+    for (class, usd) in [("default", 0.0034), ("priority", 0.0068), ("flex", 0.00085)] {
+        assert_near(rates.charge([1000.0, 400.0, 200.0], class), usd, 1e-12);
+    }
+}
+
+#[test]
+fn totals_say_when_their_energy_was_modelled_or_their_price_an_example() {
+    let power = Power {
+        watts: 20.0,
+        source: EnergySource::Measured,
+        usd_per_second: 1.0,
+    };
+    let sources = |totals: Totals| [totals.energy_source().name(), totals.price_source().name()];
+    let mut totals = Totals::of_time(State::Busy, 3.0, power, PriceSource::Configured);
+    assert_eq!(sources(totals), ["measured", "configured"]);
+    totals += time(
+        State::Idle,
+        1.0,
+        &Prices::rented(1.0, PriceSource::Example, [5.0, 20.0]),
+    );
+    assert_eq!(sources(totals), ["modelled", "example"]);
+    assert_eq!(totals.busy_share(), 0.75);
+}
+
+#[test]
+fn a_percentile_is_the_value_at_the_nearest_rank() {
+    let found = [0, 25, 26, 50, 99].map(|percent| percentile(&[10.0, 20.0, 30.0, 40.0], percent));
+    assert_eq!(found, [10.0, 10.0, 20.0, 20.0, 40.0].map(Some));
+    assert_eq!(percentile(&[], 50), None);
 }

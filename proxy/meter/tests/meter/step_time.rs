@@ -237,3 +237,32 @@ proptest! {
         assert_near(shares.iter().sum(), model.current().predict(step), 1e-9);
     }
 }
+
+#[test]
+fn a_long_context_is_given_the_time_of_its_own_attention() {
+    let (model, short, long) = (fitted(), decodes(1, 0), decodes(1, 4000));
+    let share = model.current().shares(short + long, 2);
+    assert_near(share(long) - share(short), 4000.0 * (4e-7 + 6e-7), 0.02);
+}
+
+#[test]
+fn a_one_token_answer_takes_only_its_prefill() {
+    let prefill = Work {
+        samples: 1,
+        ..Work::positions(0, 100)
+    };
+    let found = fitted()
+        .current()
+        .serial_seconds(tokens(100, 0, 1), &LIMITS);
+    assert_near(found, roofline(prefill).as_secs_f64(), 0.02);
+}
+
+#[test]
+fn a_sliding_window_hides_the_positions_before_it() {
+    for (start, rows) in [(0, 5), (0, 30), (6, 9), (100, 1), (100, 20)] {
+        let pairs: usize = (start + 1..=start + rows).map(|seen| seen.min(8)).sum();
+        let work = Work::positions(start, rows).within(Some(8));
+        assert_eq!(work.pairs, pairs as u64);
+        assert_eq!(work.kv_reads, (rows + start.min(7)) as u64);
+    }
+}
