@@ -10,7 +10,7 @@ use brim_batcher::{
 use brim_loadtest::{
     Content, ErrorKind, Extent, Failure, Planned, Record, Run, Target, Usage, Valuation, Workload,
 };
-use brim_meter::{Biller, EnergyMeter, Pace, State, Tab, Tokens, Totals};
+use brim_meter::{Biller, EnergyMeter, Pace, RequestUsage, State, Tokens, Totals};
 use brim_step::{Counters, Engine, Sampling, Step, StepResult};
 
 use crate::device::Device;
@@ -237,11 +237,11 @@ impl World<'_> {
                         .because("it waited too long, or lost its place in a full queue")),
                 );
             }
-            Event::Ended { tab, .. } => self.end(id, Ok(tab)),
+            Event::Ended { usage, .. } => self.end(id, Ok(usage)),
         }
     }
 
-    fn end(&mut self, id: RequestId, outcome: Result<Tab, Failure>) {
+    fn end(&mut self, id: RequestId, outcome: Result<RequestUsage, Failure>) {
         let Some(InFlight {
             group,
             pace,

@@ -9,7 +9,7 @@ use brim_step::{Adjustment, MAX_ADJUSTMENTS, Step, TokenId};
 pub type Mask = Arc<[u32]>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Steering {
+pub struct LogitsParams {
     pub logit_bias: Vec<(TokenId, f32)>,
     /// Subtracted once from the logit of each token in the output.
     pub presence_penalty: f32,
@@ -22,7 +22,7 @@ pub struct Steering {
 }
 
 pub struct LogitsProcessor {
-    pub params: Steering,
+    pub params: LogitsParams,
     adjustments: Vec<Adjustment>,
     /// Each token's index in `adjustments`, and whether it is in the output.
     index: HashMap<TokenId, (usize, bool)>,
@@ -30,7 +30,7 @@ pub struct LogitsProcessor {
 
 impl LogitsProcessor {
     /// `None` if it would do nothing.
-    pub fn new(mut params: Steering, prompt: &[TokenId]) -> Option<Box<Self>> {
+    pub fn new(mut params: LogitsParams, prompt: &[TokenId]) -> Option<Box<Self>> {
         let biases = std::mem::take(&mut params.logit_bias);
         if biases.is_empty() && params.mask.is_none() && !params.penalises() {
             return None;
@@ -89,7 +89,7 @@ impl LogitsProcessor {
     }
 }
 
-impl Steering {
+impl LogitsParams {
     fn penalises(&self) -> bool {
         self.presence_penalty != 0.0
             || self.frequency_penalty != 0.0
@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn presence_counts_once_and_frequency_each_time_and_only_repetition_sees_the_prompt() {
-        let params = Steering {
+        let params = LogitsParams {
             logit_bias: vec![(1, 5.0)],
             presence_penalty: 1.0,
             frequency_penalty: 0.25,

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use brim_meter::{Tab, Targets};
+use brim_meter::{RequestUsage, Targets};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampled, Sampling, TokenId};
 
-use crate::logits::Steering;
+use crate::logits::LogitsParams;
 
 /// Later requests have higher ids.
 pub type RequestId = u64;
@@ -74,7 +74,7 @@ pub struct Request {
 /// Options that most requests leave unset.
 #[derive(Clone, Debug, Default)]
 pub struct Extras {
-    pub steering: Steering,
+    pub logits: LogitsParams,
     /// Gives an [`Event::Scored`] for each prompt token but the first.
     pub scores_prompt: bool,
     /// More choices of this prompt will follow, so it is cached even with the prefix cache off.
@@ -149,6 +149,6 @@ pub enum Event {
     /// The last event of a request.
     Ended {
         ending: Ending,
-        tab: Tab,
+        usage: RequestUsage,
     },
 }

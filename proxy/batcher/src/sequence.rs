@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use brim_meter::{Tab, Targets, Work};
+use brim_meter::{RequestUsage, Targets, Work};
 use brim_step::{BLOCK_TOKENS, Handshake, Sampling, Step, TokenId};
 
 use crate::blocks::{BlockPool, BlockTable};
@@ -32,7 +32,7 @@ pub struct Sequence {
     pub ngram: Option<NgramMatch>,
     pub logits_processor: Option<Box<LogitsProcessor>>,
     pub crashes: CrashCount,
-    pub usage: Tab,
+    pub usage: RequestUsage,
 }
 
 /// Fixed by the request and the model. Lengths include the prompt.
@@ -112,9 +112,9 @@ impl Sequence {
             queueing: Queueing::default(),
             deadlines: Deadlines::new(request.arrived, request.targets, defaults),
             ngram: None,
-            logits_processor: LogitsProcessor::new(extras.steering, &request.prompt),
+            logits_processor: LogitsProcessor::new(extras.logits, &request.prompt),
             crashes: CrashCount::default(),
-            usage: Tab::default(),
+            usage: RequestUsage::default(),
             tokens: request.prompt,
         }
     }

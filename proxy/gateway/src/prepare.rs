@@ -155,7 +155,7 @@ impl Service {
                 class,
                 tenant: tenant.clone(),
                 extras: Extras {
-                    steering: steering.clone(),
+                    logits: steering.clone(),
                     scores_prompt: generate.echo && sampling.logprobs.is_some(),
                     shares_prompt: n > 1,
                 },
@@ -198,7 +198,7 @@ impl Service {
                 .await?;
             prompts
                 .iter_mut()
-                .for_each(|prompt| prompt.request.extras.steering.mask = Some(mask.clone()));
+                .for_each(|prompt| prompt.request.extras.logits.mask = Some(mask.clone()));
             guide = Some(made);
         }
         Ok(Job {

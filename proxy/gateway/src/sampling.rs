@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Context;
-use brim_batcher::Steering;
+use brim_batcher::LogitsParams;
 use brim_step::{MAX_TOP_LOGPROBS, Sampling, TokenId};
 use serde::Deserialize;
 
@@ -93,7 +93,11 @@ pub struct Choosing {
 }
 
 impl Choosing {
-    pub fn check(&self, model: Knobs, vocabulary: usize) -> Result<(Sampling, Steering), Error> {
+    pub fn check(
+        &self,
+        model: Knobs,
+        vocabulary: usize,
+    ) -> Result<(Sampling, LogitsParams), Error> {
         let knobs = self.knobs.over(model)?;
         let sampling = Sampling {
             temperature: knobs.temperature.unwrap_or(1.0) as f32,
@@ -127,7 +131,7 @@ impl Choosing {
             within(field, value, -2.0..=2.0, "from -2 to 2")
                 .map(|penalty| penalty.unwrap_or(0.0) as f32)
         };
-        let steering = Steering {
+        let steering = LogitsParams {
             logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, _>>()?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,

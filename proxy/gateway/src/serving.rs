@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Mask, Refusal, Request, RequestId};
-use brim_meter::{Power, State, Tab};
+use brim_meter::{Power, RequestUsage, State};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
@@ -48,7 +48,7 @@ pub enum Report {
     },
     Ended {
         ending: Ending,
-        tab: Box<Tab>,
+        tab: Box<RequestUsage>,
     },
 }
 
@@ -196,7 +196,7 @@ impl Desk<'_> {
         for command in commands {
             match command {
                 Command::Submit(request, relay) => {
-                    let (id, is_guided) = (request.id, request.extras.steering.mask.is_some());
+                    let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
                     match self.batcher.submit(*request, self.books.now()) {
                         Ok(()) => {
                             self.relays.insert(id, relay);
@@ -251,7 +251,7 @@ impl Desk<'_> {
         let mut events = std::mem::take(&mut self.events);
         for (id, event) in events.drain(..) {
             match event {
-                Event::Ended { ending, tab } => self.report_end(id, ending, tab),
+                Event::Ended { ending, usage } => self.report_end(id, ending, usage),
                 Event::Scored(score) => self.scores.entry(id).or_default().push(score.into()),
                 Event::Token {
                     sampled,
@@ -288,7 +288,7 @@ impl Desk<'_> {
         }
     }
 
-    fn report_end(&mut self, id: RequestId, ending: Ending, tab: Tab) {
+    fn report_end(&mut self, id: RequestId, ending: Ending, tab: RequestUsage) {
         self.scores.remove(&id);
         if self.guided.remove(&id) {
             self.unguided.retain(|&other| other != id);

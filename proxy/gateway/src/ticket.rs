@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::HeaderMap;
 use brim_batcher::{Class, Tenant};
 use brim_ledger::{Entry, Labels};
-use brim_meter::{Bill, Biller, Pace, Tab, Targets, Tokens};
+use brim_meter::{Bill, Biller, Pace, RequestUsage, Targets, Tokens};
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
@@ -26,7 +26,7 @@ pub struct Served {
     /// `output` counts what was delivered.
     pub tokens: Tokens,
     pub pace: Pace,
-    pub tab: Tab,
+    pub tab: RequestUsage,
     /// Another choice pays for its prompt.
     pub is_sibling: bool,
 }
@@ -97,7 +97,7 @@ impl Ticket {
                 ..Tokens::default()
             },
             pace: self.pace,
-            tab: Tab::default(),
+            tab: RequestUsage::default(),
             is_sibling: false,
         }
     }

@@ -27,12 +27,12 @@ fn main() -> Result<()> {
         },
         (40 * MINUTES) as f64 / requests as f64,
     );
-    let tab = Tab {
+    let tab = RequestUsage {
         flops: Work::of_request(tokens).flops(&profile.shape),
         device_seconds: seconds,
         joules: 500.0 * seconds,
         cost: prices.usd(seconds, 0.0),
-        ..Tab::default()
+        ..RequestUsage::default()
     };
     let limits = BatchLimits {
         window: None,

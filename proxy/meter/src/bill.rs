@@ -13,7 +13,7 @@ use crate::work::{Tokens, Work};
 
 /// What a request has used so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tab {
+pub struct RequestUsage {
     /// When it first joined a batch.
     pub admitted: Option<Duration>,
     pub cached_tokens: usize,
@@ -158,21 +158,21 @@ impl Biller<'_> {
     pub fn bill_sibling(
         &self,
         tokens: Tokens,
-        tab: &Tab,
+        usage: &RequestUsage,
         timing: (&Pace, Targets),
         class: &str,
     ) -> Bill {
-        let mut tab = *tab;
+        let mut usage = *usage;
         if tokens.output > 0 {
             let unshared = Work::positions(tokens.cached, tokens.prompt - tokens.cached);
-            tab.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
+            usage.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
         }
         let mut bill = self.bill(
             Tokens {
                 cached: tokens.prompt,
                 ..tokens
             },
-            &tab,
+            &usage,
             timing,
             class,
         );
@@ -189,11 +189,11 @@ impl Biller<'_> {
         bill
     }
 
-    /// `tokens.output` counts what was delivered; whatever else the tab holds was wasted.
+    /// `tokens.output` counts what was delivered; whatever else was executed was wasted.
     pub fn bill(
         &self,
         tokens: Tokens,
-        tab: &Tab,
+        usage: &RequestUsage,
         (pace, targets): (&Pace, Targets),
         class: &str,
     ) -> Bill {
@@ -205,7 +205,7 @@ impl Biller<'_> {
         } = self;
         let if_answered = |count: usize| if tokens.output > 0 { count } else { 0 };
         let scores = Work {
-            samples: if_answered(tab.scored_tokens) as u64,
+            samples: if_answered(usage.scored_tokens) as u64,
             ..Work::NONE
         };
         let needed = Work::of_request(tokens).within(shape.window) + scores;
@@ -227,30 +227,30 @@ impl Biller<'_> {
         .min(serial_seconds);
         let saved_seconds = in_full_batches(saved, tokens.cached, 0);
         // Estimates are priced as its own time was, so that they compare with its cost.
-        let usd_per_second = if tab.device_seconds > 0.0 {
-            tab.cost / tab.device_seconds
+        let usd_per_second = if usage.device_seconds > 0.0 {
+            usage.cost / usage.device_seconds
         } else {
             0.0
         };
 
-        let wasted_flops = tab.flops - needed.flops(shape);
+        let wasted_flops = usage.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
         let receipt = Receipt {
             useful_flops: needed.flops(shape),
             wasted_flops,
             wasted_flops_by_cause: Waste {
-                padding: tab.padding_flops,
-                recomputed: tab.recomputed_flops,
-                rejected: tab.rejected_flops,
+                padding: usage.padding_flops,
+                recomputed: usage.recomputed_flops,
+                rejected: usage.rejected_flops,
                 undelivered: wasted_flops
-                    - tab.padding_flops
-                    - tab.recomputed_flops
-                    - tab.rejected_flops,
+                    - usage.padding_flops
+                    - usage.recomputed_flops
+                    - usage.rejected_flops,
             },
             saved_flops: saved.flops(shape),
-            device_seconds: tab.device_seconds,
-            joules: tab.joules,
-            energy_source: if tab.modelled_energy {
+            device_seconds: usage.device_seconds,
+            joules: usage.joules,
+            energy_source: if usage.modelled_energy {
                 EnergySource::Modelled
             } else {
                 EnergySource::Measured
@@ -260,7 +260,7 @@ impl Biller<'_> {
             saved_cost: saved_seconds * usd_per_second,
             charge: None,
             price_source: prices.source,
-            queue_ms: ms(tab.admitted.map(|at| at.saturating_sub(pace.arrived()))),
+            queue_ms: ms(usage.admitted.map(|at| at.saturating_sub(pace.arrived()))),
             ttft_ms: ms(pace.ttft()),
             tpot_ms: ms(pace.tpot(tokens.output)),
             longest_gap_ms: ms(Some(pace.longest_gap())),
@@ -269,7 +269,7 @@ impl Biller<'_> {
         };
         let mut bill = Bill {
             tokens,
-            cost: tab.cost,
+            cost: usage.cost,
             receipt,
             serial_seconds,
             full_batch_seconds,

@@ -15,7 +15,7 @@ mod totals;
 mod typical;
 mod work;
 
-pub use bill::{Bill, Biller, Receipt, Tab, Waste};
+pub use bill::{Bill, Biller, Receipt, RequestUsage, Waste};
 pub use diagnosis::Diagnosis;
 pub use energy::{EnergyMeter, EnergySource, Power};
 pub use latency::{Pace, Targets, percentile};

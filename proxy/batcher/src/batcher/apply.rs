@@ -87,10 +87,10 @@ impl Batcher {
             if let Some(ending) = ending {
                 sequence.evict(pool);
                 self.queues.fair_share.remove_backlog(sequence);
-                let (output_len, tab) =
-                    (sequence.tokens.len() - sequence.prompt_len, sequence.usage);
+                let output_len = sequence.tokens.len() - sequence.prompt_len;
                 self.output_length.observe(output_len.max(1));
-                emit(id, Event::Ended { ending, tab });
+                let usage = sequence.usage;
+                emit(id, Event::Ended { ending, usage });
             }
             ending.is_none()
         });

@@ -10,7 +10,7 @@ mod usage;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use brim_meter::{BatchLimits, StepTime, StepTimeModel, Tab, Typical};
+use brim_meter::{BatchLimits, RequestUsage, StepTime, StepTimeModel, Typical};
 use brim_step::{Counter, Counters, Handshake, Step};
 
 pub use self::submit::Impossible;
@@ -41,7 +41,7 @@ pub struct Batcher {
     /// The next step's batch, if it has been planned ahead.
     next_batch: Option<Batch>,
     /// Requests dropped from a full queue, until [`Batcher::shed`] reports them.
-    displaced: Vec<(RequestId, Tab)>,
+    displaced: Vec<(RequestId, RequestUsage)>,
     /// Requests that may be crashing the engine. Each runs alone until that is settled.
     suspects: VecDeque<RequestId>,
     /// For TTFT and TPOT: whether a target was found impossible, and the warning until it is taken.
@@ -100,7 +100,7 @@ impl Batcher {
     }
 
     /// Ends a request and returns what it used, unless it has ended already.
-    pub fn cancel(&mut self, id: RequestId) -> Option<Tab> {
+    pub fn cancel(&mut self, id: RequestId) -> Option<RequestUsage> {
         let mut sequence = self.queues.take(id)?;
         sequence.evict(&mut self.queues.pool);
         self.queues.fair_share.remove_backlog(&sequence);
@@ -109,7 +109,7 @@ impl Batcher {
 
     /// Ends the requests that have lost their places in the queue, or waited too long in it.
     pub fn shed(&mut self, now: Duration, mut emit: impl FnMut(RequestId, Event)) {
-        let mut end = |id, ending, tab| emit(id, Event::Ended { ending, tab });
+        let mut end = |id, ending, usage| emit(id, Event::Ended { ending, usage });
         for (id, usage) in self.displaced.drain(..) {
             end(id, Ending::Displaced, usage);
         }

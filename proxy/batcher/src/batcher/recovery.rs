@@ -38,10 +38,10 @@ impl Batcher {
         }
         self.forget_blocks();
         if let Some(id) = culprit
-            && let Some(tab) = self.cancel(id)
+            && let Some(usage) = self.cancel(id)
         {
             let ending = Ending::Crashed;
-            emit(id, Event::Ended { ending, tab });
+            emit(id, Event::Ended { ending, usage });
         }
     }
 

@@ -102,7 +102,7 @@ fn priority_goes_first_and_flex_leaves_the_batch_at_once() {
     assert_eq!([rig.step(), rig.step(), rig.step()], [[13], [12], [1]]);
     rig.finish();
     assert_eq!(
-        rig.tab(1).flops,
+        rig.usage(1).flops,
         rig.useful_flops(&flex),
         "it kept its blocks"
     );
@@ -220,7 +220,7 @@ fn no_tenant_hits_anothers_cache() {
         .unwrap();
         rig.finish();
     }
-    assert_eq!([2, 3].map(|id| rig.tab(id).cached_tokens), [0, 32]);
+    assert_eq!([2, 3].map(|id| rig.usage(id).cached_tokens), [0, 32]);
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_repeated_prompt_is_cached_up_to_its_last_token() {
             rig.finish();
         }
         assert_eq!(
-            [rig.tab(1).cached_tokens, rig.tab(2).cached_tokens],
+            [rig.usage(1).cached_tokens, rig.usage(2).cached_tokens],
             [0, cached]
         );
         assert_eq!(rig.answers[&1].tokens, rig.answers[&2].tokens);
@@ -67,7 +67,7 @@ fn the_next_turn_of_a_chat_reuses_the_last_answer() {
     let chat = [prompt(1, 20), rig.answers[&1].tokens.clone(), prompt(5, 9)].concat();
     rig.submit(request(2, chat, 1)).unwrap();
     rig.finish();
-    assert_eq!(rig.tab(2).cached_tokens, 48);
+    assert_eq!(rig.usage(2).cached_tokens, 48);
 }
 
 #[test]
@@ -77,7 +77,10 @@ fn the_cache_drops_the_least_recently_used_prompt_from_its_end() {
         rig.submit(request(id, prompt(first, 33), 1)).unwrap();
         rig.finish();
     }
-    assert_eq!([3, 5, 6].map(|id| rig.tab(id).cached_tokens), [32, 32, 16]);
+    assert_eq!(
+        [3, 5, 6].map(|id| rig.usage(id).cached_tokens),
+        [32, 32, 16]
+    );
 }
 
 #[test]
@@ -93,8 +96,8 @@ fn preempted_requests_resume_with_the_same_tokens() {
             expected_output(request, CONTEXT)
         );
     }
-    assert_eq!(rig.tab(1).flops, rig.useful_flops(&requests[0]));
-    assert!(rig.tab(3).flops > rig.useful_flops(&requests[2]));
+    assert_eq!(rig.usage(1).flops, rig.useful_flops(&requests[0]));
+    assert!(rig.usage(3).flops > rig.useful_flops(&requests[2]));
 }
 
 #[test]
@@ -199,7 +202,7 @@ fn a_long_context_pays_for_its_kv_reads() {
     rig.submit(request(2, prompt(1, 161), 30)).unwrap();
     rig.submit(request(3, prompt(2, 1), 30)).unwrap();
     rig.finish();
-    let extra = rig.tab(2).device_seconds - rig.tab(3).device_seconds;
+    let extra = rig.usage(2).device_seconds - rig.usage(3).device_seconds;
     assert!((extra / (30.0 * 160e-6) - 1.0).abs() < 0.1, "{extra}");
 }
 
@@ -220,7 +223,7 @@ fn a_slow_reader_recomputes_nothing_while_the_pool_has_room() {
         rig.batcher.resume(1);
     }
     rig.finish();
-    assert_eq!(rig.tab(1).flops, rig.useful_flops(&slow));
+    assert_eq!(rig.usage(1).flops, rig.useful_flops(&slow));
 }
 
 #[test]

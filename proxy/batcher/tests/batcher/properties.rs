@@ -188,13 +188,13 @@ proptest! {
             let scores = &rig.answers[&request.id].scores;
             let wanted = if request.extras.scores_prompt { &request.prompt[1..] } else { &[] };
             prop_assert!(scores == wanted || (found.is_empty() && wanted.starts_with(scores)));
-            let tab = rig.tab(request.id);
-            let explained = rig.useful_flops(request) + tab.padding_flops + tab.recomputed_flops + tab.rejected_flops;
-            prop_assert!(tab.flops == explained || (found.is_empty() && tab.flops > explained));
+            let usage = rig.usage(request.id);
+            let explained = rig.useful_flops(request) + usage.padding_flops + usage.recomputed_flops + usage.rejected_flops;
+            prop_assert!(usage.flops == explained || (found.is_empty() && usage.flops > explained));
         }
-        let tabs = || accepted.iter().map(|request| rig.tab(request.id));
-        prop_assert_eq!(tabs().map(|tab| tab.flops).sum::<u64>(), rig.flops);
-        let charged: f64 = tabs().map(|tab| tab.device_seconds).sum();
+        let usages = || accepted.iter().map(|request| rig.usage(request.id));
+        prop_assert_eq!(usages().map(|usage| usage.flops).sum::<u64>(), rig.flops);
+        let charged: f64 = usages().map(|usage| usage.device_seconds).sum();
         prop_assert!((charged - rig.busy.as_secs_f64()).abs() < 1e-9);
     }
 }

@@ -44,8 +44,8 @@ fn crashes_with_progress_between_them_are_not_held_against_a_request() {
     rig.finish();
     assert_eq!(rig.answers[&0].tokens, expected_output(&request, CONTEXT));
     assert_eq!(
-        rig.tab(0).flops,
-        rig.useful_flops(&request) + rig.tab(0).recomputed_flops
+        rig.usage(0).flops,
+        rig.useful_flops(&request) + rig.usage(0).recomputed_flops
     );
-    assert!(rig.tab(0).recomputed_flops > 5 * rig.useful_flops(&request));
+    assert!(rig.usage(0).recomputed_flops > 5 * rig.useful_flops(&request));
 }

@@ -26,7 +26,7 @@ fn totals_count_each_token_once_and_agree_with_the_requests_through_preemption()
     rig.padding_flops = 1000;
     (1..4).for_each(|id| rig.submit(request(id, vec![id as u32; 10], 80)).unwrap());
     rig.finish();
-    let recomputed: u64 = (1..4).map(|id| rig.tab(id).recomputed_flops).sum();
+    let recomputed: u64 = (1..4).map(|id| rig.usage(id).recomputed_flops).sum();
     let totals = rig.totals;
     assert!(recomputed > 0);
     assert_eq!(totals.recomputed_flops, recomputed as f64);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use brim_batcher::*;
-use brim_meter::{EnergySource, Power, Tab, Targets, Tokens, Totals, Work};
+use brim_meter::{EnergySource, Power, RequestUsage, Targets, Tokens, Totals, Work};
 use brim_step::*;
 
 pub const END: TokenId = 0;
@@ -111,7 +111,7 @@ pub struct Answer {
     pub tokens: Vec<TokenId>,
     /// The prompt tokens that were scored.
     pub scores: Vec<TokenId>,
-    pub end: Option<(Ending, Tab)>,
+    pub end: Option<(Ending, RequestUsage)>,
 }
 
 fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event) {
@@ -122,7 +122,7 @@ fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event
     );
     match event {
         Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
-        Event::Ended { ending, tab } => answer.end = Some((ending, tab)),
+        Event::Ended { ending, usage } => answer.end = Some((ending, usage)),
         Event::Scored(score) => answer.scores.push(score.chosen.token),
     }
 }
@@ -254,13 +254,13 @@ impl Rig {
     }
 
     pub fn cancel(&mut self, id: RequestId) {
-        if let Some(tab) = self.batcher.cancel(id) {
+        if let Some(usage) = self.batcher.cancel(id) {
             let before = self
                 .answers
                 .get_mut(&id)
                 .unwrap()
                 .end
-                .replace((Ending::Cancelled, tab));
+                .replace((Ending::Cancelled, usage));
             assert!(before.is_none(), "request {id} ended twice");
         }
     }
@@ -326,14 +326,14 @@ impl Rig {
         self.answers[&id].end.unwrap().0
     }
 
-    pub fn tab(&self, id: RequestId) -> Tab {
+    pub fn usage(&self, id: RequestId) -> RequestUsage {
         self.answers[&id].end.unwrap().1
     }
 
     pub fn useful_flops(&self, request: &Request) -> u64 {
         let tokens = Tokens {
             prompt: request.prompt.len(),
-            cached: self.tab(request.id).cached_tokens,
+            cached: self.usage(request.id).cached_tokens,
             output: self.answers[&request.id].tokens.len(),
         };
         let scores = Work {

@@ -31,10 +31,10 @@ fn an_answer_that_quotes_its_prompt_is_the_same_in_fewer_steps_and_wrong_guesses
         rig.finish();
         assert_eq!(rig.answers[&1].tokens, expected_output(&request, CONTEXT));
         assert_eq!(
-            rig.tab(1).flops - rig.tab(1).rejected_flops,
+            rig.usage(1).flops - rig.usage(1).rejected_flops,
             rig.useful_flops(&request)
         );
-        (rig.busy, rig.tab(1).rejected_flops)
+        (rig.busy, rig.usage(1).rejected_flops)
     });
     assert!(
         guessing.0 < plain.0.mul_f64(0.6) && plain.1 == 0 && guessing.1 > 0,

@@ -15,7 +15,7 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         step_time: model.current(),
     };
     let flops = |tokens| Work::of_request(tokens).flops(&SMOLLM2_135M);
-    let tab = Tab {
+    let usage = RequestUsage {
         admitted: Some(ms(1010)),
         cached_tokens: 48,
         flops: flops(tokens(64, 48, 5)),
@@ -23,7 +23,7 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         joules: 10.0,
         cost: 0.0005,
         modelled_energy: true,
-        ..Tab::default()
+        ..RequestUsage::default()
     };
     let mut pace = Pace::new(ms(1000));
     [1100, 1110, 1190]
@@ -32,7 +32,7 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
     let receipt = biller
         .bill(
             tokens(64, 48, 3),
-            &tab,
+            &usage,
             (
                 &pace,
                 Targets {
