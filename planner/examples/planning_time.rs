@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use brim_batcher::{Batcher, Class, Request, Settings, Tenant, calibrate};
-use brim_meter::{EnergyMeter, State};
 use brim_planner::Device;
 use brim_step::{CARDS, Engine, ModelShape, Sampling, Step, StepResult};
 
@@ -37,7 +36,6 @@ fn main() -> Result<()> {
         settings,
         calibrate(&mut engine).map_err(|error| anyhow!(error))?,
     );
-    let power = EnergyMeter::default().power(State::Busy, &device.prices);
     let (mut step, mut result, mut now, mut times) = (
         Step::default(),
         StepResult::default(),
@@ -73,7 +71,7 @@ fn main() -> Result<()> {
             .run(&step, &mut result)
             .map_err(|error| anyhow!(error))?;
         now += result.elapsed;
-        batcher.apply(&step, &result, power, now, |_, _| {});
+        batcher.apply(&step, &result, now, |_, _| {});
         batcher.observe(&Default::default(), now);
     }
     times.sort();

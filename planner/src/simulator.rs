@@ -10,7 +10,7 @@ use brim_batcher::{
 use brim_loadtest::{
     Content, ErrorKind, Extent, Failure, Planned, Record, Run, Target, Usage, Valuation, Workload,
 };
-use brim_meter::{Biller, EnergyMeter, Pace, RequestUsage, State, Tokens, Totals};
+use brim_meter::{Biller, CostMeter, EnergyMeter, Pace, RequestUsage, State, Tokens, Totals};
 use brim_step::{Counters, Engine, Sampling, Step, StepResult};
 
 use crate::device::Device;
@@ -43,6 +43,7 @@ struct World<'a> {
     simulator: &'a Simulator,
     workload: &'a Workload,
     batcher: Batcher,
+    costs: CostMeter,
     now: Duration,
     /// No closed-loop client sends before this.
     quiet_until: Duration,
@@ -85,6 +86,7 @@ impl Simulator {
             simulator: self,
             workload,
             batcher: Batcher::new(handshake.clone(), settings, model),
+            costs: CostMeter::default(),
             now: Duration::ZERO,
             quiet_until: Duration::ZERO,
             next_id: 0,
@@ -116,13 +118,11 @@ impl Simulator {
                 world.now += result.stalled + result.elapsed;
                 totals += time(State::Stalled, result.stalled);
                 totals += time(State::Busy, result.elapsed);
-                totals += world.batcher.apply(
-                    &step,
-                    &result,
-                    power(State::Busy),
-                    world.now,
-                    |id, event| events.push((id, event)),
-                );
+                totals += world.batcher.apply(&step, &result, world.now, |id, event| {
+                    events.push((id, event))
+                });
+                let shares = world.batcher.last_step_by_request();
+                world.costs.add_step(shares, power(State::Busy));
                 world.batcher.observe(&Counters::default(), world.now);
             } else if events.is_empty() {
                 match plan.peek().and_then(|planned| world.start(planned)) {
@@ -254,9 +254,10 @@ impl World<'_> {
             self.quiet_until = self.now + ROUND_TRIP;
         }
         let targets = self.workload.groups()[group].targets;
-        let outcome = outcome.map(|tab| {
+        let outcome = outcome.map(|usage| {
+            let tab = self.costs.finish(id, usage);
             let tokens = Tokens {
-                cached: tab.cached_tokens,
+                cached: usage.cached_tokens,
                 ..tokens
             };
             let Simulator {

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use brim_batcher::{Batcher, Class, Occupancy, Request, Settings, Tenant};
-use brim_meter::{EnergySource, Power, StepTimeModel, Targets, Work};
+use brim_meter::{StepTimeModel, Targets, Work};
 use brim_step::*;
 
 use super::board::tests::Bench;
@@ -72,11 +72,6 @@ fn sizes(
         .collect();
     let mut batcher = Batcher::new(engine, settings, StepTimeModel::fit(&measurements));
 
-    let power = Power {
-        watts: 1.0,
-        source: EnergySource::Measured,
-        usd_per_second: 1.0,
-    };
     let (mut step, mut sizes, mut ids) = (Step::default(), Vec::new(), 0..);
     let (mut now, mut next_sample) = (Duration::ZERO, Duration::ZERO);
     while now.as_secs() < 120 {
@@ -107,7 +102,7 @@ fn sizes(
             ..StepResult::default()
         };
         now += result.elapsed;
-        batcher.apply(&step, &result, power, now, |_, _| {});
+        batcher.apply(&step, &result, now, |_, _| {});
         if now >= next_sample {
             next_sample = now + Duration::from_millis(250);
             if let Some(percent) = occupancy(rows, now.as_secs()) {

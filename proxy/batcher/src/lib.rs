@@ -1,4 +1,4 @@
-//! Continuous batching as a pure state machine: no clock, no I/O, no text.
+//! Continuous batching as a pure state machine: no clock, no I/O, no text, no money.
 //!
 //! A sequence has tokens known and tokens computed, and a step spends one budget on closing those
 //! gaps. Chunked prefill, decoding, prefix reuse and resuming after preemption all follow from that.

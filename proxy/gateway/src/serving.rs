@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Mask, Refusal, Request, RequestId};
-use brim_meter::{Power, RequestUsage, State};
+use brim_meter::{CostMeter, Power, PricedUsage, RequestUsage, State};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
@@ -48,7 +48,7 @@ pub enum Report {
     },
     Ended {
         ending: Ending,
-        tab: Box<RequestUsage>,
+        tab: Box<PricedUsage>,
     },
 }
 
@@ -60,6 +60,7 @@ pub fn run(
 ) -> Result<(), EngineError> {
     let mut desk = Desk {
         batcher,
+        costs: CostMeter::default(),
         books,
         relays: HashMap::new(),
         paused: Vec::new(),
@@ -137,6 +138,7 @@ fn turn(
 /// The batcher, with the channels to the relays of the requests that it holds.
 struct Desk<'a> {
     batcher: Batcher,
+    costs: CostMeter,
     books: &'a Books,
     relays: HashMap<RequestId, Sender<Report>>,
     paused: Vec<RequestId>,
@@ -239,9 +241,9 @@ impl Desk<'_> {
     /// Books the step before any token leaves, so a client never holds what the metrics lack.
     fn apply(&mut self, step: &Step, budget: Budget, result: &StepResult, power: Power) {
         let emit = |id, event| self.events.push((id, event));
-        let totals = self
-            .batcher
-            .apply(step, result, power, self.books.now(), emit);
+        let totals = self.batcher.apply(step, result, self.books.now(), emit);
+        self.costs
+            .add_step(self.batcher.last_step_by_request(), power);
         self.books.step(step, budget, totals, power, &self.batcher);
         self.hand_out();
     }
@@ -288,7 +290,8 @@ impl Desk<'_> {
         }
     }
 
-    fn report_end(&mut self, id: RequestId, ending: Ending, tab: RequestUsage) {
+    fn report_end(&mut self, id: RequestId, ending: Ending, usage: RequestUsage) {
+        let tab = self.costs.finish(id, usage);
         self.scores.remove(&id);
         if self.guided.remove(&id) {
             self.unguided.retain(|&other| other != id);

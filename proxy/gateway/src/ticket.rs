@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::HeaderMap;
 use brim_batcher::{Class, Tenant};
 use brim_ledger::{Entry, Labels};
-use brim_meter::{Bill, Biller, Pace, RequestUsage, Targets, Tokens};
+use brim_meter::{Bill, Biller, Pace, PricedUsage, Targets, Tokens};
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
@@ -26,7 +26,7 @@ pub struct Served {
     /// `output` counts what was delivered.
     pub tokens: Tokens,
     pub pace: Pace,
-    pub tab: RequestUsage,
+    pub tab: PricedUsage,
     /// Another choice pays for its prompt.
     pub is_sibling: bool,
 }
@@ -97,7 +97,7 @@ impl Ticket {
                 ..Tokens::default()
             },
             pace: self.pace,
-            tab: RequestUsage::default(),
+            tab: PricedUsage::default(),
             is_sibling: false,
         }
     }
@@ -141,9 +141,13 @@ impl Ticket {
                            is_sibling,
                        }: &Served| {
             // With no tab, nothing is known to have been computed.
-            let output = if tab.flops > 0 { tokens.output } else { 0 };
+            let output = if tab.usage.flops > 0 {
+                tokens.output
+            } else {
+                0
+            };
             let tokens = Tokens {
-                cached: tab.cached_tokens,
+                cached: tab.usage.cached_tokens,
                 output,
                 ..*tokens
             };
@@ -202,7 +206,7 @@ impl Ticket {
             let (arrived, now) = (self.pace.arrived(), books.now());
             let moments = [
                 Some(arrived),
-                tab.admitted,
+                tab.usage.admitted,
                 pace.ttft().map(|ttft| arrived + ttft),
             ];
             traces.write(

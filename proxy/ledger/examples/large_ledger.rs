@@ -27,12 +27,15 @@ fn main() -> Result<()> {
         },
         (40 * MINUTES) as f64 / requests as f64,
     );
-    let tab = RequestUsage {
-        flops: Work::of_request(tokens).flops(&profile.shape),
-        device_seconds: seconds,
+    let tab = PricedUsage {
+        usage: RequestUsage {
+            flops: Work::of_request(tokens).flops(&profile.shape),
+            device_seconds: seconds,
+            ..RequestUsage::default()
+        },
         joules: 500.0 * seconds,
         cost: prices.usd(seconds, 0.0),
-        ..RequestUsage::default()
+        modelled_energy: false,
     };
     let limits = BatchLimits {
         window: None,

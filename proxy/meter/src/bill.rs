@@ -9,28 +9,8 @@ use crate::energy::EnergySource;
 use crate::latency::{Pace, Targets};
 use crate::prices::{PriceSource, Prices};
 use crate::step_time::{BatchLimits, StepTime};
+use crate::usage::PricedUsage;
 use crate::work::{Tokens, Work};
-
-/// What a request has used so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct RequestUsage {
-    /// When it first joined a batch.
-    pub admitted: Option<Duration>,
-    pub cached_tokens: usize,
-    /// Prompt tokens whose log-probabilities were asked for.
-    pub scored_tokens: usize,
-    /// Everything executed for it, the next three included.
-    pub flops: u64,
-    pub padding_flops: u64,
-    pub recomputed_flops: u64,
-    pub rejected_flops: u64,
-    pub device_seconds: f64,
-    pub joules: f64,
-    /// At the prices in force at each step.
-    pub cost: f64,
-    /// Whether any of those joules were modelled.
-    pub modelled_energy: bool,
-}
 
 /// `usage.receipt` in a response. Money is in US dollars.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,21 +138,21 @@ impl Biller<'_> {
     pub fn bill_sibling(
         &self,
         tokens: Tokens,
-        usage: &RequestUsage,
+        priced: &PricedUsage,
         timing: (&Pace, Targets),
         class: &str,
     ) -> Bill {
-        let mut usage = *usage;
+        let mut priced = *priced;
         if tokens.output > 0 {
             let unshared = Work::positions(tokens.cached, tokens.prompt - tokens.cached);
-            usage.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
+            priced.usage.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
         }
         let mut bill = self.bill(
             Tokens {
                 cached: tokens.prompt,
                 ..tokens
             },
-            &usage,
+            &priced,
             timing,
             class,
         );
@@ -193,7 +173,7 @@ impl Biller<'_> {
     pub fn bill(
         &self,
         tokens: Tokens,
-        usage: &RequestUsage,
+        priced: &PricedUsage,
         (pace, targets): (&Pace, Targets),
         class: &str,
     ) -> Bill {
@@ -203,6 +183,7 @@ impl Biller<'_> {
             limits,
             step_time,
         } = self;
+        let usage = &priced.usage;
         let if_answered = |count: usize| if tokens.output > 0 { count } else { 0 };
         let scores = Work {
             samples: if_answered(usage.scored_tokens) as u64,
@@ -228,7 +209,7 @@ impl Biller<'_> {
         let saved_seconds = in_full_batches(saved, tokens.cached, 0);
         // Estimates are priced as its own time was, so that they compare with its cost.
         let usd_per_second = if usage.device_seconds > 0.0 {
-            usage.cost / usage.device_seconds
+            priced.cost / usage.device_seconds
         } else {
             0.0
         };
@@ -249,8 +230,8 @@ impl Biller<'_> {
             },
             saved_flops: saved.flops(shape),
             device_seconds: usage.device_seconds,
-            joules: usage.joules,
-            energy_source: if usage.modelled_energy {
+            joules: priced.joules,
+            energy_source: if priced.modelled_energy {
                 EnergySource::Modelled
             } else {
                 EnergySource::Measured
@@ -269,7 +250,7 @@ impl Biller<'_> {
         };
         let mut bill = Bill {
             tokens,
-            cost: usage.cost,
+            cost: priced.cost,
             receipt,
             serial_seconds,
             full_batch_seconds,

@@ -13,9 +13,10 @@ mod recent;
 mod step_time;
 mod totals;
 mod typical;
+mod usage;
 mod work;
 
-pub use bill::{Bill, Biller, Receipt, RequestUsage, Waste};
+pub use bill::{Bill, Biller, Receipt, Waste};
 pub use diagnosis::Diagnosis;
 pub use energy::{EnergyMeter, EnergySource, Power};
 pub use latency::{Pace, Targets, percentile};
@@ -27,4 +28,5 @@ pub use recent::{MINUTE, Recent};
 pub use step_time::{BatchLimits, StepTime};
 pub use totals::{Basis, State, TokenKind, Totals, ratio};
 pub use typical::Typical;
+pub use usage::{CostMeter, PricedUsage, RequestUsage};
 pub use work::{Tokens, Work};

@@ -2,24 +2,23 @@
 
 use std::time::Duration;
 
-use brim_meter::{Power, Totals, Work};
+use brim_meter::{Totals, Work};
 use brim_step::{Step, StepResult};
 
 use super::Batcher;
 use crate::request::{Ending, Event, RequestId};
 
 impl Batcher {
-    /// Takes in the result of the step just planned, and returns what the step adds to the totals.
+    /// Takes in the result of the step just planned, and returns its tokens, FLOPs and time shares.
     pub fn apply(
         &mut self,
         step: &Step,
         result: &StepResult,
-        power: Power,
         now: Duration,
         mut emit: impl FnMut(RequestId, Event),
     ) -> Totals {
         let work = Work::of_step(step, &self.engine.shape);
-        let mut totals = self.split_step(work, result, power);
+        let mut totals = self.split_step(work, result);
         let (model, shape) = (*self.model.current(), &self.engine.shape);
         let with_host = now.saturating_sub(self.planned_at).as_secs_f64();
         (self.accuracy).observe(model.predict(work), result.elapsed.as_secs_f64(), with_host);

@@ -38,6 +38,8 @@ pub struct Batcher {
     output_length: OutputLength,
     planned_at: Duration,
     planned_limit: Limit,
+    /// Each request's device seconds in the step last applied.
+    last_step: Vec<(RequestId, f64)>,
     /// The next step's batch, if it has been planned ahead.
     next_batch: Option<Batch>,
     /// Requests dropped from a full queue, until [`Batcher::shed`] reports them.
@@ -72,6 +74,7 @@ impl Batcher {
             output_length: OutputLength::default(),
             planned_at: Duration::ZERO,
             planned_limit: Limit::Demand,
+            last_step: Vec::new(),
             next_batch: None,
             displaced: Vec::new(),
             suspects: VecDeque::new(),
@@ -170,6 +173,11 @@ impl Batcher {
 
     pub fn accuracy(&self) -> Accuracy {
         self.accuracy
+    }
+
+    /// Each request's device seconds in the step just applied. They sum to the step's time.
+    pub fn last_step_by_request(&self) -> &[(RequestId, f64)] {
+        &self.last_step
     }
 
     /// Each tenant's device seconds in the step just applied.

@@ -1,6 +1,6 @@
 //! Splits a step's measured time among its sequences, in the step-time model's proportions.
 
-use brim_meter::{EnergySource, Held, Losses, Observed, Power, TokenKind, Totals, Work};
+use brim_meter::{Held, Losses, Observed, TokenKind, Totals, Work};
 use brim_step::StepResult;
 
 use super::Batcher;
@@ -9,7 +9,7 @@ use crate::batch::Limit;
 impl Batcher {
     /// Adds each sequence's part of the step to its usage and its tenant's. Returns the step's totals,
     /// without its busy time and its output tokens.
-    pub(super) fn split_step(&mut self, work: Work, result: &StepResult, power: Power) -> Totals {
+    pub(super) fn split_step(&mut self, work: Work, result: &StepResult) -> Totals {
         let (model, limits, shape) = (self.model.current(), &self.limits, &self.engine.shape);
         let (queues, seconds) = (&mut self.queues, result.elapsed.as_secs_f64());
         let chunks = queues.running.iter().filter(|s| s.is_scheduled()).count();
@@ -47,18 +47,17 @@ impl Batcher {
             totals.prefill_seconds = seconds;
         }
         let mut row = 0;
+        self.last_step.clear();
         for sequence in queues.running.iter_mut().filter(|s| s.is_scheduled()) {
             let (start, seen) = (sequence.kv.computed, sequence.kv.max_computed);
             let (part, end) = (sequence.scheduled_work(), start + sequence.scheduled.rows);
             let busy = scale * share(part);
             (queues.fair_share).add_usage(sequence.tenant, sequence.class, busy);
+            self.last_step.push((sequence.id, busy));
             let padding = (padding_to(row + part.rows) - padding_to(row)) as u64;
             let recomputed = sequence.work(start, end.min(seen).saturating_sub(start), 0);
             let usage = &mut sequence.usage;
             usage.device_seconds += busy;
-            usage.joules += busy * power.watts;
-            usage.cost += busy * power.usd_per_second;
-            usage.modelled_energy |= power.source == EnergySource::Modelled;
             usage.flops += part.flops(shape) + padding;
             usage.padding_flops += padding;
             usage.recomputed_flops += recomputed.flops(shape);

@@ -189,6 +189,7 @@ proptest! {
             let wanted = if request.extras.scores_prompt { &request.prompt[1..] } else { &[] };
             prop_assert!(scores == wanted || (found.is_empty() && wanted.starts_with(scores)));
             let usage = rig.usage(request.id);
+            prop_assert_eq!(usage.device_seconds, rig.answers[&request.id].step_seconds);
             let explained = rig.useful_flops(request) + usage.padding_flops + usage.recomputed_flops + usage.rejected_flops;
             prop_assert!(usage.flops == explained || (found.is_empty() && usage.flops > explained));
         }

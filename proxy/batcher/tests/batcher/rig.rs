@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use brim_batcher::*;
-use brim_meter::{EnergySource, Power, RequestUsage, Targets, Tokens, Totals, Work};
+use brim_meter::{RequestUsage, Targets, Tokens, Totals, Work};
 use brim_step::*;
 
 pub const END: TokenId = 0;
@@ -111,6 +111,8 @@ pub struct Answer {
     pub tokens: Vec<TokenId>,
     /// The prompt tokens that were scored.
     pub scores: Vec<TokenId>,
+    /// The sum of the shares that were reported after each step.
+    pub step_seconds: f64,
     pub end: Option<(Ending, RequestUsage)>,
 }
 
@@ -290,16 +292,14 @@ impl Rig {
         self.busy += result.elapsed;
         result.padding_flops = self.padding_flops;
         self.flops += result.flops + result.padding_flops;
-        let power = Power {
-            watts: 20.0,
-            source: EnergySource::Measured,
-            usd_per_second: 1.0,
-        };
         let totals = self
             .batcher
-            .apply(&self.step, &result, power, self.busy, |id, event| {
+            .apply(&self.step, &result, self.busy, |id, event| {
                 record(&mut self.answers, id, event)
             });
+        for (id, seconds) in self.batcher.last_step_by_request() {
+            self.answers.get_mut(id).unwrap().step_seconds += seconds;
+        }
         self.batcher.observe(&Counters::default(), self.busy);
         self.totals += totals;
         self.full_batch_seconds +=

@@ -38,14 +38,17 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
         kv_positions: 1 << 20,
         step_time: Duration::from_secs(1),
     };
-    let tab = RequestUsage {
-        flops: Work::of_request(tokens).flops(&profile.shape) + 12,
-        padding_flops: 5,
-        recomputed_flops: 4,
-        device_seconds: seconds,
+    let tab = PricedUsage {
+        usage: RequestUsage {
+            flops: Work::of_request(tokens).flops(&profile.shape) + 12,
+            padding_flops: 5,
+            recomputed_flops: 4,
+            device_seconds: seconds,
+            ..RequestUsage::default()
+        },
         joules: 20.0 * seconds,
         cost: PRICES.usd(seconds, 0.0),
-        ..RequestUsage::default()
+        modelled_energy: false,
     };
     let biller = Biller {
         shape: &profile.shape,

@@ -15,15 +15,17 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         step_time: model.current(),
     };
     let flops = |tokens| Work::of_request(tokens).flops(&SMOLLM2_135M);
-    let usage = RequestUsage {
-        admitted: Some(ms(1010)),
-        cached_tokens: 48,
-        flops: flops(tokens(64, 48, 5)),
-        device_seconds: 0.5,
+    let usage = PricedUsage {
+        usage: RequestUsage {
+            admitted: Some(ms(1010)),
+            cached_tokens: 48,
+            flops: flops(tokens(64, 48, 5)),
+            device_seconds: 0.5,
+            ..RequestUsage::default()
+        },
         joules: 10.0,
         cost: 0.0005,
         modelled_energy: true,
-        ..RequestUsage::default()
     };
     let mut pace = Pace::new(ms(1000));
     [1100, 1110, 1190]
@@ -265,4 +267,32 @@ fn a_percentile_is_the_value_at_the_nearest_rank() {
     let found = [0, 25, 26, 50, 99].map(|percent| percentile(&[10.0, 20.0, 30.0, 40.0], percent));
     assert_eq!(found, [10.0, 10.0, 20.0, 20.0, 40.0].map(Some));
     assert_eq!(percentile(&[], 50), None);
+}
+
+#[test]
+fn each_step_is_priced_at_its_own_power_and_a_finished_request_is_forgotten() {
+    let power = |watts, usd_per_second, source| Power {
+        watts,
+        source,
+        usd_per_second,
+    };
+    let mut meter = CostMeter::default();
+    meter.add_step(&[(1, 0.5)], power(20.0, 2.0, EnergySource::Modelled));
+    meter.add_step(
+        &[(1, 0.25), (2, 0.75)],
+        power(100.0, 4.0, EnergySource::Measured),
+    );
+    let usage = RequestUsage {
+        flops: 7,
+        ..RequestUsage::default()
+    };
+    let found = [1, 2, 1].map(|id| {
+        let priced = meter.finish(id, usage);
+        assert_eq!(priced.usage, usage);
+        (priced.joules, priced.cost, priced.modelled_energy)
+    });
+    assert_eq!(
+        found,
+        [(35.0, 2.0, true), (75.0, 3.0, false), (0.0, 0.0, false)]
+    );
 }
