@@ -1,4 +1,4 @@
-//! Continuous batching as a pure state machine: no clock, no I/O, no text.
+//! Continuous batching as a pure state machine: no clock, no I/O, no text, no money.
 //!
 //! A sequence has tokens known and tokens computed, and a step spends one budget on closing those
 //! gaps. Chunked prefill, decoding, prefix reuse and resuming after preemption all follow from that.
@@ -6,31 +6,28 @@
 mod accuracy;
 mod adaptive;
 mod admission;
+mod batch;
+mod batch_size;
 mod batcher;
 mod blocks;
 mod calibrate;
-mod charge;
+mod crashes;
 mod deadline;
-mod draft;
-mod filling;
+mod fair_share;
 mod forecast;
-mod governor;
-mod prompts;
-mod queue;
+mod logits;
+mod queues;
 mod request;
-mod roster;
 mod sequence;
 mod settings;
-mod shares;
 mod speculation;
-mod steering;
-mod suspicion;
+mod waiting;
 
 pub use accuracy::Accuracy;
+pub use batch::{Budget, Limit};
 pub use batcher::{Batcher, Impossible, Load};
 pub use calibrate::calibrate;
-pub use draft::{Budget, Limit};
+pub use logits::{LogitsParams, Mask};
 pub use request::{Class, Ending, Event, Extras, Refusal, Request, RequestId, Tenant};
 pub use settings::{Occupancy, Overload, Policy, Settings};
 pub use speculation::MAX_DRAFTS;
-pub use steering::{Mask, Steering};

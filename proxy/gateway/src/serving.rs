@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use brim_batcher::{Batcher, Budget, Ending, Event, MAX_DRAFTS, Mask, Refusal, Request, RequestId};
-use brim_meter::{Power, State, Tab};
+use brim_meter::{CostMeter, Power, PricedUsage, RequestUsage, State};
 use brim_step::{Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
@@ -48,7 +48,7 @@ pub enum Report {
     },
     Ended {
         ending: Ending,
-        tab: Box<Tab>,
+        tab: Box<PricedUsage>,
     },
 }
 
@@ -60,6 +60,7 @@ pub fn run(
 ) -> Result<(), EngineError> {
     let mut desk = Desk {
         batcher,
+        costs: CostMeter::default(),
         books,
         relays: HashMap::new(),
         paused: Vec::new(),
@@ -137,6 +138,7 @@ fn turn(
 /// The batcher, with the channels to the relays of the requests that it holds.
 struct Desk<'a> {
     batcher: Batcher,
+    costs: CostMeter,
     books: &'a Books,
     relays: HashMap<RequestId, Sender<Report>>,
     paused: Vec<RequestId>,
@@ -196,7 +198,7 @@ impl Desk<'_> {
         for command in commands {
             match command {
                 Command::Submit(request, relay) => {
-                    let (id, is_guided) = (request.id, request.extras.steering.mask.is_some());
+                    let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
                     match self.batcher.submit(*request, self.books.now()) {
                         Ok(()) => {
                             self.relays.insert(id, relay);
@@ -239,9 +241,9 @@ impl Desk<'_> {
     /// Books the step before any token leaves, so a client never holds what the metrics lack.
     fn apply(&mut self, step: &Step, budget: Budget, result: &StepResult, power: Power) {
         let emit = |id, event| self.events.push((id, event));
-        let totals = self
-            .batcher
-            .apply(step, result, power, self.books.now(), emit);
+        let totals = self.batcher.apply(step, result, self.books.now(), emit);
+        self.costs
+            .add_step(self.batcher.last_step_by_request(), power);
         self.books.step(step, budget, totals, power, &self.batcher);
         self.hand_out();
     }
@@ -251,7 +253,7 @@ impl Desk<'_> {
         let mut events = std::mem::take(&mut self.events);
         for (id, event) in events.drain(..) {
             match event {
-                Event::Ended { ending, tab } => self.report_end(id, ending, tab),
+                Event::Ended { ending, usage } => self.report_end(id, ending, usage),
                 Event::Scored(score) => self.scores.entry(id).or_default().push(score.into()),
                 Event::Token {
                     sampled,
@@ -288,7 +290,8 @@ impl Desk<'_> {
         }
     }
 
-    fn report_end(&mut self, id: RequestId, ending: Ending, tab: Tab) {
+    fn report_end(&mut self, id: RequestId, ending: Ending, usage: RequestUsage) {
+        let tab = self.costs.finish(id, usage);
         self.scores.remove(&id);
         if self.guided.remove(&id) {
             self.unguided.retain(|&other| other != id);

@@ -9,28 +9,8 @@ use crate::energy::EnergySource;
 use crate::latency::{Pace, Targets};
 use crate::prices::{PriceSource, Prices};
 use crate::step_time::{BatchLimits, StepTime};
+use crate::usage::PricedUsage;
 use crate::work::{Tokens, Work};
-
-/// What a request has used so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tab {
-    /// When it first joined a batch.
-    pub admitted: Option<Duration>,
-    pub cached_tokens: usize,
-    /// Prompt tokens whose log-probabilities were asked for.
-    pub scored_tokens: usize,
-    /// Everything executed for it, the next three included.
-    pub flops: u64,
-    pub padding_flops: u64,
-    pub recomputed_flops: u64,
-    pub rejected_flops: u64,
-    pub device_seconds: f64,
-    pub joules: f64,
-    /// At the prices in force at each step.
-    pub cost: f64,
-    /// Whether any of those joules were modelled.
-    pub modelled_energy: bool,
-}
 
 /// `usage.receipt` in a response. Money is in US dollars.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,7 +44,7 @@ pub struct Waste {
     pub padding: u64,
     /// After a preemption or the loss of the engine, or for another choice of one prompt.
     pub recomputed: u64,
-    /// On guessed tokens that the model did not choose.
+    /// On draft tokens that the model rejected.
     pub rejected: u64,
     /// Past a stop string, or for a caller who left.
     pub undelivered: u64,
@@ -83,7 +63,7 @@ pub struct Bill {
 }
 
 impl Bill {
-    /// For two choices of one request. Its latencies are the worse of theirs.
+    /// Sums the bills for two choices of one request. Each latency is the worse of the two.
     pub fn and(mut self, other: Self) -> Self {
         macro_rules! add {
             ($($($field:ident).+),*) => { $(self.$($field).+ += other.$($field).+;)* };
@@ -147,32 +127,32 @@ impl Bill {
 #[derive(Clone, Copy, Debug)]
 pub struct Biller<'a> {
     pub shape: &'a ModelShape,
-    /// As they were when the request arrived.
+    /// The prices in force when the request arrived.
     pub prices: &'a Prices,
     pub limits: BatchLimits,
     pub step_time: &'a StepTime,
 }
 
 impl Biller<'_> {
-    /// For a further answer to a prompt that another bill pays for.
+    /// Bills a second or later choice of a request. The first choice's bill pays for the prompt.
     pub fn bill_sibling(
         &self,
         tokens: Tokens,
-        tab: &Tab,
+        priced: &PricedUsage,
         timing: (&Pace, Targets),
         class: &str,
     ) -> Bill {
-        let mut tab = *tab;
+        let mut priced = *priced;
         if tokens.output > 0 {
             let unshared = Work::positions(tokens.cached, tokens.prompt - tokens.cached);
-            tab.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
+            priced.usage.recomputed_flops += unshared.within(self.shape.window).flops(self.shape);
         }
         let mut bill = self.bill(
             Tokens {
                 cached: tokens.prompt,
                 ..tokens
             },
-            &tab,
+            &priced,
             timing,
             class,
         );
@@ -189,11 +169,11 @@ impl Biller<'_> {
         bill
     }
 
-    /// `tokens.output` counts what was delivered; whatever else the tab holds was wasted.
+    /// `tokens.output` counts what was delivered; whatever else was executed was wasted.
     pub fn bill(
         &self,
         tokens: Tokens,
-        tab: &Tab,
+        priced: &PricedUsage,
         (pace, targets): (&Pace, Targets),
         class: &str,
     ) -> Bill {
@@ -203,9 +183,10 @@ impl Biller<'_> {
             limits,
             step_time,
         } = self;
+        let usage = &priced.usage;
         let if_answered = |count: usize| if tokens.output > 0 { count } else { 0 };
         let scores = Work {
-            samples: if_answered(tab.scored_tokens) as u64,
+            samples: if_answered(usage.scored_tokens) as u64,
             ..Work::NONE
         };
         let needed = Work::of_request(tokens).within(shape.window) + scores;
@@ -227,30 +208,30 @@ impl Biller<'_> {
         .min(serial_seconds);
         let saved_seconds = in_full_batches(saved, tokens.cached, 0);
         // Estimates are priced as its own time was, so that they compare with its cost.
-        let usd_per_second = if tab.device_seconds > 0.0 {
-            tab.cost / tab.device_seconds
+        let usd_per_second = if usage.device_seconds > 0.0 {
+            priced.cost / usage.device_seconds
         } else {
             0.0
         };
 
-        let wasted_flops = tab.flops - needed.flops(shape);
+        let wasted_flops = usage.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
         let receipt = Receipt {
             useful_flops: needed.flops(shape),
             wasted_flops,
             wasted_flops_by_cause: Waste {
-                padding: tab.padding_flops,
-                recomputed: tab.recomputed_flops,
-                rejected: tab.rejected_flops,
+                padding: usage.padding_flops,
+                recomputed: usage.recomputed_flops,
+                rejected: usage.rejected_flops,
                 undelivered: wasted_flops
-                    - tab.padding_flops
-                    - tab.recomputed_flops
-                    - tab.rejected_flops,
+                    - usage.padding_flops
+                    - usage.recomputed_flops
+                    - usage.rejected_flops,
             },
             saved_flops: saved.flops(shape),
-            device_seconds: tab.device_seconds,
-            joules: tab.joules,
-            energy_source: if tab.modelled_energy {
+            device_seconds: usage.device_seconds,
+            joules: priced.joules,
+            energy_source: if priced.modelled_energy {
                 EnergySource::Modelled
             } else {
                 EnergySource::Measured
@@ -260,7 +241,7 @@ impl Biller<'_> {
             saved_cost: saved_seconds * usd_per_second,
             charge: None,
             price_source: prices.source,
-            queue_ms: ms(tab.admitted.map(|at| at.saturating_sub(pace.arrived()))),
+            queue_ms: ms(usage.admitted.map(|at| at.saturating_sub(pace.arrived()))),
             ttft_ms: ms(pace.ttft()),
             tpot_ms: ms(pace.tpot(tokens.output)),
             longest_gap_ms: ms(Some(pace.longest_gap())),
@@ -269,7 +250,7 @@ impl Biller<'_> {
         };
         let mut bill = Bill {
             tokens,
-            cost: tab.cost,
+            cost: priced.cost,
             receipt,
             serial_seconds,
             full_batch_seconds,

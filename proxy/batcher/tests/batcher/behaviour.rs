@@ -52,7 +52,7 @@ fn a_repeated_prompt_is_cached_up_to_its_last_token() {
             rig.finish();
         }
         assert_eq!(
-            [rig.tab(1).cached_tokens, rig.tab(2).cached_tokens],
+            [rig.usage(1).cached_tokens, rig.usage(2).cached_tokens],
             [0, cached]
         );
         assert_eq!(rig.answers[&1].tokens, rig.answers[&2].tokens);
@@ -67,7 +67,7 @@ fn the_next_turn_of_a_chat_reuses_the_last_answer() {
     let chat = [prompt(1, 20), rig.answers[&1].tokens.clone(), prompt(5, 9)].concat();
     rig.submit(request(2, chat, 1)).unwrap();
     rig.finish();
-    assert_eq!(rig.tab(2).cached_tokens, 48);
+    assert_eq!(rig.usage(2).cached_tokens, 48);
 }
 
 #[test]
@@ -77,7 +77,10 @@ fn the_cache_drops_the_least_recently_used_prompt_from_its_end() {
         rig.submit(request(id, prompt(first, 33), 1)).unwrap();
         rig.finish();
     }
-    assert_eq!([3, 5, 6].map(|id| rig.tab(id).cached_tokens), [32, 32, 16]);
+    assert_eq!(
+        [3, 5, 6].map(|id| rig.usage(id).cached_tokens),
+        [32, 32, 16]
+    );
 }
 
 #[test]
@@ -93,8 +96,8 @@ fn preempted_requests_resume_with_the_same_tokens() {
             expected_output(request, CONTEXT)
         );
     }
-    assert_eq!(rig.tab(1).flops, rig.useful_flops(&requests[0]));
-    assert!(rig.tab(3).flops > rig.useful_flops(&requests[2]));
+    assert_eq!(rig.usage(1).flops, rig.useful_flops(&requests[0]));
+    assert!(rig.usage(3).flops > rig.useful_flops(&requests[2]));
 }
 
 #[test]
@@ -143,7 +146,7 @@ fn a_prompt_that_can_never_run_is_refused_with_both_numbers() {
 }
 
 #[test]
-fn the_queue_counts_only_requests_without_a_seat() {
+fn the_queue_counts_only_requests_that_do_not_fit_the_batch() {
     let mut rig = Rig::new(
         capacity(64, 64, 2),
         Settings {
@@ -199,7 +202,7 @@ fn a_long_context_pays_for_its_kv_reads() {
     rig.submit(request(2, prompt(1, 161), 30)).unwrap();
     rig.submit(request(3, prompt(2, 1), 30)).unwrap();
     rig.finish();
-    let extra = rig.tab(2).device_seconds - rig.tab(3).device_seconds;
+    let extra = rig.usage(2).device_seconds - rig.usage(3).device_seconds;
     assert!((extra / (30.0 * 160e-6) - 1.0).abs() < 0.1, "{extra}");
 }
 
@@ -220,7 +223,7 @@ fn a_slow_reader_recomputes_nothing_while_the_pool_has_room() {
         rig.batcher.resume(1);
     }
     rig.finish();
-    assert_eq!(rig.tab(1).flops, rig.useful_flops(&slow));
+    assert_eq!(rig.usage(1).flops, rig.useful_flops(&slow));
 }
 
 #[test]
@@ -235,4 +238,23 @@ fn steps_that_miss_the_tpot_target_leave_no_headroom() {
     };
     // One decode takes up to 8.2 ms, and six up to 9.2 ms.
     assert!(used(100_000) < 0.9 && used(8300) > 1.0);
+}
+
+#[test]
+fn blocks_that_a_running_request_shares_need_no_room_in_the_pool() {
+    let mut rig = Rig::new(capacity(7, 128, 8), SETTINGS);
+    rig.submit(request(1, prompt(1, 65), 5)).unwrap();
+    rig.step();
+    rig.submit(request(2, prompt(1, 65), 5)).unwrap();
+    assert_eq!(rig.step(), [1, 1]);
+    assert_eq!(rig.batcher.load().held_blocks, 6);
+}
+
+#[test]
+fn a_request_takes_no_blocks_while_the_token_budget_is_spent() {
+    let mut rig = Rig::new(capacity(64, 32, 8), SETTINGS);
+    rig.submit(request(1, prompt(1, 32), 5)).unwrap();
+    rig.submit(request(2, prompt(2, 32), 5)).unwrap();
+    assert_eq!((rig.step(), rig.limit), (vec![32], Limit::MaxStepTokens));
+    assert_eq!(rig.batcher.load().held_blocks, 2);
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use brim_batcher::*;
-use brim_meter::{EnergySource, Power, Tab, Targets, Tokens, Work};
+use brim_meter::{RequestUsage, Targets, Tokens, Totals, Work};
 use brim_step::*;
 
 pub const END: TokenId = 0;
@@ -111,7 +111,9 @@ pub struct Answer {
     pub tokens: Vec<TokenId>,
     /// The prompt tokens that were scored.
     pub scores: Vec<TokenId>,
-    pub end: Option<(Ending, Tab)>,
+    /// The sum of the shares that were reported after each step.
+    pub step_seconds: f64,
+    pub end: Option<(Ending, RequestUsage)>,
 }
 
 fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event) {
@@ -122,7 +124,7 @@ fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event
     );
     match event {
         Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
-        Event::Ended { ending, tab } => answer.end = Some((ending, tab)),
+        Event::Ended { ending, usage } => answer.end = Some((ending, usage)),
         Event::Scored(score) => answer.scores.push(score.chosen.token),
     }
 }
@@ -135,6 +137,7 @@ pub struct Rig {
     pub limit: Limit,
     pub busy: Duration,
     pub full_batch_seconds: f64,
+    pub totals: Totals,
     pub flops: u64,
     /// Added to every step.
     pub padding_flops: u64,
@@ -230,6 +233,7 @@ impl Rig {
             limit: Limit::Demand,
             busy: Duration::ZERO,
             full_batch_seconds: 0.0,
+            totals: Totals::default(),
             flops: 0,
             padding_flops: 0,
             plans_ahead: false,
@@ -252,13 +256,13 @@ impl Rig {
     }
 
     pub fn cancel(&mut self, id: RequestId) {
-        if let Some(tab) = self.batcher.cancel(id) {
+        if let Some(usage) = self.batcher.cancel(id) {
             let before = self
                 .answers
                 .get_mut(&id)
                 .unwrap()
                 .end
-                .replace((Ending::Cancelled, tab));
+                .replace((Ending::Cancelled, usage));
             assert!(before.is_none(), "request {id} ended twice");
         }
     }
@@ -288,17 +292,16 @@ impl Rig {
         self.busy += result.elapsed;
         result.padding_flops = self.padding_flops;
         self.flops += result.flops + result.padding_flops;
-        let power = Power {
-            watts: 20.0,
-            source: EnergySource::Measured,
-            usd_per_second: 1.0,
-        };
         let totals = self
             .batcher
-            .apply(&self.step, &result, power, self.busy, |id, event| {
+            .apply(&self.step, &result, self.busy, |id, event| {
                 record(&mut self.answers, id, event)
             });
+        for (id, seconds) in self.batcher.last_step_by_request() {
+            self.answers.get_mut(id).unwrap().step_seconds += seconds;
+        }
         self.batcher.observe(&Counters::default(), self.busy);
+        self.totals += totals;
         self.full_batch_seconds +=
             totals.prompt_full_batch_seconds + totals.output_full_batch_seconds;
         self.step
@@ -323,14 +326,14 @@ impl Rig {
         self.answers[&id].end.unwrap().0
     }
 
-    pub fn tab(&self, id: RequestId) -> Tab {
+    pub fn usage(&self, id: RequestId) -> RequestUsage {
         self.answers[&id].end.unwrap().1
     }
 
     pub fn useful_flops(&self, request: &Request) -> u64 {
         let tokens = Tokens {
             prompt: request.prompt.len(),
-            cached: self.tab(request.id).cached_tokens,
+            cached: self.usage(request.id).cached_tokens,
             output: self.answers[&request.id].tokens.len(),
         };
         let scores = Work {

@@ -31,10 +31,10 @@ fn an_answer_that_quotes_its_prompt_is_the_same_in_fewer_steps_and_wrong_guesses
         rig.finish();
         assert_eq!(rig.answers[&1].tokens, expected_output(&request, CONTEXT));
         assert_eq!(
-            rig.tab(1).flops - rig.tab(1).rejected_flops,
+            rig.usage(1).flops - rig.usage(1).rejected_flops,
             rig.useful_flops(&request)
         );
-        (rig.busy, rig.tab(1).rejected_flops)
+        (rig.busy, rig.usage(1).rejected_flops)
     });
     assert!(
         guessing.0 < plain.0.mul_f64(0.6) && plain.1 == 0 && guessing.1 > 0,
@@ -44,12 +44,33 @@ fn an_answer_that_quotes_its_prompt_is_the_same_in_fewer_steps_and_wrong_guesses
 
 #[test]
 fn nothing_is_guessed_while_requests_wait_or_rows_are_not_cheap() {
-    for (seats, requests) in [(2, 3), (256, 60)] {
-        let mut rig = rig(true, seats);
+    for (max_sequences, requests) in [(2, 3), (256, 60)] {
+        let mut rig = rig(true, max_sequences);
         (0..requests).for_each(|id| rig.submit(quoting(id, 20, 20)).unwrap());
         for _ in 0..15 {
             rig.step();
             assert!(rig.step.chunks.iter().all(|chunk| chunk.drafts == 0));
         }
     }
+
+    // The same request does get draft tokens when it is alone.
+    let mut rig = rig(true, 2);
+    rig.submit(quoting(0, 20, 20)).unwrap();
+    assert!((0..15).any(|_| !rig.step().is_empty() && rig.step.chunks[0].drafts > 0));
+}
+
+#[test]
+fn no_draft_token_is_computed_past_max_tokens() {
+    let mut drafts = 0;
+    for max_tokens in 10..30 {
+        let mut rig = rig(true, 32);
+        rig.submit(quoting(0, 50, max_tokens)).unwrap();
+        while !rig.step().is_empty() {
+            let chunk = &rig.step.chunks[0];
+            // The prompt has 51 tokens, and the last output token is never computed.
+            assert!(chunk.start + chunk.tokens.len() < 51 + max_tokens);
+            drafts += chunk.drafts;
+        }
+    }
+    assert!(drafts > 0);
 }
