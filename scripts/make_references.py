@@ -166,7 +166,7 @@ def templates() -> None:
         )
         cases[name] = {"template": template, "rendered": rendered}
     fixture = {"special_tokens": tokenizer.special_tokens_map, "messages": messages, "cases": cases}
-    write(ROOT / "proxy/gateway/tests/fixtures/templates.json", fixture)
+    write(ROOT / "proxy/text/tests/fixtures/templates.json", fixture)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use brim_gateway::{Access, Account, Quota, Role};
+use brim_accounting::{Account, Quota};
+use brim_gateway::{Access, Role};
 
 use crate::config::{self, Config, KeyHash, Several};
 
@@ -49,16 +50,14 @@ pub fn access(Config { tenants, keys, .. }: &Config) -> Result<Access> {
         let (first, account) = (
             *numbers.entry(name.clone()).or_insert(number),
             Account {
-                tenant: brim_batcher::Tenant {
-                    name: name.clone(),
-                    weight: weight.unwrap_or(1.0),
-                },
+                tenant: name.clone(),
+                weight: weight.unwrap_or(1.0),
                 quota: quota.clone(),
             },
         );
         let account = access.accounts.entry(name.clone()).or_insert(account);
         ensure!(
-            weight.is_none_or(|weight| weight == account.tenant.weight),
+            weight.is_none_or(|weight| weight == account.weight),
             "the tenant {name} is listed with two weights"
         );
         ensure!(

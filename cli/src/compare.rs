@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use brim_batcher::Policy;
-use brim_gateway::{Model, Stop};
+use brim_gateway::Stop;
 use brim_loadtest::{Connection, Target, Valuation};
+use brim_runtime::Model;
 use tokio::sync::oneshot;
 
 use crate::config::{self, Config, Precision};
@@ -73,7 +74,7 @@ impl Compare {
             model = measure(policy.name(), policy, model, &config, &mut measurement).await?;
         }
         if self.int8 && !measurement.session.stopped() {
-            let tokens = model.text.tokens_of(&text);
+            let tokens = model.tokenizer.tokens_of(&text);
             drop(model);
             config.engine.precision = Some(Precision(brim_step::Precision::Int8));
             measure(
@@ -118,7 +119,7 @@ async fn measure(
     let listeners = listen("127.0.0.1:0", "127.0.0.1:0", None)?;
     let connection = Connection::to(&listeners.http.local_addr()?.to_string());
     let (running, stop) = oneshot::channel();
-    let server = brim_gateway::serve(
+    let server = brim::serve(
         model,
         settings,
         listeners,

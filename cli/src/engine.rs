@@ -52,7 +52,7 @@ impl Orders {
         Ok(Self {
             folder,
             options,
-            step_timeout: settings::limits(config).step_timeout,
+            step_timeout: settings::step_timeout(config),
         })
     }
 }

@@ -89,7 +89,7 @@ fn run(
 ) -> Result<ExitCode> {
     let quiet = match command {
         Command::Serve(_) => "warn,brim=info",
-        _ => "warn,brim=info,brim_gateway=warn",
+        _ => "warn,brim=info,brim_accounting=warn,brim_gateway=warn,brim_runtime=warn",
     };
     logs::start(log_format, quiet)?;
 

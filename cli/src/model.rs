@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use brim_gateway::{Knobs, Model, Text};
 use brim_hub::Hub;
-
+use brim_runtime::{GenerationConfig, Model};
 use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_text::Tokenizer;
 
 use crate::config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens};
 use crate::device::{self, DeviceFlags};
@@ -108,8 +108,8 @@ pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
 pub async fn load(config: &Config) -> Result<Model> {
     let (name, started) = (name(config), Instant::now());
     let (folder, mut engine) = crate::engine::open(config).await?;
-    let text = Text::is_in(&folder)
-        .then(|| Text::load(&folder))
+    let tokenizer = Tokenizer::is_in(&folder)
+        .then(|| Tokenizer::load(&folder))
         .transpose()?;
     let step_time = (brim_batcher::calibrate(&mut *engine).map_err(|error| anyhow!(error)))
         .context("the engine failed its first steps")?;
@@ -133,17 +133,17 @@ pub async fn load(config: &Config) -> Result<Model> {
         device.measured.bytes_per_second / 1e9,
         capacity.kv_blocks * BLOCK_TOKENS,
     );
-    let text = text.unwrap_or_else(|| {
+    let tokenizer = tokenizer.unwrap_or_else(|| {
         tracing::warn!(
             "{} has no tokenizer.json, so prompts and answers are token ids",
             folder.display()
         );
-        Text::ids_only(shape.vocabulary)
+        Tokenizer::ids_only(shape.vocabulary)
     });
     Ok(Model {
         engine,
         step_time,
-        text: Arc::new(text),
-        defaults: Knobs::of_model(&folder)?,
+        tokenizer: Arc::new(tokenizer),
+        defaults: GenerationConfig::load(&folder)?,
     })
 }

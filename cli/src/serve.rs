@@ -158,7 +158,7 @@ impl Serve {
             scheme.replace("http", "grpc"),
             listeners.grpc.local_addr()?
         );
-        brim_gateway::serve(model, settings, listeners, reloads, stop)
+        brim::serve(model, settings, listeners, reloads, stop)
             .await
             .map(drop)
     }

@@ -1,7 +1,10 @@
 //! From a config to the settings that can change while a server runs.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
-use brim_gateway::{Limits, Settings, Tls};
+use brim::Settings;
+use brim_gateway::{Limits, Tls};
 use brim_meter::Targets;
 use brim_step::{Capacity, DeviceKind, Handshake};
 
@@ -41,7 +44,11 @@ pub fn batching(config: &Config, is_gpu: bool) -> brim_batcher::Settings {
     }
 }
 
-pub fn limits(Config { server, engine, .. }: &Config) -> Limits {
+pub fn step_timeout(Config { engine, .. }: &Config) -> Duration {
+    (engine.step_timeout_ms).map_or(Duration::from_secs(60), Into::into)
+}
+
+pub fn limits(Config { server, .. }: &Config) -> Limits {
     let defaults = Limits::default();
     Limits {
         connections: server
@@ -56,9 +63,6 @@ pub fn limits(Config { server, engine, .. }: &Config) -> Limits {
         reader_timeout: server
             .reader_timeout_ms
             .map_or(defaults.reader_timeout, Into::into),
-        step_timeout: engine
-            .step_timeout_ms
-            .map_or(defaults.step_timeout, Into::into),
         drain: server.drain_ms.map_or(defaults.drain, Into::into),
     }
 }
@@ -104,6 +108,7 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
             .unwrap_or(model::name(config))
             .into(),
         batching,
+        step_timeout: step_timeout(config),
         prices: prices::prices(config, &engine.device.kind)?,
         ledger: None,
         needs_ledger: config

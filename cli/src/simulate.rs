@@ -69,7 +69,7 @@ impl Simulate {
             .iter()
             .filter_map(|group| group.api_key.clone());
         let tenants = keys
-            .filter_map(|key| Some((key.clone(), tenants.account_of(&key)?.tenant.clone())))
+            .filter_map(|key| Some((key.clone(), brim_runtime::tenant(tenants.account_of(&key)?))))
             .collect();
         let mut base = settings::batching(&config, device.is_gpu());
         base.max_queue = base.max_queue.max(workload.clients.unwrap_or(0));

@@ -281,7 +281,7 @@ impl FromStr for Process {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Class(pub brim_batcher::Class);
+pub struct Class(pub brim_accounting::ServiceTier);
 
 impl FromStr for Class {
     type Err = String;
@@ -289,7 +289,7 @@ impl FromStr for Class {
     fn from_str(text: &str) -> Result<Self, String> {
         choose(
             text,
-            &brim_batcher::Class::ALL.map(|class| (class.name(), Self(class))),
+            &brim_accounting::ServiceTier::ALL.map(|class| (class.name(), Self(class))),
         )
     }
 }

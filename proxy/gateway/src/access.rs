@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use base64::prelude::*;
-use brim_batcher::Tenant;
+use brim_accounting::Account;
+use brim_backend::{Error, ErrorKind};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
-
-use crate::error::{Error, Kind};
-use crate::quota::Quota;
 
 pub const TENANT_HEADER: &str = "x-brim-tenant";
 
@@ -28,12 +26,6 @@ pub enum Role {
     Gateway,
     /// Sees everything, and generates nothing.
     Admin,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Account {
-    pub tenant: Tenant,
-    pub quota: Quota,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,11 +47,11 @@ impl Caller {
     pub fn account(&self) -> Result<&Account, Error> {
         self.account.as_ref().ok_or_else(|| match self.is_admin {
             true => Error::new(
-                Kind::Forbidden,
+                ErrorKind::Forbidden,
                 "the admin key belongs to no tenant; use a tenant's key",
             ),
             false => Error::in_field(
-                Kind::Forbidden,
+                ErrorKind::Forbidden,
                 TENANT_HEADER,
                 "a gateway's key must name the tenant in this header",
             ),
@@ -75,8 +67,8 @@ impl Access {
         }
     }
 
-    /// A config file that was emptied by mistake must not open the server.
-    pub(crate) fn check_successor(&self, new: &Self) -> anyhow::Result<()> {
+    /// Fails if a reload to `new` would open the server, as a config file emptied by mistake would.
+    pub fn check_successor(&self, new: &Self) -> anyhow::Result<()> {
         anyhow::ensure!(
             self.accounts.is_empty() || !new.accounts.is_empty(),
             "with no [[tenants]] the API would need no key; restart brim if that is meant"
@@ -98,8 +90,13 @@ impl Access {
         let named = headers
             .get(TENANT_HEADER)
             .map(|name| String::from_utf8_lossy(name.as_bytes()));
-        let refuse =
-            |problem: String| Err(Error::in_field(Kind::Forbidden, TENANT_HEADER, problem));
+        let refuse = |problem: String| {
+            Err(Error::in_field(
+                ErrorKind::Forbidden,
+                TENANT_HEADER,
+                problem,
+            ))
+        };
         let account = match (role, named.as_deref().map(str::trim)) {
             _ if self.accounts.is_empty() => Some(Account::default()),
             (Err(error), _) => return Err(error),
@@ -125,16 +122,19 @@ impl Access {
         match self.role(headers) {
             _ if !self.has_admin() => Ok(()),
             Ok(Role::Admin) => Ok(()),
-            Ok(_) => Err(Error::new(Kind::Forbidden, "this page needs the admin key")),
+            Ok(_) => Err(Error::new(
+                ErrorKind::Forbidden,
+                "this page needs the admin key",
+            )),
             Err(_) => Err(Error::new(
-                Kind::NotAdmin,
+                ErrorKind::NotAdmin,
                 "this page needs the admin key, as a bearer token or as the password",
             )),
         }
     }
 
     fn role(&self, headers: &HeaderMap) -> Result<&Role, Error> {
-        let unauthorized = |message| Error::new(Kind::Unauthorized, message);
+        let unauthorized = |message| Error::new(ErrorKind::Unauthorized, message);
         let key = key(headers).ok_or_else(|| {
             unauthorized("this server needs an API key, as \"Authorization: Bearer KEY\"")
         })?;
@@ -144,7 +144,7 @@ impl Access {
     }
 }
 
-/// A browser can only send it as a password.
+/// The key is a bearer token, or a password, which is the only way that a browser can send it.
 fn key(headers: &HeaderMap) -> Option<KeyHash> {
     let (scheme, value) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     match &*scheme.to_ascii_lowercase() {

@@ -1,12 +1,11 @@
-//! Takes the connections of one address: their number, TLS, and the wait for their headers.
+//! Accepts one address's connections. It bounds their number and the wait for their headers, and does TLS.
 
-use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use axum::Router;
+use brim_backend::{Error, ErrorKind, LAST_EVENT_TIMEOUT};
 use hyper::Version;
 use hyper::service::Service as _;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -18,60 +17,34 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use tokio_rustls::rustls::{ServerConfig, crypto};
 
-use crate::Settings;
-use crate::limits::{HEADER_BYTES, Limits};
-use crate::service::Service;
+use crate::gateway::Gateway;
+use crate::settings::{Limits, Settings};
 
+const HEADER_BYTES: usize = 64 << 10;
 /// Connections past the limit that are being told so. Any more are closed at once.
 const MOST_TURNED_AWAY: usize = 1024;
 const TURNING_AWAY: Duration = Duration::from_secs(2);
 const STREAM_WINDOW: u32 = 128 << 10;
-/// Or bodies that are waiting for room would use up the window of those that have it.
+/// As large as it can be, or bodies that wait for memory would use up the window of those that have it.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
-#[derive(Clone, Debug)]
-pub struct Tls(Arc<ServerConfig>);
-
-impl Tls {
-    pub fn load(certificates: &Path, key: &Path) -> Result<Self> {
-        let chain = CertificateDer::pem_file_iter(certificates).and_then(Iterator::collect);
-        let chain = chain.with_context(|| {
-            format!(
-                "can't read PEM certificates from {}",
-                certificates.display()
-            )
-        })?;
-        let secret = PrivateKeyDer::from_pem_file(key)
-            .with_context(|| format!("can't read an unencrypted PEM key from {}", key.display()))?;
-        let mut config =
-            ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
-                .with_safe_default_protocol_versions()?
-                .with_no_client_auth()
-                .with_single_cert(chain, secret)
-                .with_context(|| {
-                    format!(
-                        "can't use {} with {}",
-                        certificates.display(),
-                        key.display()
-                    )
-                })?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self(config.into()))
-    }
+/// The answer to a connection past the limit.
+pub fn too_many_connections(limit: usize) -> Error {
+    let message =
+        format!("the server is at its limit of {limit} connections, server.max_connections");
+    Error::new(ErrorKind::TooManyConnections, message)
 }
 
 pub struct Routes {
     pub usual: Router,
     /// For a connection past the limit.
-    pub crowded: Router,
+    pub over_limit: Router,
 }
 
-/// Once `stop` closes it takes no more, and ends when the open ones have.
+/// Once `stop` closes, it accepts no more connections, and ends when the open ones have.
 pub async fn serve(
-    service: &Service,
+    gateway: &Gateway,
     listener: TcpListener,
     routes: Routes,
     stop: watch::Receiver<()>,
@@ -93,7 +66,7 @@ pub async fn serve(
                 continue;
             }
         };
-        let settings = service.settings();
+        let settings = gateway.settings();
         if open.len() < settings.limits.connections {
             open.spawn(connect(
                 socket,
@@ -104,7 +77,7 @@ pub async fn serve(
         } else if turned_away.len() < MOST_TURNED_AWAY {
             turned_away.spawn(timeout(
                 TURNING_AWAY,
-                connect(socket, settings, routes.crowded.clone(), stop.clone()),
+                connect(socket, settings, routes.over_limit.clone(), stop.clone()),
             ));
         }
     }
@@ -127,7 +100,7 @@ async fn connect(
     // The kernel closes a connection whose peer takes no data for this long.
     #[cfg(target_os = "linux")]
     let _ = socket2::SockRef::from(&socket)
-        .set_tcp_user_timeout(Some(limits.reader_timeout + crate::LAST_CHANCE));
+        .set_tcp_user_timeout(Some(limits.reader_timeout + LAST_EVENT_TIMEOUT));
     match &settings.tls {
         None => converse(socket, (limits, deadline), routes, stop).await,
         Some(tls) => {
@@ -169,7 +142,7 @@ async fn converse(
         routes.call(request)
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), answer));
-    // hyper's own clock doesn't start until it knows the protocol.
+    // hyper's header timeout doesn't start until it knows the protocol.
     tokio::select! {
         biased;
         _ = &mut connection => return,
@@ -177,7 +150,7 @@ async fn converse(
         () = sleep_until(deadline) => return,
         _ = stop.changed() => {}
     }
-    // Nor has it one for HTTP/2, where going away lets open streams end.
+    // hyper has no idle timeout for HTTP/2. A graceful shutdown lets open streams end.
     let is_http2 = *asks.borrow() == Version::HTTP_2;
     let idle = async { while timeout(limits.header_timeout, asks.changed()).await.is_ok() {} };
     tokio::select! {

@@ -3,28 +3,21 @@
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use brim_meter::Targets;
-
-use crate::error::{Error, Kind};
-use crate::quota::Quota;
+use brim_accounting::RequestTracker;
+use brim_backend::{Error, ErrorKind};
 
 const LONGEST_TARGET_MS: f64 = 864e5;
 
-pub fn asked(headers: &HeaderMap, defaults: Targets, quota: &Quota) -> Result<Targets, Error> {
-    Ok(Targets {
-        ttft: target(
-            headers,
-            ["x-slo-ttft-ms", "x-llm-d-slo-ttft-ms"],
-            quota.min_ttft,
-        )?
-        .unwrap_or(defaults.ttft),
-        tpot: target(
-            headers,
-            ["x-slo-tpot-ms", "x-llm-d-slo-tpot-ms"],
-            quota.min_tpot,
-        )?
-        .unwrap_or(defaults.tpot),
-    })
+/// A target that the request doesn't set keeps its default.
+pub fn read(headers: &HeaderMap, tracker: &mut RequestTracker) -> Result<(), Error> {
+    let (quota, defaults) = (&tracker.account().quota, tracker.targets);
+    let ttft = ["x-slo-ttft-ms", "x-llm-d-slo-ttft-ms"];
+    let tpot = ["x-slo-tpot-ms", "x-llm-d-slo-tpot-ms"];
+    (tracker.targets.ttft, tracker.targets.tpot) = (
+        target(headers, ttft, quota.min_ttft)?.unwrap_or(defaults.ttft),
+        target(headers, tpot, quota.min_tpot)?.unwrap_or(defaults.tpot),
+    );
+    Ok(())
 }
 
 fn target(
@@ -53,7 +46,7 @@ fn target(
     let target = Duration::from_secs_f64(ms / 1e3);
     match least.filter(|&least| target < least) {
         Some(least) => Err(Error::in_field(
-            Kind::Forbidden,
+            ErrorKind::Forbidden,
             name,
             format!("the tightest that this tenant may ask for is {least:?}"),
         )),

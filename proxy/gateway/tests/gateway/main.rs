@@ -1,19 +1,9 @@
-//! The gateway over real sockets, in front of an engine that says what a test tells it to.
+//! The gateway over real sockets, in front of scripted backends with no tokenizer and no batcher.
 
 #![allow(clippy::unwrap_used)]
 
-mod access;
-mod choices;
-mod forms;
-mod fuzz;
 mod grpc;
-mod ledger;
 mod lifecycle;
-mod load;
-mod receipts;
-mod requests;
+mod openai;
 mod rig;
 mod scripted;
-mod tenants;
-mod text;
-mod tokenizers;

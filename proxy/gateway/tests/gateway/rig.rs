@@ -1,222 +1,133 @@
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use brim_gateway::{
-    Access, Account, Limits, Listeners, Model, Role, Settings, Stop, Text, hash_key,
-};
-use brim_meter::{PriceSource, Prices, StepTimeModel, Targets, Work};
-use brim_step::{Capacity, TokenId};
-use eventsource_stream::Eventsource;
-use futures::StreamExt;
-use reqwest::Response;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use brim_accounting::{Accounting, Deployment, Estimates};
+use brim_gateway::{AnyBackend, Gateway, Listeners, Settings, Stop};
+use brim_meter::{BatchLimits, PriceSource, Prices, StepTimeModel, Targets, Work};
+use brim_step::*;
+use futures::channel::mpsc;
+use reqwest::{RequestBuilder, Response};
+use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use crate::scripted::{Script, ScriptedEngine};
-use crate::tokenizers;
+use crate::scripted::Scripted;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 
-pub struct Plan {
-    pub folder: TempDir,
-    pub capacity: Capacity,
-    pub settings: Settings,
-    pub has_admin_address: bool,
-}
-
-impl Default for Plan {
-    fn default() -> Self {
-        Self {
-            folder: tokenizers::folder(&tokenizers::byte_level(), &tokenizers::config()),
-            capacity: Capacity {
-                kv_blocks: 8000,
-                step_tokens: 64,
-                step_sequences: 8,
-            },
-            has_admin_address: false,
-            settings: Settings {
-                model_name: "owner/model".into(),
-                batching: brim_batcher::Settings {
-                    max_queue: 100,
-                    speculation: false,
-                    targets: Targets {
-                        ttft: Duration::from_secs(600),
-                        tpot: Duration::from_secs(60),
-                    },
-                    occupancy: brim_batcher::Occupancy::Ignored,
-                    ..Default::default()
-                },
-                prices: Prices::rented(36.0, PriceSource::Configured, [5.0, 20.0]),
-                ledger: None,
-                needs_ledger: false,
-                access: Access::default(),
-                limits: Limits {
-                    reader_timeout: Duration::from_secs(600),
-                    ..Limits::default()
-                },
-                tls: None,
-            },
-        }
-    }
-}
-
-#[derive(Clone)]
 pub struct Server {
-    pub http: String,
+    http: String,
     pub grpc: String,
-    pub admin: String,
-    pub script: Arc<Script>,
+    /// Serves the model `first`, and answers "Hello world".
+    pub first: Arc<Scripted>,
+    /// Serves the model `second`, and answers "Bonjour".
+    pub second: Arc<Scripted>,
+    pub stops: mpsc::UnboundedSender<Stop>,
+    pub task: JoinHandle<anyhow::Result<()>>,
 }
 
-pub struct Running {
-    server: Server,
-    pub stops: futures::channel::mpsc::UnboundedSender<Stop>,
-    pub reloads: futures::channel::mpsc::UnboundedSender<anyhow::Result<Settings>>,
-    pub task: JoinHandle<anyhow::Result<Model>>,
-}
-
-impl std::ops::Deref for Running {
-    type Target = Server;
-
-    fn deref(&self) -> &Server {
-        &self.server
-    }
-}
-
-impl Running {
-    pub async fn stop(self) -> anyhow::Result<()> {
-        self.stops.unbounded_send(Stop::Now).unwrap();
-        self.task.await.unwrap().map(drop)
-    }
-}
-
-/// Each has its name for a key.
-pub fn tenants(names: &[&str]) -> Access {
-    let account = |name: &str| Account {
-        tenant: brim_batcher::Tenant {
-            name: name.into(),
-            weight: 1.0,
+fn accounting() -> Arc<Accounting> {
+    let step_time = StepTimeModel::fit(
+        &[1, 64].map(|rows| (Work::positions(0, rows), Duration::from_millis(1))),
+    );
+    let engine = Handshake {
+        shape: ModelShape {
+            layers: 1,
+            hidden: 16,
+            intermediate: 16,
+            heads: 1,
+            kv_heads: 1,
+            head_size: 16,
+            vocabulary: 16,
+            context: 100,
+            window: None,
+            weight_bytes: 2,
         },
-        ..Account::default()
+        end_tokens: Vec::new(),
+        capacity: Capacity {
+            kv_blocks: 8,
+            step_tokens: 64,
+            step_sequences: 8,
+        },
+        device: DeviceInfo {
+            name: "scripted".into(),
+            kind: DeviceKind::Cpu { threads: 1 },
+            measured: Ceilings {
+                flops_per_second: 1e9,
+                bytes_per_second: 1e9,
+            },
+            rated: None,
+            execution: Default::default(),
+        },
     };
-    Access {
-        keys: names
-            .iter()
-            .map(|&name| (hash_key(name), Role::Tenant(name.into())))
-            .collect(),
-        accounts: names
-            .iter()
-            .map(|&name| (name.into(), account(name)))
-            .collect(),
-    }
+    let deployment = Deployment {
+        model: "first".into(),
+        engine,
+        estimates: Estimates {
+            step_time: *step_time.current(),
+            typical: *step_time.typical(),
+            median_error: 0.0,
+            last_error: 0.0,
+            margin: 1.0,
+        },
+        scheduler: Default::default(),
+        step_limits: vec![("demand", "No more traffic")],
+    };
+    let second = Duration::from_secs(1);
+    let settings = brim_accounting::Settings {
+        prices: Prices::rented(1.0, PriceSource::Example, [1.0; 2]),
+        policy: "fixed",
+        targets: Targets {
+            ttft: second,
+            tpot: second,
+        },
+        batch_limits: BatchLimits {
+            sequences: 8,
+            step_tokens: 64,
+            kv_positions: 128,
+            step_time: second,
+            window: None,
+        },
+        tenants: Vec::new(),
+        needs_ledger: false,
+    };
+    Accounting::start(deployment, settings, None).unwrap().0
 }
 
-impl Plan {
-    pub fn with_ledger(folder: &std::path::Path) -> Self {
-        let mut plan = Self::default();
-        plan.settings.ledger = Some(brim_ledger::Options {
-            path: folder.join("brim.db"),
-            replica: "one".into(),
-            keep: Duration::from_secs(3600),
-        });
-        plan
-    }
-
-    pub async fn start(self, answer: &[TokenId]) -> Running {
-        let script = Arc::new(Script::default());
-        *script.answer.lock().unwrap() = answer.to_vec();
-        let roofline = |rows: usize| {
-            (
-                Work::positions(0, rows),
-                Duration::from_micros(250 * rows.max(8) as u64),
-            )
-        };
-        let model = Model {
-            engine: Box::new(ScriptedEngine::new(self.capacity, script.clone())),
-            step_time: StepTimeModel::fit(&[1, 2, 4, 8, 16, 32].map(roofline)),
-            text: Arc::new(Text::load(self.folder.path()).unwrap()),
-            defaults: brim_gateway::Knobs::of_model(self.folder.path()).unwrap(),
-        };
-        let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let listeners = Listeners {
-            http: bind().await,
-            grpc: bind().await,
-            admin: Some(bind().await).filter(|_| self.has_admin_address),
-        };
-        let url = |listener: &TcpListener| format!("http://{}", listener.local_addr().unwrap());
-        let server = Server {
-            http: url(&listeners.http),
-            grpc: url(&listeners.grpc),
-            admin: url(listeners.admin.as_ref().unwrap_or(&listeners.http)),
-            script,
-        };
-        let (stops, stopped) = futures::channel::mpsc::unbounded();
-        let (reloads, reloaded) = futures::channel::mpsc::unbounded();
-        let task = tokio::spawn(brim_gateway::serve(
-            model,
-            self.settings,
-            listeners,
-            reloaded,
-            stopped,
-        ));
-        Running {
-            server,
-            stops,
-            reloads,
-            task,
-        }
-    }
+pub async fn start() -> Server {
+    start_with(Settings::default()).await
 }
 
-pub async fn start(answer: &[TokenId]) -> Running {
-    Plan::default().start(answer).await
+pub async fn start_with(settings: Settings) -> Server {
+    let first = Arc::new(Scripted::new("first", &["Hello", " world"]));
+    let second = Arc::new(Scripted::new("second", &["Bonjour"]));
+    let backends: Vec<AnyBackend> = vec![first.clone(), second.clone()];
+    let gateway = Gateway::new(backends, accounting(), Default::default(), settings);
+    let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let listeners = Listeners {
+        http: bind().await,
+        grpc: bind().await,
+        admin: None,
+    };
+    let url = |listener: &TcpListener| format!("http://{}", listener.local_addr().unwrap());
+    let (stops, stopped) = mpsc::unbounded();
+    Server {
+        http: url(&listeners.http),
+        grpc: url(&listeners.grpc),
+        first,
+        second,
+        stops,
+        task: tokio::spawn(async move { brim_gateway::serve(&gateway, listeners, stopped).await }),
+    }
 }
 
 /// Trusts no certificates: reading the system's takes longer than most requests.
-pub fn client() -> reqwest::Client {
-    let builder = reqwest::Client::builder().tls_certs_only([]);
-    builder.build().unwrap()
-}
-
-pub fn merged(mut base: Value, more: &Value) -> Value {
-    base.as_object_mut()
+fn client() -> reqwest::Client {
+    reqwest::Client::builder()
+        .tls_certs_only([])
+        .build()
         .unwrap()
-        .extend(more.as_object().unwrap().clone());
-    base
-}
-
-pub fn chat(more: Value) -> Value {
-    merged(
-        json!({"model": "owner/model", "messages": [{"role": "user", "content": "Hi"}]}),
-        &more,
-    )
-}
-
-pub fn completion(more: Value) -> Value {
-    merged(json!({"prompt": "Hi<go>", "max_tokens": 1000}), &more)
-}
-
-/// The data of each event; `[DONE]` becomes a string.
-pub async fn events(response: Response) -> Vec<Value> {
-    assert_eq!(response.status(), 200);
-    let data = response
-        .bytes_stream()
-        .eventsource()
-        .map(|event| event.unwrap().data);
-    data.map(|data| serde_json::from_str(&data).unwrap_or(data.into()))
-        .collect()
-        .await
-}
-
-pub fn texts(events: &[Value]) -> Vec<&str> {
-    let choices = events.iter().map(|event| &event["choices"][0]);
-    choices
-        .filter_map(|c| c["delta"]["content"].as_str().or(c["text"].as_str()))
-        .collect()
 }
 
 pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
@@ -229,122 +140,39 @@ pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
     panic!("it never happened that {what}");
 }
 
-/// The sum of a metric's samples that have every one of `labels`.
-pub fn sum(metrics: &str, name: &str, labels: &[&str]) -> Option<f64> {
-    let lines = metrics
-        .lines()
-        .filter(|line| line.starts_with(&format!("brim_{name}{{")));
-    let lines = lines.filter(|line| {
-        labels
-            .iter()
-            .all(|label| line.contains(&format!("\"{label}\"")))
-    });
-    lines
-        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
-        .reduce(|a, b| a + b)
+/// The data of each server-sent event; `[DONE]` becomes a string.
+pub async fn events(response: Response) -> Vec<Value> {
+    let text = response.text().await.unwrap();
+    let data = text.lines().filter_map(|line| line.strip_prefix("data: "));
+    data.map(|data| data.parse().unwrap_or(data.into()))
+        .collect()
 }
 
 impl Server {
-    pub async fn channel(&self) -> tonic::transport::Channel {
-        tonic::transport::Channel::from_shared(self.grpc.clone())
-            .unwrap()
-            .connect()
-            .await
-            .unwrap()
-    }
-
     pub async fn get(&self, route: &str) -> Response {
         let request = client().get(format!("{}{route}", self.http));
         request.send().await.unwrap()
     }
 
-    pub async fn post(&self, route: &str, body: impl ToString) -> Response {
-        let request = client().post(format!("{}{route}", self.http));
-        request.body(body.to_string()).send().await.unwrap()
+    pub fn request(&self, route: &str, body: Value) -> RequestBuilder {
+        client().post(format!("{}{route}", self.http)).json(&body)
     }
 
-    /// Sends a request from a task of its own; aborting the task closes the connection.
-    pub fn spawn(&self, route: &'static str, body: Value) -> JoinHandle<Value> {
-        let server = self.clone();
-        tokio::spawn(async move {
-            let text = server.post(route, body).await.text().await.unwrap();
-            serde_json::from_str(&text).unwrap_or(text.into())
-        })
+    pub async fn post(&self, route: &str, body: Value) -> Response {
+        self.request(route, body).send().await.unwrap()
     }
 
-    pub async fn ok(&self, route: &str, body: Value) -> Value {
-        let response = self.post(route, &body).await;
-        let (status, answer) = (response.status(), response.json().await.unwrap());
-        assert_eq!(status, 200, "{body} gave {answer}");
-        answer
+    pub async fn json(&self, route: &str, body: Value) -> Value {
+        self.post(route, body).await.json().await.unwrap()
     }
 
-    /// The `error` of a response that must have `status`.
-    pub async fn refusal(&self, route: &str, body: impl ToString, status: u16) -> Value {
-        let response = self.post(route, body.to_string()).await;
-        assert_eq!(response.status(), status, "{:.200}", body.to_string());
-        response.json::<Value>().await.unwrap()["error"].take()
-    }
-
-    pub async fn stream(&self, route: &str, body: Value) -> Vec<Value> {
-        events(
-            self.post(route, merged(body, &json!({"stream": true})))
-                .await,
-        )
-        .await
-    }
-
-    /// A chat's text and finish reason, which must be the same streamed and whole.
-    pub async fn answer(&self, more: Value) -> (String, String) {
-        let whole = self.ok(CHAT, chat(more.clone())).await["choices"][0].take();
-        let events = self.stream(CHAT, chat(more)).await;
-        assert_eq!(whole["message"]["content"], texts(&events).concat());
-        assert_eq!(
-            whole["finish_reason"],
-            events[events.len() - 2]["choices"][0]["finish_reason"]
-        );
-        (
-            texts(&events).concat(),
-            whole["finish_reason"].as_str().unwrap().into(),
-        )
-    }
-
-    /// The prompt that a request becomes.
-    pub async fn rendered(&self, body: Value) -> Value {
-        self.ok("/detokenize", self.ok("/tokenize", body).await)
-            .await["prompt"]
-            .take()
-    }
-
-    pub async fn metrics(&self) -> String {
-        self.get("/metrics").await.text().await.unwrap()
-    }
-
-    pub async fn metric(&self, name: &str, labels: &[&str]) -> f64 {
-        sum(&self.metrics().await, name, labels).unwrap()
-    }
-
-    pub async fn until_metric(&self, name: &str, labels: &[&str], value: f64) {
-        until(&format!("{name} {labels:?} is {value}"), async || {
-            self.metric(name, labels).await == value
-        })
-        .await;
-    }
-
-    pub async fn until_step(&self, number: usize) {
-        until("the step began", async || {
-            self.script.steps.load(SeqCst) >= number
-        })
-        .await;
-    }
-
-    pub async fn assert_empty(&self) {
-        for gauge in [
-            "requests_running",
-            "requests_waiting",
-            "kv_cache_usage_ratio",
-        ] {
-            assert_eq!(self.metric(gauge, &[]).await, 0.0, "{gauge}");
-        }
+    /// How many requests are booked with `outcome`.
+    pub async fn booked(&self, outcome: &str) -> f64 {
+        let page = self.get("/metrics").await.text().await.unwrap();
+        let label = format!("outcome=\"{outcome}\"");
+        (page.lines())
+            .filter(|line| line.starts_with("brim_requests_total{") && line.contains(&label))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
     }
 }

@@ -1,181 +1,145 @@
-//! An engine that gives a set answer, and that a test can hold, slow or break.
+//! A backend that sends set pieces of text. Like a server behind a URL, it knows no token ids.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use brim_step::*;
+use brim_accounting::{Outcome, RequestTracker};
+use brim_backend::*;
+use futures::future::BoxFuture;
+use futures::{StreamExt, stream};
+use tokio::sync::SetOnce;
 
-use crate::tokenizers::{END, GO, OTHER_END, VOCABULARY};
+pub const PROMPT_TOKENS: usize = 3;
 
-/// In an answer, stands for logits that are not finite.
-pub const NOT_FINITE: TokenId = TokenId::MAX;
-
-pub const SHAPE: ModelShape = ModelShape {
-    layers: 2,
-    hidden: 32,
-    intermediate: 64,
-    heads: 2,
-    kv_heads: 1,
-    head_size: 16,
-    vocabulary: VOCABULARY,
-    context: 100_000,
-    window: None,
-    weight_bytes: 2,
-};
-
-#[derive(Default)]
-pub struct Script {
-    /// Follows the last `GO` token. After it come end tokens, or `x` where one isn't allowed.
-    /// In place of a token that a mask forbids, it takes an allowed one at random.
-    pub answer: Mutex<Vec<TokenId>>,
-    pub step_time: Mutex<Duration>,
-    pub last_sampling: Mutex<Option<Sampling>>,
-    pub last_adjustments: Mutex<Vec<Adjustment>>,
-    pub steps: AtomicUsize,
-    /// If not zero, the step with this number waits.
-    pub hold_at: AtomicUsize,
-    pub broken: AtomicBool,
-    pub panics: AtomicBool,
-    /// While set, the device draws this steadily, and reports it with an occupancy of a quarter.
-    pub watts: Mutex<Option<f64>>,
+#[derive(Clone, Default)]
+pub enum Ending {
+    #[default]
+    Finish,
+    Fail(ErrorKind),
+    Hang,
 }
 
-pub struct ScriptedEngine {
-    handshake: Handshake,
-    script: Arc<Script>,
-    /// For each position, how many tokens have followed `GO`.
-    kv: Vec<usize>,
-    started: Instant,
+pub struct Scripted {
+    card: ModelCard,
+    pub pieces: Mutex<Vec<&'static str>>,
+    pub ending: Mutex<Ending>,
+    pub requests: Mutex<Vec<Request>>,
+    pub is_down: AtomicBool,
+    stopped: SetOnce<()>,
 }
 
-impl ScriptedEngine {
-    pub fn new(capacity: Capacity, script: Arc<Script>) -> Self {
-        let device = DeviceInfo {
-            name: "scripted".into(),
-            kind: DeviceKind::Cpu { threads: 1 },
-            rated: None,
-            execution: Default::default(),
-            measured: Ceilings {
-                flops_per_second: 1e9,
-                bytes_per_second: 1e9,
-            },
-        };
+impl Scripted {
+    pub fn new(name: &str, pieces: &[&'static str]) -> Self {
         Self {
-            handshake: Handshake {
-                shape: SHAPE,
-                end_tokens: vec![END, OTHER_END],
-                capacity,
-                device,
+            card: ModelCard {
+                name: name.into(),
+                max_model_len: 100,
             },
-            script,
-            started: Instant::now(),
-            kv: vec![0; capacity.kv_blocks * BLOCK_TOKENS],
+            pieces: pieces.to_vec().into(),
+            ending: Mutex::default(),
+            requests: Mutex::default(),
+            is_down: false.into(),
+            stopped: SetOnce::new(),
         }
     }
 
-    fn sample(
+    pub fn end_with(&self, ending: Ending) {
+        *self.ending.lock().unwrap() = ending;
+    }
+}
+
+fn token(piece: &str) -> ChoiceEvent {
+    let token = Token {
+        bytes: piece.as_bytes().into(),
+        ..Token::default()
+    };
+    let sampled = SampledToken {
+        chosen: Logprob {
+            token,
+            logprob: -0.5,
+        },
+        top: [].into(),
+    };
+    let delta = Delta {
+        content: piece.into(),
+        ..Delta::default()
+    };
+    Ok((0, Event::Token(sampled, delta)))
+}
+
+impl Backend for Scripted {
+    type Tracker = RequestTracker;
+
+    fn model(&self) -> &ModelCard {
+        &self.card
+    }
+
+    fn generate(
         &self,
-        index: usize,
-        sampling: Sampling,
-        step: &Step,
-        rules: Rules,
-    ) -> Option<Sampled> {
-        *self.script.last_sampling.lock().unwrap() = Some(sampling);
-        *self.script.last_adjustments.lock().unwrap() =
-            step.adjustments[rules.adjustments].to_vec();
-        let mut token = match rules
-            .forced
-            .or(self.script.answer.lock().unwrap().get(index).copied())
-            .unwrap_or(END)
-        {
-            NOT_FINITE => return None,
-            END | OTHER_END if !sampling.may_end => b'x'.into(),
-            token => token,
+        request: Request,
+        mut tracker: RequestTracker,
+    ) -> BoxFuture<'_, Result<Generation, Error>> {
+        self.requests.lock().unwrap().push(request);
+        let pieces = self.pieces.lock().unwrap().clone();
+        let ending = self.ending.lock().unwrap().clone();
+        tracker.prompt_tokens = PROMPT_TOKENS;
+        let mut used = tracker.unserved();
+        (used.tokens.output, used.tab.flops) = (pieces.len(), 1 << 30);
+        let last = async move {
+            match ending {
+                Ending::Finish => {
+                    let usage = Some(tracker.finish(Outcome::Stop, &[used]).await.into());
+                    let (delta, reason) = (Delta::default(), FinishReason::Stop);
+                    Ok((
+                        0,
+                        Event::Finish {
+                            delta,
+                            reason,
+                            usage,
+                        },
+                    ))
+                }
+                Ending::Fail(kind) => {
+                    tracker.finish(Outcome::Failed, &[used]).await;
+                    Err(Error::new(kind, "as scripted"))
+                }
+                Ending::Hang => std::future::pending().await,
+            }
         };
-        let mask = &step.masks[rules.mask];
-        let is_allowed = |token: &TokenId| {
-            mask.is_empty() || mask[*token as usize / 32] >> (token % 32) & 1 == 1
-        };
-        if !is_allowed(&token) {
-            let allowed: Vec<_> = (0..VOCABULARY as TokenId).filter(is_allowed).collect();
-            let closers: Vec<_> = b"\"}]>"
-                .map(TokenId::from)
-                .into_iter()
-                .filter(is_allowed)
-                .collect();
-            let mut chance = fastrand::Rng::with_seed(sampling.seed ^ (index as u64) << 32);
-            token = chance
-                .choice(closers)
-                .filter(|_| chance.u8(..4) == 0)
-                .or(chance.choice(allowed))?;
-        }
-        let top = std::array::from_fn(|rank| Scored {
-            token: (token + rank as TokenId) % VOCABULARY as TokenId,
-            logprob: -0.5 - rank as f32,
-        });
-        Some(Sampled {
-            chosen: top[0],
-            top,
-            top_len: sampling.logprobs.unwrap_or(0).into(),
+        let events = stream::iter(pieces.into_iter().map(token)).chain(stream::once(last));
+        Box::pin(async {
+            Ok(Generation {
+                choices: 1,
+                prompt_tokens: PROMPT_TOKENS,
+                events: events.boxed(),
+            })
         })
     }
-}
 
-impl Engine for ScriptedEngine {
-    fn handshake(&self) -> &Handshake {
-        &self.handshake
+    fn tokenize(&self, _: Input, _: bool) -> BoxFuture<'_, Result<Vec<TokenId>, Error>> {
+        Box::pin(async { Ok(vec![7; PROMPT_TOKENS]) })
     }
 
-    fn counters(&mut self) -> Counters {
-        let mut counters = Counters::default();
-        if let Some(watts) = *self.script.watts.lock().unwrap() {
-            let reading = |value| {
-                Some(Reading {
-                    value,
-                    age: Duration::from_millis(125),
-                })
-            };
-            counters[Counter::SmOccupancy as usize] = reading(0.25);
-            counters[Counter::EnergyJoules as usize] =
-                reading(watts * self.started.elapsed().as_secs_f64());
-        }
-        counters
+    fn detokenize(&self, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>> {
+        Box::pin(async move { Ok(format!("{} {tokens:?}", self.card.name)) })
     }
 
-    fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        let (start, script) = (Instant::now(), self.script.clone());
-        let number = script.steps.fetch_add(1, SeqCst) + 1;
-        while script.hold_at.load(SeqCst) == number {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        assert!(!script.panics.load(SeqCst), "a kernel panicked");
-        if script.broken.load(SeqCst) {
-            return Err("the device is gone".into());
-        }
-        result.sampled.clear();
-        for chunk in &step.chunks {
-            let table = &step.blocks[chunk.blocks.clone()];
-            let slot =
-                |p: usize| table[p / BLOCK_TOKENS] as usize * BLOCK_TOKENS + p % BLOCK_TOKENS;
-            let mut since_go = chunk.start.checked_sub(1).map_or(0, |p| self.kv[slot(p)]);
-            for (position, &token) in (chunk.start..).zip(&step.tokens[chunk.tokens.clone()]) {
-                since_go = if token == GO { 0 } else { since_go + 1 };
-                self.kv[slot(position)] = since_go;
-            }
-            let sample = |(row, position, sampling)| {
-                self.sample(
-                    self.kv[slot(position - 1)],
-                    sampling,
-                    step,
-                    step.rules(chunk, row),
-                )
-            };
-            result.sampled.extend(chunk.sampled().map(sample));
-        }
-        let step_time = *script.step_time.lock().unwrap();
-        std::thread::sleep(step_time);
-        result.elapsed = start.elapsed();
+    fn check_live(&self) -> Result<(), Error> {
         Ok(())
+    }
+
+    fn check_ready(&self) -> Result<(), Error> {
+        match self.is_down.load(SeqCst) {
+            true => Err(Error::new(ErrorKind::Stopping, "down")),
+            false => Ok(()),
+        }
+    }
+
+    fn stop(&self) {
+        let _ = self.stopped.set(());
+    }
+
+    fn stopped(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { *self.stopped.wait().await })
     }
 }

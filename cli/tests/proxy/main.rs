@@ -1,0 +1,20 @@
+//! The whole proxy over real sockets, in front of an engine that says what a test tells it to.
+
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod choices;
+mod forms;
+mod fuzz;
+mod grpc;
+mod ledger;
+mod lifecycle;
+mod load;
+mod metrics;
+mod receipts;
+mod requests;
+mod rig;
+mod scripted;
+mod tenants;
+mod text;
+mod tokenizers;

@@ -1,0 +1,71 @@
+//! The seam between the APIs and whatever serves a model.
+//!
+//! A [`Request`] for a named model goes in. A stream of [`Event`]s comes out, and ends with a
+//! [`Receipt`] or an [`Error`]. Every API is written against [`Backend`], so none knows whether the
+//! model runs in this process or on another server.
+
+mod error;
+mod event;
+mod receipt;
+mod request;
+
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+
+pub use error::{Error, ErrorKind, within};
+pub use event::{
+    ChoiceEvent, Delta, Echo, Event, FinishReason, Generation, Logprob, SampledToken, Token,
+    ToolCallDelta,
+};
+pub use receipt::{Receipt, Usage, Waste};
+pub use request::{
+    Chat, Input, MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS,
+    Message, OutputFormat, Request, SamplingParams, Schema, TokenId, Tool, check_top_logprobs,
+};
+
+/// How long a stream's last event waits for a client that has stopped reading.
+pub const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct ModelCard {
+    /// The name that clients ask for.
+    pub name: String,
+    /// The most tokens that a prompt and its answer can have together.
+    pub max_model_len: usize,
+}
+
+pub trait Backend: Send + Sync {
+    /// Accounting's handle on one request. The backend books the request through it, and gets the
+    /// receipt back.
+    type Tracker;
+
+    fn model(&self) -> &ModelCard;
+
+    /// Resolves once the request is checked and handed on. A refusal for lack of capacity may still
+    /// come as the stream's first item.
+    fn generate(
+        &self,
+        request: Request,
+        tracker: Self::Tracker,
+    ) -> BoxFuture<'_, Result<Generation, Error>>;
+
+    fn tokenize(
+        &self,
+        input: Input,
+        add_special_tokens: bool,
+    ) -> BoxFuture<'_, Result<Vec<TokenId>, Error>>;
+
+    fn detokenize(&self, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>>;
+
+    /// Fails if only a restart of the server would help.
+    fn check_live(&self) -> Result<(), Error>;
+
+    /// Fails while new requests are better sent to another server.
+    fn check_ready(&self) -> Result<(), Error>;
+
+    /// Asks it to end its open requests and stop.
+    fn stop(&self);
+
+    /// Resolves once it has stopped, whether it was asked to or has failed for good.
+    fn stopped(&self) -> BoxFuture<'_, ()>;
+}

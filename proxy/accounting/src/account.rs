@@ -1,0 +1,86 @@
+//! A tenant, and what it may ask for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use brim_backend::{Error, ErrorKind};
+
+#[derive(Clone, Debug)]
+pub struct Account {
+    pub tenant: Arc<str>,
+    /// Its share of the device is this over the sum for all tenants that have work.
+    pub weight: f64,
+    pub quota: Quota,
+}
+
+impl Default for Account {
+    /// Everyone's account, on a server with no tenants.
+    fn default() -> Self {
+        Self {
+            tenant: "default".into(),
+            weight: 1.0,
+            quota: Quota::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ServiceTier {
+    Priority,
+    #[default]
+    Default,
+    Flex,
+}
+
+impl ServiceTier {
+    pub const ALL: [Self; 3] = [Self::Priority, Self::Default, Self::Flex];
+
+    pub fn name(self) -> &'static str {
+        ["priority", "default", "flex"][self as usize]
+    }
+
+    /// OpenAI's other tiers count as the default one.
+    fn named(name: &str) -> Option<Self> {
+        match &*name.trim().to_ascii_lowercase() {
+            "" | "auto" | "scale" => Some(Self::Default),
+            name => Self::ALL.into_iter().find(|tier| tier.name() == name),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Quota {
+    pub requests_per_minute: Option<f64>,
+    pub max_concurrent: Option<usize>,
+    pub max_usd_per_day: Option<f64>,
+    pub max_usd_per_month: Option<f64>,
+    pub classes: Option<Vec<ServiceTier>>,
+    pub min_ttft: Option<Duration>,
+    pub min_tpot: Option<Duration>,
+}
+
+impl Quota {
+    /// A request that names no tier gets the default one, or else the lowest that is allowed.
+    pub(crate) fn service_tier(&self, tier: &str) -> Result<ServiceTier, Error> {
+        let asked = ServiceTier::named(tier).ok_or_else(|| {
+            Error::invalid(
+                "service_tier",
+                format!("must be priority, default or flex, not {tier:.40}"),
+            )
+        })?;
+        let allowed = self.classes.as_deref().unwrap_or(&ServiceTier::ALL);
+        let is_named = tier.trim().eq_ignore_ascii_case(asked.name());
+        match allowed.iter().max() {
+            _ if allowed.contains(&asked) => Ok(asked),
+            Some(&lowest) if !is_named => Ok(lowest),
+            _ => {
+                let names: Vec<_> = allowed.iter().map(|class| class.name()).collect();
+                Err(Error::in_field(
+                    ErrorKind::Forbidden,
+                    "service_tier",
+                    format!("this tenant's classes are {}", names.join(", ")),
+                ))
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The page at `/metrics`, written from the totals at each scrape. Each file has one group of series.
+
+mod device;
+mod histograms;
+mod money;
+mod page;
+mod requests;
+mod scheduler;
+mod server;
+
+use std::time::Duration;
+
+use brim_ledger::Recorder;
+
+use crate::settings::{Deployment, Settings};
+use crate::stats::Stats;
+pub use histograms::Histograms;
+use page::Page;
+
+pub const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4";
+
+/// Every series but the histograms.
+pub fn page<'a>(
+    deployment: &'a Deployment,
+    settings: &Settings,
+    stats: &Stats,
+    ledger: Option<&Recorder>,
+    now: Duration,
+) -> Page<'a> {
+    let (page, device) = (Page::new(&deployment.model), &deployment.engine.device);
+    server::write(&page, deployment, settings, stats, ledger);
+    device::write(&page, device, stats);
+    scheduler::write(&page, deployment, stats);
+    requests::write(&page, stats);
+    money::write_totals(&page, stats);
+    money::write_rates(&page, &stats.recent.last_minute(now), &device.peaks().0);
+    page
+}

@@ -1,0 +1,81 @@
+//! Time, energy and money: running totals, and the last minute's rates.
+
+use brim_meter::{Basis, Diagnosis, State, TokenKind, Totals};
+use brim_step::Ceilings;
+
+use super::page::Page;
+use crate::stats::Stats;
+
+pub fn write_totals(page: &Page, stats: &Stats) {
+    let (mut ever, uptime) = (stats.ever, stats.booked_at.as_secs_f64());
+    page.set(
+        "uptime_seconds",
+        "Wall time when device time was last booked.",
+        uptime,
+    );
+    let seconds = page.family(
+        "device_seconds_total",
+        "Time in each state, each timed on its own.",
+    );
+    let joules = page.family(
+        "energy_joules_total",
+        "Energy; modelled unless brim_energy_measured is 1.",
+    );
+    let usd = page.family(
+        "cost_usd_total",
+        "Dollars, at the price that brim_info names.",
+    );
+    for (state, name) in [
+        (State::Busy, "busy"),
+        (State::Stalled, "stalled"),
+        (State::Idle, "idle"),
+    ] {
+        let [in_seconds, in_joules, in_usd] = ever.in_state(state);
+        seconds.set(&[("state", name)], *in_seconds);
+        joules.set(&[("state", name)], *in_joules);
+        if state != State::Busy {
+            usd.set(&[("state", name), ("tenant", "")], *in_usd);
+        }
+    }
+    for (tenant, totals) in &stats.tenants {
+        usd.set(&[("state", "busy"), ("tenant", tenant)], totals.busy_usd);
+    }
+    let help = "The energy counter's joules less those booked.";
+    page.set("energy_correction_joules", help, ever.correction_joules);
+    page.set(
+        "energy_correction_usd",
+        "What those joules cost.",
+        ever.correction_usd,
+    );
+}
+
+pub fn write_rates(page: &Page, minute: &Totals, peaks: &Ceilings) {
+    let help = "An estimate of the time that the last minute's work would take in full batches, over wall time.";
+    page.set("capacity_used_ratio", help, minute.capacity_used());
+    let help = "Useful FLOP/s over the peak, in the last minute.";
+    page.set("mfu_ratio", help, minute.mfu(peaks));
+    let help = "Bytes that had to move over peak bandwidth, in the last minute.";
+    page.set("mbu_ratio", help, minute.mbu(peaks));
+    let help = "All-in, over the last minute.";
+    page.set(
+        "cost_usd_per_useful_pflop",
+        help,
+        minute.usd_per_useful_pflop(),
+    );
+    let help = "Over the last minute; modelled unless brim_energy_measured is 1.";
+    page.set("useful_flops_per_kwh", help, minute.useful_flops_per_kwh());
+
+    let help = "An estimate of where the last minute's money went.";
+    let waterfall = page.family("waterfall_ratio", help);
+    for part in Diagnosis::of(minute).waterfall {
+        waterfall.set(&[("part", part.part)], part.share);
+    }
+    let help = "Over the last minute. The full_batch and serial bases are estimates.";
+    let per_million = page.family("cost_usd_per_million_tokens", help);
+    for kind in TokenKind::ALL {
+        for basis in Basis::ALL {
+            let labels = [("basis", basis.name()), ("kind", kind.name())];
+            per_million.set(&labels, minute.usd_per_million(kind, basis));
+        }
+    }
+}

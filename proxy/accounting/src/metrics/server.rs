@@ -1,0 +1,40 @@
+//! The server's settings and health.
+
+use brim_ledger::Recorder;
+
+use super::page::Page;
+use crate::settings::{Deployment, Settings};
+use crate::stats::Stats;
+
+pub fn write(
+    page: &Page,
+    deployment: &Deployment,
+    settings: &Settings,
+    stats: &Stats,
+    ledger: Option<&Recorder>,
+) {
+    let info = [
+        ("device", &*deployment.engine.device.name),
+        ("policy", settings.policy),
+        ("price_source", settings.prices.source.name()),
+        ("version", env!("CARGO_PKG_VERSION")),
+    ];
+    let help = "What is serving, and where its figures come from.";
+    page.family("info", help).set(&info, 1.0);
+    let targets = page.family("target_seconds", "The configured latency targets.");
+    targets.set(&[("kind", "ttft")], settings.targets.ttft.as_secs_f64());
+    targets.set(&[("kind", "tpot")], settings.targets.tpot.as_secs_f64());
+
+    let help = "1 while the config file is not the one in use.";
+    page.set("config_reload_failed", help, f64::from(stats.reload_failed));
+    let help = "0 while the engine is being started or sought again.";
+    page.set("engine_up", help, f64::from(stats.engine_is_up));
+    let help = "Times that a lost engine came back.";
+    page.set("engine_restarts_total", help, stats.engine_restarts);
+    let is_failing = ledger.is_some_and(Recorder::is_failing);
+    let help = "1 while the ledger can't be written.";
+    page.set("ledger_failing", help, f64::from(is_failing));
+    let unwritten = ledger.map_or(0.0, Recorder::unwritten_requests);
+    let help = "Requests that are booked only in memory.";
+    page.set("ledger_unwritten_requests", help, unwritten);
+}

@@ -1,0 +1,36 @@
+//! How a request ended, as the metrics and the ledger name it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Stop,
+    Length,
+    Cancelled,
+    /// The client stopped reading.
+    Stalled,
+    Refused,
+    /// It waited too long in the queue.
+    Expired,
+    Invalid,
+    Failed,
+}
+
+impl Outcome {
+    pub(crate) const NAMES: [&str; 8] = [
+        "stop",
+        "length",
+        "cancelled",
+        "stalled",
+        "refused",
+        "expired",
+        "invalid",
+        "failed",
+    ];
+
+    pub(crate) fn is_answer(self) -> bool {
+        matches!(self, Self::Stop | Self::Length)
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}

@@ -1,0 +1,265 @@
+//! Follows one request from its arrival, and books it exactly once however it ends.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use brim_backend::{Error, ErrorKind, Request, Usage};
+use brim_ledger::{Entry, Labels};
+use brim_meter::{Bill, Biller, Pace, Tab, Targets, Tokens};
+use tokio::sync::{oneshot, watch};
+use uuid::Uuid;
+
+use crate::account::{Account, ServiceTier};
+use crate::accounting::Accounting;
+use crate::labels;
+use crate::outcome::Outcome;
+use crate::settings::Settings;
+use crate::traces::PendingSpan;
+use crate::usage::usage;
+
+/// How long a request's last event waits for the ledger to commit its receipt.
+const COMMIT_TIME_OUT: Duration = Duration::from_secs(2);
+
+/// Where a request comes from.
+pub struct Origin {
+    pub id: Uuid,
+    pub account: Account,
+    /// The client's own id for the request, for the log.
+    pub caller_id: Option<String>,
+    /// Those of [`TRACE_HEADERS`](crate::TRACE_HEADERS) that the client sent.
+    pub trace_headers: HashMap<String, String>,
+}
+
+/// What was done for one choice.
+#[derive(Clone, Copy)]
+pub struct ChoiceUsage {
+    /// `output` counts only what was delivered.
+    pub tokens: Tokens,
+    pub pace: Pace,
+    pub tab: Tab,
+    /// Whether another choice pays for its prompt.
+    pub is_sibling: bool,
+}
+
+/// Dropping it before [`RequestTracker::finish`] books the request as cancelled, or as refused.
+pub struct RequestTracker {
+    pub targets: Targets,
+    /// So far. A request that is refused halfway is booked with these.
+    pub prompt_tokens: usize,
+    id: Uuid,
+    account: Account,
+    service_tier: ServiceTier,
+    labels: Labels,
+    pace: Pace,
+    /// The settings that it arrived under.
+    settings: Arc<Settings>,
+    /// A server that is stopping waits until every one of these is dropped.
+    closing: watch::Receiver<bool>,
+    /// How to book it if it is dropped now. `None` once it is booked.
+    outcome: Option<Outcome>,
+    span: Option<PendingSpan>,
+    /// Whether it counts against its tenant's quota.
+    is_admitted: bool,
+    /// The log gets only the kind of an error, since its message may quote the client.
+    refusal: Option<ErrorKind>,
+    caller_id: Option<String>,
+    accounting: Arc<Accounting>,
+}
+
+impl RequestTracker {
+    pub fn new(accounting: &Arc<Accounting>, origin: Origin) -> Self {
+        let settings = accounting.settings();
+        Self {
+            targets: settings.targets,
+            prompt_tokens: 0,
+            id: origin.id,
+            service_tier: ServiceTier::Default,
+            labels: Labels {
+                tenant: origin.account.tenant.clone(),
+                class: ServiceTier::Default.name().into(),
+                ..Labels::default()
+            },
+            account: origin.account,
+            pace: Pace::new(accounting.now()),
+            settings,
+            closing: accounting.closing.subscribe(),
+            outcome: Some(Outcome::Cancelled),
+            span: (accounting.traces.as_ref()).map(|_| PendingSpan::new(&origin.trace_headers)),
+            is_admitted: false,
+            refusal: None,
+            caller_id: origin.caller_id,
+            accounting: accounting.clone(),
+        }
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.account
+    }
+
+    pub fn service_tier(&self) -> ServiceTier {
+        self.service_tier
+    }
+
+    /// On the server's clock.
+    pub fn arrived(&self) -> Duration {
+        self.pace.arrived()
+    }
+
+    /// Counts the request against its tenant's quota, unless that is used up.
+    pub fn admit(&mut self) -> Result<(), Error> {
+        let (quotas, now) = (&self.accounting.quotas, jiff::Timestamp::now());
+        quotas.begin(&self.account, self.arrived(), now)?;
+        self.is_admitted = true;
+        Ok(())
+    }
+
+    /// Checks the request's user and tags, and keeps them for the ledger.
+    pub fn set_labels(&mut self, request: &Request) -> Result<(), Error> {
+        self.labels.user = labels::user(&request.user)?.into();
+        self.labels.tags = labels::tags(&request.tags)?.into();
+        Ok(())
+    }
+
+    /// Fails if the tenant may not use the tier that was asked for.
+    pub fn set_service_tier(&mut self, asked: Option<&str>) -> Result<(), Error> {
+        self.service_tier = (self.account.quota).service_tier(asked.unwrap_or_default())?;
+        self.labels.class = self.service_tier.name().into();
+        Ok(())
+    }
+
+    /// Puts the request's parameters in its trace. Call it once they have been checked.
+    pub fn trace(&mut self, request: &Request) {
+        self.span.iter_mut().for_each(|span| span.describe(request));
+    }
+
+    /// Has the request booked with `outcome` when this is dropped.
+    pub fn refuse(&mut self, outcome: Outcome, error: &Error) {
+        (self.outcome, self.refusal) = (Some(outcome), Some(error.kind));
+    }
+
+    /// Resolves when the server can wait for the request no longer.
+    pub async fn abandoned(&mut self) {
+        let _ = self.closing.wait_for(|&is_closing| is_closing).await;
+    }
+
+    /// The usage of a choice for which nothing has been done yet.
+    pub fn unserved(&self) -> ChoiceUsage {
+        ChoiceUsage {
+            tokens: Tokens {
+                prompt: self.prompt_tokens,
+                ..Tokens::default()
+            },
+            pace: self.pace,
+            tab: Tab::default(),
+            is_sibling: false,
+        }
+    }
+
+    /// Books the request. For an answer, it then waits until the ledger has the receipt or is known
+    /// not to take it.
+    pub async fn finish(mut self, outcome: Outcome, choices: &[ChoiceUsage]) -> Usage {
+        let (committed, commit) = oneshot::channel();
+        self.outcome = None;
+        let mut bill = self.book(outcome, choices, move || committed.send(()).unwrap_or(()));
+        drop(self);
+        bill.receipt.recorded = outcome.is_answer()
+            && matches!(
+                tokio::time::timeout(COMMIT_TIME_OUT, commit).await,
+                Ok(Ok(()))
+            );
+        usage(&bill)
+    }
+
+    fn book(
+        &mut self,
+        outcome: Outcome,
+        choices: &[ChoiceUsage],
+        committed: impl FnOnce() + Send + 'static,
+    ) -> Bill {
+        let (accounting, prices) = (&*self.accounting, &self.settings.prices);
+        let biller = Biller {
+            shape: &accounting.deployment.engine.shape,
+            prices,
+            limits: self.settings.batch_limits,
+            step_time: &accounting.step_time(),
+        };
+        let bill_of = |choice: &ChoiceUsage| {
+            let ChoiceUsage { tab, pace, .. } = choice;
+            let mut tokens = Tokens {
+                cached: tab.cached_tokens,
+                ..choice.tokens
+            };
+            // The backend never reported its work, so no token is known to have been computed.
+            if tab.flops == 0 {
+                tokens.output = 0;
+            }
+            let (latency, class) = ((pace, self.targets), &self.labels.class);
+            match choice.is_sibling {
+                true => biller.bill_sibling(tokens, tab, latency, class),
+                false => biller.bill(tokens, tab, latency, class),
+            }
+        };
+        let mut bill = choices[1..]
+            .iter()
+            .map(bill_of)
+            .fold(bill_of(&choices[0]), Bill::and);
+        let (tokens, ChoiceUsage { pace, tab, .. }) = (bill.tokens, &choices[0]);
+        bill.receipt.targets_met &= outcome.is_answer();
+        tracing::info!(
+            id = %self.id.simple(),
+            caller_id = self.caller_id,
+            tenant = &*self.labels.tenant,
+            outcome = %outcome.name(),
+            refusal = self.refusal.map(tracing::field::debug),
+            prompt_tokens = tokens.prompt,
+            cached_tokens = tokens.cached,
+            completion_tokens = tokens.output,
+            ttft_ms = bill.receipt.ttft_ms,
+            tpot_ms = bill.receipt.tpot_ms,
+            cost = bill.cost,
+            "request ended"
+        );
+        let now = jiff::Timestamp::now();
+        if self.is_admitted {
+            accounting.quotas.end(
+                &self.labels.tenant,
+                bill.receipt.charge.unwrap_or(bill.cost),
+                now,
+            );
+        }
+        let ended_ms = now.as_millisecond();
+        let entry = Entry {
+            id: self.id,
+            arrived_ms: ended_ms - (accounting.now() - self.pace.arrived()).as_millis() as i64,
+            ended_ms,
+            labels: std::mem::take(&mut self.labels),
+            outcome: outcome.name().into(),
+            prices: *prices,
+            bill,
+        };
+        if let Some((traces, span)) = accounting.traces.as_ref().zip(self.span.take()) {
+            let (arrived, now) = (self.pace.arrived(), accounting.now());
+            let moments = [
+                Some(arrived),
+                tab.admitted,
+                pace.ttft().map(|ttft| arrived + ttft),
+            ];
+            traces.write(
+                span,
+                &accounting.deployment.model,
+                (&entry, outcome),
+                moments.map(|at| Some(now.saturating_sub(at?))),
+            );
+        }
+        accounting.add_request(entry, outcome, pace, committed);
+        bill
+    }
+}
+
+impl Drop for RequestTracker {
+    fn drop(&mut self) {
+        self.outcome
+            .map(|outcome| self.book(outcome, &[self.unserved()], || ()));
+    }
+}

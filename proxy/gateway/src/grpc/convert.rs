@@ -1,0 +1,181 @@
+//! Between the protobuf messages and the backend's types.
+
+use brim_backend::{
+    Chat, Error, ErrorKind, Input, Logprob, MAX_MESSAGES, MAX_SCHEMA_BYTES, Message, OutputFormat,
+    Request, SampledToken, SamplingParams, Usage, Waste,
+};
+use brim_grpc as api;
+use tonic::Status;
+
+use crate::answer::Completion;
+
+pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Error> {
+    let given = (
+        !request.prompt.is_empty(),
+        !request.messages.is_empty(),
+        !request.prompt_token_ids.is_empty(),
+    );
+    let input = match given {
+        (true, false, false) => Input::Text(request.prompt),
+        (false, false, true) => Input::Tokens(request.prompt_token_ids),
+        _ if request.messages.len() > MAX_MESSAGES => {
+            return Err(Error::invalid(
+                "messages",
+                format!("is over the limit of {MAX_MESSAGES} items"),
+            ));
+        }
+        (false, true, false) => {
+            let messages = request.messages.into_iter().enumerate();
+            let messages = messages.map(|(index, m)| Message::new(index, &m.role, m.content));
+            Input::Chat(Chat {
+                messages: messages.collect::<Result<_, _>>()?,
+                ..Chat::default()
+            })
+        }
+        _ => {
+            return Err(Error::invalid(
+                "prompt",
+                "set exactly one of prompt, messages and prompt_token_ids",
+            ));
+        }
+    };
+    let schema = Some(request.json_schema).filter(|schema| !schema.is_empty());
+    if schema
+        .as_ref()
+        .is_some_and(|schema| schema.len() > MAX_SCHEMA_BYTES)
+    {
+        return Err(Error::invalid(
+            "json_schema",
+            format!("is over the limit of {MAX_SCHEMA_BYTES} bytes"),
+        ));
+    }
+    let schema = schema
+        .map(|schema| serde_json::from_str(&schema))
+        .transpose();
+    Ok(Request {
+        model: Some(request.model),
+        inputs: vec![input],
+        n: None,
+        echo: false,
+        format: OutputFormat {
+            schema: schema.map_err(|error| Error::invalid("json_schema", error))?,
+            ..OutputFormat::default()
+        },
+        max_tokens: request.max_tokens.map(Into::into),
+        min_tokens: request.min_tokens.map(Into::into),
+        sampling: SamplingParams {
+            temperature: request.temperature,
+            top_k: request.top_k.map(Into::into),
+            top_p: request.top_p,
+            min_p: request.min_p,
+            repetition_penalty: request.repetition_penalty,
+            presence_penalty: request.presence_penalty,
+            frequency_penalty: request.frequency_penalty,
+            logit_bias: request.logit_bias.into_iter().collect(),
+            seed: request.seed,
+            logprobs: request.logprobs.map(Into::into),
+        },
+        stop: request.stop,
+        ignore_eos: request.ignore_eos,
+        service_tier: Some(request.service_tier),
+        user: request.user,
+        tags: request.metadata.into_iter().collect(),
+        streamed,
+    })
+}
+
+pub fn write(
+    id: &str,
+    logprobs: bool,
+    part: Completion,
+    used: Option<Usage>,
+) -> api::GenerateResponse {
+    let entry = |Logprob { token, logprob }: &Logprob| api::Logprob {
+        token_id: token.id.unwrap_or_default(),
+        logprob: *logprob,
+        bytes: token.bytes.to_vec(),
+    };
+    let with_alternatives = |sampled: &SampledToken| api::TokenLogprobs {
+        chosen: Some(entry(&sampled.chosen)),
+        top: sampled.top.iter().map(entry).collect(),
+    };
+    let tokens = || part.tokens.iter();
+    api::GenerateResponse {
+        id: id.into(),
+        token_ids: tokens()
+            .filter_map(|sampled| sampled.chosen.token.id)
+            .collect(),
+        logprobs: tokens()
+            .filter(|_| logprobs)
+            .map(with_alternatives)
+            .collect(),
+        text: part.output.content,
+        reasoning: part.output.reasoning,
+        finish_reason: part.finish_reason.map_or("", |reason| reason.name()).into(),
+        usage: used.map(usage),
+    }
+}
+
+fn usage(used: Usage) -> api::Usage {
+    let receipt = used.receipt;
+    let Waste {
+        padding,
+        recomputed,
+        rejected,
+        undelivered,
+    } = receipt.wasted_flops_by_cause;
+    api::Usage {
+        prompt_tokens: used.prompt_tokens as u32,
+        completion_tokens: used.completion_tokens as u32,
+        total_tokens: (used.prompt_tokens + used.completion_tokens) as u32,
+        prompt_tokens_details: Some(api::PromptTokensDetails {
+            cached_tokens: used.cached_tokens as u32,
+        }),
+        cost: used.cost,
+        receipt: Some(api::Receipt {
+            useful_flops: receipt.useful_flops,
+            wasted_flops: receipt.wasted_flops,
+            saved_flops: receipt.saved_flops,
+            device_seconds: receipt.device_seconds,
+            joules: receipt.joules,
+            energy_source: receipt.energy_source.into(),
+            serial_cost: receipt.serial_cost,
+            full_batch_cost: receipt.full_batch_cost,
+            price_source: receipt.price_source.into(),
+            queue_ms: receipt.queue_ms,
+            ttft_ms: receipt.ttft_ms,
+            tpot_ms: receipt.tpot_ms,
+            longest_gap_ms: receipt.longest_gap_ms,
+            targets_met: receipt.targets_met,
+            wasted_flops_by_cause: Some(api::Waste {
+                padding,
+                recomputed,
+                rejected,
+                undelivered,
+            }),
+            saved_cost: receipt.saved_cost,
+            charge: receipt.charge,
+            recorded: receipt.recorded,
+        }),
+    }
+}
+
+pub fn status(error: Error) -> Status {
+    match error.kind {
+        ErrorKind::Invalid | ErrorKind::PromptTooLong => Status::invalid_argument(error.message),
+        ErrorKind::TooLarge => Status::out_of_range(error.message),
+        ErrorKind::UnknownModel | ErrorKind::NotFound => Status::not_found(error.message),
+        ErrorKind::Unauthorized | ErrorKind::NotAdmin => Status::unauthenticated(error.message),
+        ErrorKind::Forbidden => Status::permission_denied(error.message),
+        ErrorKind::TimedOut => Status::deadline_exceeded(error.message),
+        ErrorKind::QueueFull
+        | ErrorKind::Overloaded(_)
+        | ErrorKind::RateLimited(_)
+        | ErrorKind::OverBudget(_) => Status::resource_exhausted(error.message),
+        ErrorKind::Failed => Status::internal(error.message),
+        ErrorKind::Stopping
+        | ErrorKind::Expired
+        | ErrorKind::LedgerFailing
+        | ErrorKind::TooManyConnections => Status::unavailable(error.message),
+    }
+}

@@ -1,0 +1,15 @@
+//! OpenAI's API, with vLLM's routes for tokenizing and brim's own for receipts.
+
+mod body;
+mod error;
+mod logprobs;
+mod message;
+mod receipts;
+mod request;
+mod response;
+mod routes;
+mod tools;
+mod unsupported;
+
+pub use error::{ApiError, body as error_body};
+pub use routes::routes;

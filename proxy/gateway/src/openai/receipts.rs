@@ -1,0 +1,56 @@
+//! `GET /v1/receipts/{id}`.
+
+use brim_backend::{Error, ErrorKind};
+use serde_json::{Value, json};
+
+use super::response;
+use crate::access::Caller;
+use crate::gateway::Gateway;
+
+pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value, Error> {
+    let owner = match caller.is_admin {
+        true => None,
+        false => Some(&caller.account()?.tenant),
+    };
+    let missing = |why| {
+        Error::in_field(
+            ErrorKind::NotFound,
+            "id",
+            format!("there is no receipt for {id:.80}; {why}"),
+        )
+    };
+    let ledger = gateway
+        .accounting
+        .ledger()
+        .ok_or_else(|| missing("this server keeps no ledger"))?;
+    let wanted = id
+        .trim_start_matches("chatcmpl-")
+        .trim_start_matches("cmpl-")
+        .parse();
+    let wanted = wanted.map_err(|_| missing("give the id of a response"))?;
+    let found = gateway.workers.run(0, move || {
+        ledger.find(wanted).map_err(|error| {
+            Error::new(ErrorKind::Failed, format!("can't read the ledger: {error}"))
+        })
+    });
+    // Another tenant's receipt is not even known to exist.
+    let found = found
+        .await?
+        .filter(|(entry, ..)| owner.is_none_or(|name| entry.labels.tenant == *name));
+    let (entry, model, replica) =
+        found.ok_or_else(|| missing("a request has one from its end until it is rolled up"))?;
+    let labels = &entry.labels;
+    Ok(json!({
+        "id": id,
+        "object": "receipt",
+        "created": entry.arrived_ms / 1000,
+        "model": model,
+        "replica": replica,
+        "tenant": &*labels.tenant,
+        "service_tier": &*labels.class,
+        "user": (!labels.user.is_empty()).then_some(&*labels.user),
+        "metadata": serde_json::from_str(&labels.tags).unwrap_or(json!({})),
+        "outcome": entry.outcome,
+        "usage": response::usage(&brim_accounting::usage(&entry.bill)),
+    }))
+}

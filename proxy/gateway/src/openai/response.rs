@@ -1,0 +1,291 @@
+//! Writes an answer in OpenAI's shapes, whole or as chunks.
+
+use brim_accounting::ServiceTier;
+use brim_backend::{
+    ChoiceEvent, Delta, Echo, Event, FinishReason, SampledToken, ToolCallDelta, Usage,
+};
+use serde_json::{Value, json};
+
+use super::request::{Endpoint, ResponseOptions};
+use super::{error, logprobs};
+use crate::answer::{Answer, Completion};
+
+/// Mistral's template takes no other kind of id than nine letters and digits.
+const CALL_ID_LENGTH: usize = 9;
+
+pub struct ResponseWriter {
+    model: String,
+    endpoint: Endpoint,
+    options: ResponseOptions,
+    id: String,
+    service_tier: ServiceTier,
+    created: i64,
+    prompt_tokens: usize,
+    tokens_sent: usize,
+    choices: Vec<Progress>,
+    /// A chunk's JSON before and after its text, written once. Only for the first choice, and only
+    /// without log-probabilities.
+    frame: Option<(String, String)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    has_role: bool,
+    text_offset: usize,
+}
+
+impl ResponseWriter {
+    pub fn new(endpoint: Endpoint, options: ResponseOptions, answer: &Answer) -> Self {
+        let prefix = if endpoint == Endpoint::Chat {
+            "chatcmpl"
+        } else {
+            "cmpl"
+        };
+        let mut writer = Self {
+            frame: None,
+            model: answer.model.clone(),
+            endpoint,
+            options,
+            id: format!("{prefix}-{}", answer.id),
+            service_tier: answer.service_tier,
+            created: jiff::Timestamp::now().as_second(),
+            prompt_tokens: answer.generation.prompt_tokens,
+            tokens_sent: 0,
+            choices: vec![Progress::default(); answer.generation.choices],
+        };
+        if options.streamed && !options.logprobs {
+            let delta = writer.delta(Delta {
+                content: "\0".into(),
+                ..Delta::default()
+            });
+            let chunk = writer
+                .envelope([choice(0, delta, Value::Null, None)], None)
+                .to_string();
+            writer.frame = chunk
+                .rsplit_once(r#""\u0000""#)
+                .map(|(before, after)| (before.into(), after.into()));
+        }
+        writer
+    }
+
+    pub fn whole(&mut self, choices: Vec<Completion>, used: &Usage) -> Value {
+        let write = |(index, whole): (usize, Completion)| {
+            let (echo, delta) = (whole.echo.as_deref(), whole.output);
+            let logprobs = self.logprobs(index, echo, &whole.tokens);
+            let content = match self.endpoint {
+                Endpoint::Chat => (
+                    "message",
+                    self.message(
+                        delta,
+                        json!({"role": "assistant", "content": null, "refusal": null}),
+                    ),
+                ),
+                Endpoint::Text => (
+                    "text",
+                    [echo.map_or("", |echo| &echo.text), &delta.content]
+                        .concat()
+                        .into(),
+                ),
+            };
+            choice(index, content, logprobs, whole.finish_reason)
+        };
+        let choices: Vec<_> = choices.into_iter().enumerate().map(write).collect();
+        self.envelope(choices, Some(usage(used)))
+    }
+
+    /// The data of the server-sent events for one event.
+    pub fn chunks(&mut self, event: ChoiceEvent) -> Vec<String> {
+        let (index, event) = match event {
+            Ok(event) => event,
+            Err(error) => return vec![error::body(&error).to_string(), "[DONE]".into()],
+        };
+        let mut chunks = Vec::new();
+        if self.endpoint == Endpoint::Chat
+            && !std::mem::replace(&mut self.choices[index].has_role, true)
+        {
+            chunks.push(self.chunk(choice(
+                index,
+                ("delta", json!({"role": "assistant", "content": ""})),
+                Value::Null,
+                None,
+            )));
+        }
+        match event {
+            Event::Echo(echo) => {
+                let logprobs = self.logprobs(index, Some(&echo), &[]);
+                chunks.push(self.chunk(choice(
+                    index,
+                    ("text", echo.text.as_str().into()),
+                    logprobs,
+                    None,
+                )));
+            }
+            Event::Token(sampled, delta) => {
+                self.tokens_sent += 1;
+                chunks.push(match &self.frame {
+                    Some((before, after))
+                        if index == 0 && delta.reasoning.is_empty() && delta.calls.is_empty() =>
+                    {
+                        self.framed(before, delta.content, after)
+                    }
+                    _ => {
+                        let logprobs = self.logprobs(index, None, &[sampled]);
+                        self.chunk(choice(index, self.delta(delta), logprobs, None))
+                    }
+                });
+            }
+            Event::Finish {
+                delta,
+                reason,
+                usage: used,
+            } => {
+                chunks.push(self.chunk(choice(
+                    index,
+                    self.delta(delta),
+                    Value::Null,
+                    Some(reason),
+                )));
+                if let Some(used) = used {
+                    chunks.extend(
+                        self.options
+                            .usage_at_end
+                            .then(|| self.envelope([], Some(usage(&used))).to_string()),
+                    );
+                    chunks.push("[DONE]".into());
+                }
+            }
+        }
+        chunks
+    }
+
+    /// The same as [`ResponseWriter::chunk`], in a fraction of the time.
+    fn framed(&self, before: &str, text: String, after: &str) -> String {
+        let text = Value::from(text).to_string();
+        match after
+            .strip_suffix("null}")
+            .filter(|_| self.options.usage_in_every_chunk)
+        {
+            Some(after) => {
+                let (prompt, output) = (self.prompt_tokens, self.tokens_sent);
+                let usage = format!(
+                    r#"{{"prompt_tokens":{prompt},"completion_tokens":{output},"total_tokens":{}}}}}"#,
+                    prompt + output
+                );
+                [before, &text, after, &usage].concat()
+            }
+            None => [before, &text, after].concat(),
+        }
+    }
+
+    fn delta(&self, delta: Delta) -> (&'static str, Value) {
+        match self.endpoint {
+            Endpoint::Chat => ("delta", self.message(delta, json!({}))),
+            Endpoint::Text => ("text", delta.content.into()),
+        }
+    }
+
+    fn message(
+        &self,
+        Delta {
+            content,
+            reasoning,
+            calls,
+        }: Delta,
+        mut message: Value,
+    ) -> Value {
+        if !content.is_empty() || calls.is_empty() {
+            message["content"] = content.into();
+        }
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into_iter().map(|call| self.call(call)).collect();
+        }
+        message
+    }
+
+    fn call(
+        &self,
+        ToolCallDelta {
+            index,
+            name,
+            arguments,
+        }: ToolCallDelta,
+    ) -> Value {
+        let id = || {
+            (0..CALL_ID_LENGTH)
+                .map(|_| fastrand::alphanumeric())
+                .collect::<String>()
+        };
+        let mut call = match name {
+            Some(name) => {
+                json!({"id": id(), "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        };
+        if self.options.streamed {
+            call["index"] = index.into();
+        }
+        call
+    }
+
+    fn chunk(&self, choice: Value) -> String {
+        let so_far = || token_counts(self.prompt_tokens, self.tokens_sent);
+        self.envelope([choice], self.options.usage_in_every_chunk.then(so_far))
+            .to_string()
+    }
+
+    fn envelope(&self, choices: impl IntoIterator<Item = Value>, usage: Option<Value>) -> Value {
+        let object = match (self.endpoint, self.options.streamed) {
+            (Endpoint::Chat, true) => "chat.completion.chunk",
+            (Endpoint::Chat, false) => "chat.completion",
+            (Endpoint::Text, _) => "text_completion",
+        };
+        let mut envelope = json!({
+            "id": self.id,
+            "object": object,
+            "created": self.created,
+            "model": self.model,
+            "service_tier": self.service_tier.name(),
+        });
+        envelope["choices"] = choices.into_iter().collect();
+        if usage.is_some() || self.options.usage_at_end {
+            envelope["usage"] = usage.into();
+        }
+        envelope
+    }
+
+    fn logprobs(&mut self, index: usize, echo: Option<&Echo>, tokens: &[SampledToken]) -> Value {
+        match self.endpoint {
+            _ if !self.options.logprobs => Value::Null,
+            Endpoint::Chat => logprobs::of_chat(tokens),
+            Endpoint::Text => logprobs::of_text(echo, tokens, &mut self.choices[index].text_offset),
+        }
+    }
+}
+
+fn choice(
+    index: usize,
+    (key, content): (&str, Value),
+    logprobs: Value,
+    finish_reason: Option<FinishReason>,
+) -> Value {
+    let finish_reason = finish_reason.map(FinishReason::name);
+    let mut choice =
+        json!({"index": index, key: null, "logprobs": null, "finish_reason": finish_reason});
+    (choice[key], choice["logprobs"]) = (content, logprobs);
+    choice
+}
+
+fn token_counts(prompt: usize, output: usize) -> Value {
+    json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output})
+}
+
+pub fn usage(used: &Usage) -> Value {
+    let mut usage = token_counts(used.prompt_tokens, used.completion_tokens);
+    usage["prompt_tokens_details"] = json!({"cached_tokens": used.cached_tokens});
+    usage["cost"] = json!(used.cost);
+    usage["receipt"] = json!(used.receipt);
+    usage
+}

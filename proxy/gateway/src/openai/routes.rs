@@ -1,0 +1,158 @@
+//! The routes, and what each does.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Request, State};
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::sse::{Event, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use brim_backend::{Error, ErrorKind};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::body::Parsed;
+use super::error::ApiError;
+use super::receipts;
+use super::request::{Body, Detokenize, Endpoint};
+use super::response::ResponseWriter;
+use crate::access::Caller;
+use crate::gateway::{AnyBackend, Gateway};
+
+type Shared = State<Arc<Gateway>>;
+/// The last part of a route.
+type Name = Result<Path<String>, PathRejection>;
+
+/// About the JSON of one log-probability.
+const ENTRY_BYTES: usize = 100;
+const OPENAPI: &str = include_str!("openapi.json");
+
+pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
+    let generate = |endpoint| {
+        post(move |gateway, caller, headers, body| {
+            complete(gateway, endpoint, caller, headers, body)
+        })
+    };
+    Router::new()
+        .route("/v1/chat/completions", generate(Endpoint::Chat))
+        .route("/v1/completions", generate(Endpoint::Text))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/receipts/{id}", get(receipt))
+        .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
+        .route_layer(from_fn_with_state(gateway.clone(), identify))
+        .route(
+            "/openapi.json",
+            get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI)),
+        )
+}
+
+/// Runs before the body is read, so that a client with no key can make the server hold nothing.
+async fn identify(State(gateway): Shared, mut request: Request, next: Next) -> Response {
+    match gateway.identify(request.headers()) {
+        Ok(caller) => {
+            let id = [("x-request-id", caller.request_id.simple().to_string())];
+            request.extensions_mut().insert(caller);
+            (id, next.run(request).await).into_response()
+        }
+        Err(error) => {
+            crate::body::discard(request.into_body().into_data_stream());
+            ApiError::from(error).into_response()
+        }
+    }
+}
+
+fn named(path: Name) -> Result<String, Error> {
+    path.map(|path| path.0)
+        .map_err(|rejection| Error::new(ErrorKind::NotFound, rejection.body_text()))
+}
+
+async fn complete(
+    State(gateway): Shared,
+    endpoint: Endpoint,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    Parsed(body, permit): Parsed<Body>,
+) -> Result<Response, ApiError> {
+    let options = body.as_ref().map(Body::options).unwrap_or_default();
+    let request = body.and_then(|body| body.into_request(endpoint));
+    let answer = gateway.generate(&caller, &headers, request, permit).await?;
+    let mut writer = ResponseWriter::new(endpoint, options, &answer);
+    if options.streamed {
+        let events = (answer.generation.events)
+            .flat_map(move |event| stream::iter(writer.chunks(event)))
+            .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
+        return Ok(Sse::new(events).into_response());
+    }
+    let (choices, usage) = answer.collect().await?;
+    let scored = choices.iter().flat_map(|choice| {
+        let of_prompt = choice.echo.iter().flat_map(|echo| &echo.logprobs);
+        choice.tokens.iter().chain(of_prompt)
+    });
+    let bytes = scored.map(|sampled| ENTRY_BYTES * sampled.top.len()).sum();
+    let write = move || Ok(Json(writer.whole(choices, &usage)).into_response());
+    Ok(gateway.workers.run(bytes, write).await?)
+}
+
+fn describe(gateway: &Gateway, backend: &AnyBackend) -> Value {
+    json!({
+        "id": backend.model().name,
+        "object": "model",
+        "created": gateway.started.as_second(),
+        "owned_by": "brim",
+        "max_model_len": backend.model().max_model_len,
+    })
+}
+
+async fn models(State(gateway): Shared) -> Json<Value> {
+    let models = (gateway.backends.iter()).map(|backend| describe(&gateway, backend));
+    Json(json!({"object": "list", "data": models.collect::<Value>()}))
+}
+
+async fn model(State(gateway): Shared, name: Name) -> Result<Json<Value>, ApiError> {
+    let backend = gateway.backend(Some(&named(name)?))?;
+    Ok(Json(describe(&gateway, backend)))
+}
+
+async fn receipt(
+    State(gateway): Shared,
+    Extension(caller): Extension<Caller>,
+    id: Name,
+) -> Result<Json<Value>, ApiError> {
+    Ok(Json(receipts::find(&gateway, &caller, &named(id)?).await?))
+}
+
+async fn tokenize(
+    State(gateway): Shared,
+    Parsed(body, _permit): Parsed<Body>,
+) -> Result<Json<Value>, ApiError> {
+    let mut body = body?;
+    let backend = gateway.backend(body.model.as_deref())?;
+    let endpoint = match body.messages {
+        Some(_) => Endpoint::Chat,
+        None => Endpoint::Text,
+    };
+    let [input] = (body.take_inputs(endpoint)?.try_into())
+        .map_err(|_| Error::invalid("prompt", "must be one prompt"))?;
+    let add_special_tokens = body.add_special_tokens.unwrap_or(true);
+    let tokens = backend.tokenize(input, add_special_tokens).await?;
+    Ok(Json(
+        json!({"count": tokens.len(), "max_model_len": backend.model().max_model_len, "tokens": tokens}),
+    ))
+}
+
+async fn detokenize(
+    State(gateway): Shared,
+    Parsed(body, _permit): Parsed<Detokenize>,
+) -> Result<Json<Value>, ApiError> {
+    let Detokenize { model, tokens } = body?;
+    let backend = gateway.backend(model.as_deref())?;
+    let text = backend.detokenize(tokens).await?;
+    Ok(Json(json!({"prompt": text})))
+}

@@ -1,0 +1,346 @@
+//! One choice of a request: it submits a sequence to the step loop, and turns its tokens into events.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use brim_accounting::{ChoiceUsage, Outcome};
+use brim_backend::{
+    ChoiceEvent, Delta, Echo, Error, ErrorKind, Event, FinishReason, Logprob, SampledToken,
+};
+use brim_batcher::{Ending, Refusal, RequestId};
+use brim_step::{Scored, TokenId};
+use brim_text::{Detokenizer, GrammarMatcher, OutputParser, Tokenizer};
+use brim_workers::Workers;
+use tokio::sync::SetOnce;
+use tokio::sync::mpsc::{self, error::SendTimeoutError};
+
+use crate::handle::{Command, Output, READ_AHEAD, Sample, StepLoopHandle};
+use crate::prepare::{Job, Prompt};
+use crate::refusal;
+
+/// What a request's choices share.
+pub struct Relay {
+    pub job: Job,
+    pub step_loop: Arc<StepLoopHandle>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub workers: Workers,
+    /// To the client.
+    pub events: mpsc::Sender<ChoiceEvent>,
+    pub reader_timeout: Duration,
+    /// How many choices have not ended.
+    pub open: AtomicUsize,
+    /// The first failure, which ends every choice.
+    pub failure: SetOnce<(Outcome, Error)>,
+}
+
+/// Why a choice wants no more tokens.
+enum Abort {
+    /// At a stop string, or after the only tool call that was allowed.
+    Complete,
+    ClientLeft,
+    ClientStalled,
+    Failed(Error),
+}
+
+pub struct Choice<'a> {
+    pub usage: ChoiceUsage,
+    pub reached_length: bool,
+    /// The last choice to end keeps its finish here, to be sent with the receipt.
+    pub held_finish: Option<(Delta, FinishReason)>,
+    relay: &'a Relay,
+    prompt: &'a Prompt,
+    index: usize,
+    detokenizer: Detokenizer,
+    parser: Option<OutputParser>,
+    matcher: Option<GrammarMatcher>,
+    /// From the step loop, while that holds the sequence.
+    outputs: Option<mpsc::Receiver<Output>>,
+    abort: Option<Abort>,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(relay: &'a Relay, index: usize, mut usage: ChoiceUsage) -> Self {
+        let job = &relay.job;
+        let prompt = &job.prompts[index / job.n];
+        usage.tokens.prompt = prompt.request.prompt.len();
+        usage.is_sibling = !index.is_multiple_of(job.n);
+        // A chat's answer starts a new text. A completion continues its prompt.
+        let before = if job.is_chat {
+            &[]
+        } else {
+            &prompt.request.prompt[..]
+        };
+        Self {
+            usage,
+            reached_length: false,
+            held_finish: None,
+            relay,
+            prompt,
+            index,
+            detokenizer: relay.tokenizer.detokenizer(before, job.stop.clone()),
+            parser: job.parser.clone(),
+            matcher: job.matcher.clone(),
+            outputs: None,
+            abort: None,
+        }
+    }
+
+    pub async fn run(&mut self) {
+        // A prompt's other choices wait until its first has computed it, and then share its blocks.
+        if self.usage.is_sibling {
+            tokio::select! {
+                biased;
+                _ = self.relay.failure.wait() => return,
+                _ = self.prompt.computed.wait() => {}
+            }
+        }
+        let id = self.submit();
+        let last = self.stream(id).await;
+        let Some((delta, reason)) = self.end(last) else {
+            return;
+        };
+        if self.relay.open.fetch_sub(1, Relaxed) == 1 {
+            self.held_finish = Some((delta, reason));
+            return;
+        }
+        let finish = Event::Finish {
+            delta,
+            reason,
+            usage: None,
+        };
+        if let Err(abort) = self.send(finish).await {
+            self.abort = Some(abort);
+            self.end(None);
+        }
+    }
+
+    /// Ends the choice without waiting for the step loop.
+    pub fn abandon(&mut self) {
+        if let Some(mut outputs) = self.outputs.take() {
+            let last = std::iter::from_fn(|| outputs.try_recv().ok()).last();
+            self.abort.get_or_insert(Abort::Failed(Error::stopping()));
+            self.end(last);
+        }
+    }
+
+    fn submit(&mut self) -> RequestId {
+        let (mut request, id) = (self.prompt.request.clone(), self.relay.step_loop.new_id());
+        let nth = (self.index % self.relay.job.n) as u64;
+        request.id = id;
+        request.sampling.seed = request.sampling.seed.wrapping_add(nth);
+        request.extras.scores_prompt &= !self.usage.is_sibling;
+        let (sender, outputs) = mpsc::channel(READ_AHEAD);
+        self.outputs = Some(outputs);
+        (self.relay.step_loop).send(Command::Submit(request.into(), sender));
+        id
+    }
+
+    /// Passes tokens on until the sequence ends. Gives the step loop's last output, if it sent one.
+    async fn stream(&mut self, id: RequestId) -> Option<Output> {
+        let relay = self.relay;
+        let (mut prompt_logprobs, is_one_of_many) = (Vec::new(), relay.job.choices() > 1);
+        loop {
+            let (outputs, is_open) = (self.outputs.as_mut()?, self.abort.is_none());
+            self.abort = tokio::select! {
+                biased;
+                output = outputs.recv() => match output {
+                    // Tokens that were under way at an abort are waste.
+                    Some(Output::Token { .. } | Output::PromptLogprobs(_)) if !is_open => continue,
+                    Some(Output::PromptLogprobs(all)) => {
+                        prompt_logprobs = all;
+                        continue;
+                    }
+                    Some(Output::Token { sample, at, is_end }) => {
+                        let passed_on = async {
+                            self.advance_grammar(id, sample.chosen.token, is_end).await?;
+                            self.echo(&mut prompt_logprobs).await?;
+                            self.send_token(sample, at, is_end).await
+                        };
+                        passed_on.await.err()
+                    }
+                    last => return last,
+                },
+                () = relay.events.closed(), if is_open => Some(Abort::ClientLeft),
+                (_, error) = relay.failure.wait(), if is_open && is_one_of_many => Some(Abort::Failed(error.clone())),
+            };
+            if self.abort.is_some() {
+                relay.step_loop.send(Command::Cancel(id));
+            }
+        }
+    }
+
+    /// Gives the step loop the mask for the token after this one.
+    async fn advance_grammar(
+        &mut self,
+        id: RequestId,
+        token: TokenId,
+        is_end: bool,
+    ) -> Result<(), Abort> {
+        if let Some(mut matcher) = self.matcher.take().filter(|_| !is_end) {
+            let step_loop = self.relay.step_loop.clone();
+            let advance = move || {
+                step_loop.send(Command::SetMask(id, matcher.advance(token)?));
+                Ok(matcher)
+            };
+            let advanced = self.relay.workers.run_urgent(advance).await;
+            self.matcher = Some(advanced.map_err(Abort::Failed)?);
+        }
+        Ok(())
+    }
+
+    /// At the first token, marks the prompt as computed, and echoes it if that was asked for.
+    async fn echo(&mut self, logprobs: &mut Vec<Sample>) -> Result<(), Abort> {
+        let (relay, prompt) = (self.relay, self.prompt);
+        if self.usage.tokens.output > 0 {
+            return Ok(());
+        }
+        if !self.usage.is_sibling {
+            let (ids, logprobs) = (prompt.request.prompt.iter(), std::mem::take(logprobs));
+            let echo = prompt.echo.clone().map(|text| Echo {
+                text,
+                tokens: ids.map(|&id| relay.tokenizer.token(id)).collect(),
+                logprobs: logprobs.iter().map(|sample| relay.spell(sample)).collect(),
+            });
+            let _ = prompt.computed.set(echo.map(Arc::new));
+        }
+        match prompt.computed.get() {
+            Some(Some(echo)) => self.send(Event::Echo(echo.clone())).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn send_token(
+        &mut self,
+        sample: Sample,
+        at: Duration,
+        is_end: bool,
+    ) -> Result<(), Abort> {
+        let mut is_complete = false;
+        if !self.relay.job.only_echoes {
+            let bytes = match is_end {
+                true => &[],
+                false => self.relay.tokenizer.shown_bytes(sample.chosen.token),
+            };
+            let may_stop = self.usage.tokens.output + 1 >= self.prompt.request.min_tokens;
+            let (text, stopped) = self.detokenizer.push(bytes, may_stop);
+            let delta = self.parse(text);
+            is_complete = stopped || self.parser.as_ref().is_some_and(OutputParser::is_complete);
+            self.send(Event::Token(self.relay.spell(&sample), delta))
+                .await?;
+        }
+        self.usage.tokens.output += 1;
+        self.usage.pace.token(at);
+        match is_complete {
+            true => Err(Abort::Complete),
+            false => Ok(()),
+        }
+    }
+
+    fn parse(&mut self, content: String) -> Delta {
+        match &mut self.parser {
+            Some(parser) => parser.push(&content),
+            None => Delta {
+                content,
+                ..Delta::default()
+            },
+        }
+    }
+
+    async fn send(&mut self, event: Event) -> Result<(), Abort> {
+        // If the choice is abandoned during this wait, the client is the cause.
+        self.abort = Some(Abort::ClientStalled);
+        let (events, timeout) = (&self.relay.events, self.relay.reader_timeout);
+        let sent = events.send_timeout(Ok((self.index, event)), timeout).await;
+        self.abort = None;
+        sent.map_err(|error| match error {
+            SendTimeoutError::Closed(_) => Abort::ClientLeft,
+            SendTimeoutError::Timeout(_) => Abort::ClientStalled,
+        })
+    }
+
+    /// Gives the text that was held back and the finish reason, or else fails the whole request.
+    fn end(&mut self, last: Option<Output>) -> Option<(Delta, FinishReason)> {
+        self.outputs = None;
+        let ending = match last {
+            Some(Output::Ended { ending, tab }) => {
+                self.usage.tab = *tab;
+                Ok(ending)
+            }
+            Some(Output::Refused(refusal)) => Err(refusal),
+            _ => Ok(Ending::Cancelled),
+        };
+        let outcome = self.relay.outcome(self.abort.take(), ending);
+        let fail = |failure| drop(self.relay.failure.set(failure));
+        self.reached_length = outcome.map_err(fail).ok()? == Outcome::Length;
+        let rest = self.detokenizer.flush();
+        let mut delta = self.parse(rest);
+        let has_called = (self.parser.as_mut()).is_some_and(|parser| parser.flush(&mut delta));
+        let reason = match (self.reached_length, has_called) {
+            (true, _) => FinishReason::Length,
+            (false, true) => FinishReason::ToolCalls,
+            (false, false) => FinishReason::Stop,
+        };
+        Some((delta, reason))
+    }
+}
+
+impl Relay {
+    /// Gives each token its bytes.
+    fn spell(&self, sample: &Sample) -> SampledToken {
+        let spell = |scored: &Scored| Logprob {
+            token: self.tokenizer.token(scored.token),
+            logprob: scored.logprob,
+        };
+        SampledToken {
+            chosen: spell(&sample.chosen),
+            top: sample.top.iter().map(spell).collect(),
+        }
+    }
+
+    /// How a choice that has ended is booked. If it is no answer, also the error for the client.
+    fn outcome(
+        &self,
+        abort: Option<Abort>,
+        ending: Result<Ending, Refusal>,
+    ) -> Result<Outcome, (Outcome, Error)> {
+        let abort = if self.events.is_closed() {
+            Some(Abort::ClientLeft)
+        } else {
+            abort
+        };
+        let failed =
+            |outcome, message: &str| Err((outcome, Error::new(ErrorKind::Failed, message)));
+        let refused = |refusal| Err((Outcome::Refused, refusal::refused("prompt", refusal)));
+        match (abort, ending) {
+            (_, Err(refusal)) => refused(refusal),
+            (Some(Abort::ClientLeft), _) => failed(Outcome::Cancelled, "the client left"),
+            (Some(Abort::ClientStalled), _) => failed(
+                Outcome::Stalled,
+                &format!(
+                    "the client read nothing for {:?}, so its request was dropped",
+                    self.reader_timeout
+                ),
+            ),
+            (Some(Abort::Failed(error)), _) => Err((Outcome::Failed, error)),
+            (Some(Abort::Complete), _) | (None, Ok(Ending::EndToken)) => Ok(Outcome::Stop),
+            (None, Ok(Ending::Length)) => Ok(Outcome::Length),
+            (None, Ok(Ending::Cancelled)) => Err((Outcome::Failed, Error::stopping())),
+            (None, Ok(Ending::Displaced)) => refused(Refusal::QueueFull {
+                max_queue: self.step_loop.settings().batching.max_queue,
+            }),
+            (None, Ok(Ending::Expired)) => {
+                let message = "the request waited longer than batching.max_queue_ms for its turn; try again later";
+                Err((Outcome::Expired, Error::new(ErrorKind::Expired, message)))
+            }
+            (None, Ok(Ending::Crashed)) => failed(
+                Outcome::Failed,
+                "the engine crashed twice on this request alone; see the server's log",
+            ),
+            (None, Ok(Ending::Failed)) => failed(
+                Outcome::Failed,
+                "the engine failed, or the model's output was not finite; see the server's log",
+            ),
+        }
+    }
+}

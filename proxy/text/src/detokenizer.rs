@@ -1,0 +1,119 @@
+//! Turns tokens' bytes into text that is safe to send: whole characters, and nothing that may turn
+//! out to be the start of a stop string.
+
+pub struct Detokenizer {
+    drop_space: bool,
+    stop: Vec<String>,
+    /// The start of a character whose last byte hasn't come.
+    partial: Vec<u8>,
+    held: String,
+}
+
+impl Detokenizer {
+    /// With `drop_space`, a space at the very start is left out.
+    pub fn new(drop_space: bool, mut stop: Vec<String>) -> Self {
+        stop.retain(|string| !string.is_empty());
+        Self {
+            drop_space,
+            stop,
+            partial: Vec::new(),
+            held: String::new(),
+        }
+    }
+
+    /// Gives the text that is now final, and whether a stop string came right after it.
+    pub fn push(&mut self, mut bytes: &[u8], may_stop: bool) -> (String, bool) {
+        if !bytes.is_empty() && std::mem::take(&mut self.drop_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        self.take_characters(bytes);
+
+        let found = self
+            .stop
+            .iter()
+            .filter_map(|stop| self.held.find(stop))
+            .min();
+        if let Some(start) = found.filter(|_| may_stop) {
+            self.held.truncate(start);
+            self.partial.clear();
+            return (std::mem::take(&mut self.held), true);
+        }
+        let may_begin_stop = |&start: &usize| {
+            let tail = &self.held[start..];
+            self.stop
+                .iter()
+                .any(|stop| stop.len() > tail.len() && stop.starts_with(tail))
+        };
+        let mut starts = self.held.char_indices().map(|(start, _)| start);
+        let kept = self
+            .held
+            .split_off(starts.find(may_begin_stop).unwrap_or(self.held.len()));
+        (std::mem::replace(&mut self.held, kept), false)
+    }
+
+    /// Whatever was held back when the output ended.
+    pub fn flush(&mut self) -> String {
+        let partial = std::mem::take(&mut self.partial);
+        std::mem::take(&mut self.held) + &String::from_utf8_lossy(&partial)
+    }
+
+    fn take_characters(&mut self, bytes: &[u8]) {
+        self.partial.extend_from_slice(bytes);
+        let last = self
+            .partial
+            .utf8_chunks()
+            .last()
+            .map_or(&[][..], |chunk| chunk.invalid());
+        let unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
+        let whole = self.partial.len() - if unfinished { last.len() } else { 0 };
+        self.held += &String::from_utf8_lossy(&self.partial[..whole]);
+        self.partial.drain(..whole);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            cases: 3000,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_split_of_any_bytes_joins_to_the_same_text(
+            tokens in prop::collection::vec(prop::collection::vec(prop::sample::select("a é語🦀".as_bytes()), 0..4), 0..12),
+        ) {
+            let mut detokenizer = Detokenizer::new(false, Vec::new());
+            let text: String = tokens.iter().map(|bytes| detokenizer.push(bytes, true).0).collect();
+            let bytes = tokens.concat();
+            prop_assert_eq!(text + &detokenizer.flush(), String::from_utf8_lossy(&bytes));
+        }
+
+        #[test]
+        fn text_ends_just_before_the_first_stop_string(
+            tokens in prop::collection::vec("[abé]{0,3}", 0..10),
+            stop in prop::collection::vec("[abé]{1,4}", 0..3),
+        ) {
+            let mut detokenizer = Detokenizer::new(false, stop.clone());
+            let (mut whole, mut sent) = (String::new(), String::new());
+            for token in &tokens {
+                whole += token;
+                let (text, stopped) = detokenizer.push(token.as_bytes(), true);
+                sent += &text;
+                let start = stop.iter().filter_map(|stop| whole.find(stop)).min();
+                prop_assert_eq!(stopped, start.is_some());
+                if let Some(start) = start {
+                    whole.truncate(start);
+                    break;
+                }
+            }
+            prop_assert_eq!(sent + &detokenizer.flush(), whole);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Text to tokens and back, by the model's own tokenizer and chat template.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use brim_backend::{Chat, Error, ErrorKind, Token, TokenId};
+
+use crate::detokenizer::Detokenizer;
+use crate::markup::{Reasoning, ToolCallFormat};
+use crate::template::Template;
+use crate::vocabulary::Vocabulary;
+
+/// Text up to this size is always tokenized, so that an error can give its exact token count.
+const ALWAYS_TOKENIZED_BYTES: usize = 64 << 10;
+/// The most tokens that cutting a text in two could add to its first part.
+const CUT_TOKENS: usize = 64;
+
+pub struct Tokenizer {
+    /// `None` for a model that takes only token ids.
+    pub(crate) inner: Option<tokenizers::Tokenizer>,
+    vocabulary: Vocabulary,
+    template: Option<Template>,
+}
+
+impl Tokenizer {
+    /// Encodes with no special tokens and no limit.
+    pub fn tokens_of(&self, text: &str) -> Result<Vec<TokenId>> {
+        Ok(self.encode(text, false, usize::MAX >> 16, "text")?)
+    }
+
+    /// For a model with no tokenizer: prompts are token ids, and a token's text is its id.
+    pub fn ids_only(vocabulary: usize) -> Self {
+        Self {
+            inner: None,
+            vocabulary: Vocabulary::numbered(vocabulary),
+            template: None,
+        }
+    }
+
+    /// Whether the folder was saved with a tokenizer, whole or not.
+    pub fn is_in(folder: &Path) -> bool {
+        ["tokenizer.json", "tokenizer_config.json"]
+            .iter()
+            .any(|file| folder.join(file).exists())
+    }
+
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let name = path.display();
+        let mut tokenizer = tokenizers::Tokenizer::from_file(&path)
+            .map_err(|error| anyhow!(error))
+            .with_context(|| {
+                format!("{name} is missing, cut off or not valid; download or copy it again")
+            })?;
+        // A prompt that is too long must be refused, not silently cut.
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|error| anyhow!(error))?;
+        Ok(Self {
+            vocabulary: Vocabulary::new(&tokenizer).with_context(|| format!("can't use {name}"))?,
+            template: Template::load(folder)?,
+            inner: Some(tokenizer),
+        })
+    }
+
+    pub fn call_format(&self) -> ToolCallFormat {
+        self.template
+            .as_ref()
+            .map(|template| template.call_format)
+            .unwrap_or_default()
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<(String, Reasoning), Error> {
+        let rendered = match &self.template {
+            _ if chat.messages.is_empty() => Err("must not be empty".into()),
+            Some(template) => {
+                template.render(&chat.messages, chat.tools.as_deref(), &chat.template_kwargs)
+            }
+            None => Err("this model has no chat template; send a prompt to /v1/completions".into()),
+        };
+        rendered.map_err(|problem| Error::invalid("messages", problem))
+    }
+
+    /// Text of far more than `most` tokens is refused once enough of it has been read to show that.
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        most: usize,
+        field: &str,
+    ) -> Result<Vec<TokenId>, Error> {
+        let no_tokenizer =
+            || Error::invalid(field, "this model has no tokenizer.json; send token ids");
+        let tokenizer = self.inner.as_ref().ok_or_else(no_tokenizer)?;
+        let encode = |text| {
+            tokenizer
+                .encode_fast(text, add_special_tokens)
+                .map_err(|error| Error::invalid(field, error))
+        };
+        let (mut fewest, mut bytes) = (
+            text.len() / self.vocabulary.longest(),
+            ALWAYS_TOKENIZED_BYTES.max(most),
+        );
+        while bytes < text.len() {
+            if fewest <= most {
+                fewest = encode(&text[..text.floor_char_boundary(bytes)])?
+                    .len()
+                    .saturating_sub(CUT_TOKENS);
+            }
+            if fewest > most {
+                let problem = format!(
+                    "the text has {} bytes, and at least {fewest} tokens; the limit is this model's context of {most}",
+                    text.len()
+                );
+                return Err(Error::in_field(ErrorKind::PromptTooLong, field, problem));
+            }
+            bytes *= 3;
+        }
+        let encoding = encode(text)?;
+        // A prompt that spells out the start token gets no second one.
+        let ids = encoding.get_ids();
+        let doubled =
+            ids.len() > 1 && ids[0] == ids[1] && encoding.get_special_tokens_mask()[0] == 1;
+        Ok(ids[usize::from(doubled)..].to_vec())
+    }
+
+    /// Special tokens are spelled out.
+    pub fn decode(&self, tokens: &[TokenId]) -> String {
+        let mut detokenizer = self.detokenizer(&[], Vec::new());
+        let text: String = tokens
+            .iter()
+            .map(|&token| detokenizer.push(&self.token(token).bytes, false).0)
+            .collect();
+        text + &detokenizer.flush()
+    }
+
+    /// A detokenizer for the text that follows the tokens `before`.
+    pub fn detokenizer(&self, before: &[TokenId], stop: Vec<String>) -> Detokenizer {
+        let at_start = before
+            .iter()
+            .all(|&token| self.shown_bytes(token).is_empty());
+        Detokenizer::new(at_start && self.vocabulary.drops_first_space, stop)
+    }
+
+    pub fn token(&self, id: TokenId) -> Token {
+        let piece = self.vocabulary.get(id).cloned().unwrap_or_default();
+        Token {
+            id: Some(id),
+            bytes: piece.bytes,
+            is_special: piece.special,
+        }
+    }
+
+    /// What a token adds to an answer: nothing, if it is special.
+    pub fn shown_bytes(&self, token: TokenId) -> &[u8] {
+        let shown = self.vocabulary.get(token).filter(|piece| !piece.special);
+        shown.map_or(&[], |piece| &piece.bytes)
+    }
+}
