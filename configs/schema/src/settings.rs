@@ -1,9 +1,11 @@
 //! From a config to the settings of the engine, the batcher and the server.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use brim_engine::{Options, Target};
-use brim_gateway::{Limits, Settings, Tls};
-use brim_meter::Targets;
+use brim_gateway::{Access, Limits, Tls};
+use brim_meter::{Prices, Targets};
 use brim_step::{Capacity, DeviceKind, Handshake};
 
 use crate::Config;
@@ -11,6 +13,51 @@ use crate::{access, prices};
 
 /// Buffers hold at least this many sequences and tokens, so that a reload can raise the limits.
 const LEAST_ROOM: (usize, usize) = (256, 2048);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub model_name: String,
+    pub batching: brim_batcher::Settings,
+    pub step_timeout: Duration,
+    pub prices: Prices,
+    pub access: Access,
+    pub limits: Limits,
+    pub tls: Option<Tls>,
+    pub ledger: Option<brim_ledger::Options>,
+    /// Whether to refuse new requests while the ledger can't be written.
+    pub needs_ledger: bool,
+}
+
+impl Settings {
+    pub fn gateway(&self) -> brim_gateway::Settings {
+        brim_gateway::Settings {
+            access: self.access.clone(),
+            limits: self.limits,
+            tls: self.tls.clone(),
+        }
+    }
+
+    pub fn runtime(&self) -> brim_runtime::Settings {
+        let tenants = self.access.accounts.values().map(brim_runtime::tenant);
+        brim_runtime::Settings {
+            batching: self.batching,
+            tenants: tenants.collect(),
+            reader_timeout: self.limits.reader_timeout,
+            step_timeout: self.step_timeout,
+        }
+    }
+
+    pub fn accounting(&self, engine: &Handshake) -> brim_accounting::Settings {
+        brim_accounting::Settings {
+            prices: self.prices,
+            policy: self.batching.policy.name(),
+            targets: self.batching.targets,
+            batch_limits: self.batching.limits(engine),
+            tenants: self.access.accounts.keys().cloned().collect(),
+            needs_ledger: self.needs_ledger,
+        }
+    }
+}
 
 pub fn target(Config { engine, .. }: &Config) -> Target {
     let defaults = Target::default();
@@ -83,7 +130,11 @@ pub fn batching(config: &Config, is_gpu: bool) -> brim_batcher::Settings {
     }
 }
 
-pub fn limits(Config { server, engine, .. }: &Config) -> Limits {
+pub fn step_timeout(Config { engine, .. }: &Config) -> Duration {
+    (engine.step_timeout_ms).map_or(Duration::from_secs(60), Into::into)
+}
+
+pub fn limits(Config { server, .. }: &Config) -> Limits {
     let defaults = Limits::default();
     Limits {
         connections: server
@@ -98,9 +149,6 @@ pub fn limits(Config { server, engine, .. }: &Config) -> Limits {
         reader_timeout: server
             .reader_timeout_ms
             .map_or(defaults.reader_timeout, Into::into),
-        step_timeout: engine
-            .step_timeout_ms
-            .map_or(defaults.step_timeout, Into::into),
         drain: server.drain_ms.map_or(defaults.drain, Into::into),
     }
 }
@@ -146,6 +194,7 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
             .unwrap_or(config.model())
             .into(),
         batching,
+        step_timeout: step_timeout(config),
         prices: prices::prices(config, &engine.device.kind)?,
         ledger: None,
         needs_ledger: config

@@ -65,5 +65,10 @@ fn a_step_allocates_nothing() {
         (0..100).for_each(|_| engine.run(&step, &mut result).unwrap());
         ALLOCATIONS.load(Relaxed) - before
     };
-    assert_eq!(std::iter::repeat_with(allocations_in_many_steps).take(10).min(), Some(0));
+    assert_eq!(
+        std::iter::repeat_with(allocations_in_many_steps)
+            .take(10)
+            .min(),
+        Some(0)
+    );
 }

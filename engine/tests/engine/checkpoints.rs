@@ -219,7 +219,10 @@ pub fn assert_bad_logits_fail_only_their_sequence(target: Target) {
     step.push(0, &[1, 2], &[1], Some(SCORED));
     step.push(0, &[POISON; 12], &[0], Some(SCORED));
     step.push(0, &[1, 2], &[2], Some(SCORED));
-    assert_eq!(run(&mut *engine, &step).sampled, [Some(alone), None, Some(alone)]);
+    assert_eq!(
+        run(&mut *engine, &step).sampled,
+        [Some(alone), None, Some(alone)]
+    );
     // Nor does it leave anything in its block for the next owner.
     assert_eq!(run_alone(&mut *engine, 0, &[1, 2], SCORED), Some(alone));
 }

@@ -255,7 +255,7 @@ impl World<'_> {
         }
         let targets = self.workload.groups()[group].targets;
         let outcome = outcome.map(|usage| {
-            let tab = self.costs.finish(id, usage);
+            let priced = self.costs.finish(id, usage);
             let tokens = Tokens {
                 cached: usage.cached_tokens,
                 ..tokens
@@ -273,7 +273,7 @@ impl World<'_> {
                 limits: settings.limits(handshake),
                 step_time: self.batcher.step_time(),
             };
-            Usage::billed(&biller.bill(tokens, &tab, (&pace, targets), Class::Default.name()))
+            Usage::billed(&biller.bill(tokens, &priced, (&pace, targets), Class::Default.name()))
         });
         self.records.push(Record {
             group,

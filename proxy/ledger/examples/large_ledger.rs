@@ -27,7 +27,7 @@ fn main() -> Result<()> {
         },
         (40 * MINUTES) as f64 / requests as f64,
     );
-    let tab = PricedUsage {
+    let priced = PricedUsage {
         usage: RequestUsage {
             flops: Work::of_request(tokens).flops(&profile.shape),
             device_seconds: seconds,
@@ -52,7 +52,7 @@ fn main() -> Result<()> {
     };
     let bill = biller.bill(
         tokens,
-        &tab,
+        &priced,
         (
             &Pace::new(Duration::ZERO),
             Targets {

@@ -38,7 +38,7 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
         kv_positions: 1 << 20,
         step_time: Duration::from_secs(1),
     };
-    let tab = PricedUsage {
+    let priced = PricedUsage {
         usage: RequestUsage {
             flops: Work::of_request(tokens).flops(&profile.shape) + 12,
             padding_flops: 5,
@@ -70,7 +70,7 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
         prices: PRICES,
         bill: biller.bill(
             tokens,
-            &tab,
+            &priced,
             (
                 &Pace::new(Duration::ZERO),
                 Targets {
