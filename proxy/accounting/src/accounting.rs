@@ -97,7 +97,7 @@ impl Accounting {
         thread.spawn(move || {
             while let Some(accounting) = weak.upgrade() {
                 drop(accounting.catch_up());
-                accounting.histograms.handle.run_upkeep();
+                accounting.histograms.run_upkeep();
                 drop(accounting);
                 std::thread::sleep(CATCH_UP_PERIOD);
             }
@@ -141,15 +141,9 @@ impl Accounting {
     /// In Prometheus's text format.
     pub fn metrics(&self) -> String {
         let shared = self.catch_up();
-        let (settings, ledger) = (self.settings(), self.ledger.as_deref());
-        let page = metrics::page(
-            &self.deployment,
-            &settings,
-            &shared.stats,
-            ledger,
-            self.now(),
-        );
-        let histograms = self.histograms.handle.render();
+        let (deployment, ledger, now) = (&self.deployment, self.ledger.as_deref(), self.now());
+        let page = metrics::page(deployment, &self.settings(), &shared.stats, ledger, now);
+        let histograms = self.histograms.render();
         drop(shared);
         page.render(&histograms)
     }

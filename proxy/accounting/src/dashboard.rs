@@ -29,32 +29,19 @@ pub fn dashboard(accounting: &Accounting, shows_receipts: bool) -> Result<String
     let (deployment, settings) = (&accounting.deployment, accounting.settings());
     let device = &deployment.engine.device;
     let (minute, (peaks, peaks_source)) = (stats.recent.last_minute(now), device.peaks());
-    let (diagnosis, price) = (
-        Diagnosis::of(&minute),
-        format!("{} price", stats.prices.source.name()),
-    );
+    let diagnosis = Diagnosis::of(&minute);
+    let price = format!("{} price", stats.prices.source.name());
     let costs = |kind: TokenKind| {
         let bar = |basis: Basis| {
-            Bar::new(
-                basis.in_words(),
-                minute.usd_per_million(kind, basis),
-                usd,
-                if basis == Basis::AllIn { 1 } else { 0 },
-            )
+            let (cost, colour) = (minute.usd_per_million(kind, basis), basis == Basis::AllIn);
+            Bar::new(basis.in_words(), cost, usd, colour.into())
         };
-        Bars::new(
-            format!("A million {} tokens ({price})", kind.name()),
-            0.0,
-            Basis::ALL.map(bar),
-        )
+        let title = format!("A million {} tokens ({price})", kind.name());
+        Bars::new(title, 0.0, Basis::ALL.map(bar))
     };
     let parts = diagnosis.waterfall.map(|part| {
-        Bar::new(
-            part.in_words,
-            Some(part.share),
-            percent,
-            if part.part == "useful_flops" { 2 } else { 1 },
-        )
+        let colour = if part.part == "useful_flops" { 2 } else { 1 };
+        Bar::new(part.in_words, Some(part.share), percent, colour)
     });
     let failing = "The ledger can't be written. Receipts are kept in memory until it can; see the server's log.";
     let kernels = format!("The {}.", device.kernels_in_words());
@@ -73,11 +60,7 @@ pub fn dashboard(accounting: &Accounting, shows_receipts: bool) -> Result<String
             stats.scheduler.running,
             stats.scheduler.waiting
         )],
-        warnings: accounting
-            .ledger_is_failing()
-            .then(|| failing.into())
-            .into_iter()
-            .collect(),
+        warnings: Vec::from_iter(accounting.ledger_is_failing().then(|| failing.into())),
         panels: vec![
             costs(TokenKind::Output),
             costs(TokenKind::Prompt),
@@ -105,51 +88,35 @@ pub fn dashboard(accounting: &Accounting, shows_receipts: bool) -> Result<String
 fn utilisation(stats: &Stats, minute: &Totals, peaks: &Ceilings) -> Bars {
     let occupancy = stats.counters[Counter::SmOccupancy as usize]
         .map(|reading| ("SM occupancy, now", reading.value));
-    let shares = [
-        ("Busy", minute.busy_share()),
-        ("Capacity used (estimate)", minute.capacity_used()),
-    ]
-    .into_iter();
-    let shares = shares
+    let capacity_used = ("Capacity used (estimate)", minute.capacity_used());
+    let shares = ([("Busy", minute.busy_share()), capacity_used].into_iter())
         .chain(occupancy)
         .chain([("MFU", minute.mfu(peaks)), ("MBU", minute.mbu(peaks))]);
-    Bars::new(
-        "Busy is not full",
-        1.0,
-        shares.map(|(name, share)| Bar::new(name, Some(share), percent, 0)),
-    )
+    let bars = shares.map(|(name, share)| Bar::new(name, Some(share), percent, 0));
+    Bars::new("Busy is not full", 1.0, bars)
 }
 
 fn limits(deployment: &Deployment, stats: &Stats, now: Duration, minute: &Totals) -> Bars {
-    let bar = |(&(_, name), (_, steps)): (&(&str, &str), &(f64, brim_meter::Recent<f64>))| {
-        Bar::new(
-            name,
-            ratio(steps.last_minute(now), minute.steps),
-            percent,
-            4,
-        )
-    };
+    let limits = deployment.step_limits.iter().zip(&stats.limits);
+    let bars = limits.map(|(&(_, name), (_, steps))| {
+        let share = ratio(steps.last_minute(now), minute.steps);
+        Bar::new(name, share, percent, 4)
+    });
     let mean = number(minute.mean_batch().unwrap_or(0.0));
-    Bars::new(
-        format!("What limits the batch (mean size {mean})"),
-        1.0,
-        deployment.step_limits.iter().zip(&stats.limits).map(bar),
-    )
+    let title = format!("What limits the batch (mean size {mean})");
+    Bars::new(title, 1.0, bars)
 }
 
 fn latency(stats: &Stats, targets: Targets) -> Bars {
     let since = jiff::Timestamp::now().as_millisecond() - MINUTE.as_millis() as i64;
-    let ended: Vec<_> = stats
-        .latest
-        .iter()
-        .take_while(|entry| entry.ended_ms > since)
-        .collect();
     // Flex waits by design.
     let judged = || {
-        ended
+        (stats
+            .latest
             .iter()
-            .filter(|entry| &*entry.labels.class != "flex")
-            .map(|entry| &entry.bill)
+            .take_while(|entry| entry.ended_ms > since))
+        .filter(|entry| &*entry.labels.class != "flex")
+        .map(|entry| &entry.bill)
     };
     let bars = |name: &str, target: Duration, fewest_tokens: usize, time: fn(&Receipt) -> f64| {
         let mut times: Vec<_> = judged()
@@ -161,30 +128,16 @@ fn latency(stats: &Stats, targets: Targets) -> Bars {
         [50, 90, 99].map(|rank| {
             let share = percentile(&times, rank).map(|ms| ms / target);
             let show = |share: f64| format!("{} of {} ms", number(share * target), number(target));
-            Bar::new(
-                format!("{name} p{rank}"),
-                share,
-                show,
-                if share > Some(1.0) { 1 } else { 2 },
-            )
+            let colour = if share > Some(1.0) { 1 } else { 2 };
+            Bar::new(format!("{name} p{rank}"), share, show, colour)
         })
     };
-    let met = ratio(
-        judged().filter(|bill| bill.receipt.targets_met).count() as f64,
-        judged().count() as f64,
-    );
-    let times = [
-        bars("TTFT", targets.ttft, 1, |r| r.ttft_ms),
-        bars("TPOT", targets.tpot, 2, |r| r.tpot_ms),
-    ];
-    Bars::new(
-        "Latency against targets, flex apart",
-        1.0,
-        times
-            .into_iter()
-            .flatten()
-            .chain([Bar::new("Requests that met both", met, percent, 0)]),
-    )
+    let met = judged().filter(|bill| bill.receipt.targets_met).count();
+    let met = ratio(met as f64, judged().count() as f64);
+    let bars = (bars("TTFT", targets.ttft, 1, |r| r.ttft_ms).into_iter())
+        .chain(bars("TPOT", targets.tpot, 2, |r| r.tpot_ms))
+        .chain([Bar::new("Requests that met both", met, percent, 0)]);
+    Bars::new("Latency against targets, flex apart", 1.0, bars)
 }
 
 fn charts(
@@ -195,11 +148,8 @@ fn charts(
 ) -> Result<Vec<Drawing>> {
     let spans: Vec<_> = stats.recent.spans(now, SPAN).collect();
     let history = |title: String, y_label, value: fn(&Totals) -> f64| {
-        let seen = spans
-            .iter()
-            .enumerate()
-            .filter(|(_, span)| span.seconds() > 0.0);
-        let line = seen
+        let line = (spans.iter().enumerate())
+            .filter(|(_, span)| span.seconds() > 0.0)
             .map(|(index, span)| (-(index as f64) * SPAN.as_secs_f64(), value(span)))
             .collect();
         let chart = Chart {
@@ -212,27 +162,15 @@ fn charts(
         anyhow::Ok(chart.svg()?.map(|svg| Drawing { title, svg }))
     };
     let dot = |name, [flops, bytes, seconds]: [f64; 3]| {
-        (
-            name,
-            if bytes >= 1.0 { flops / bytes } else { 0.0 },
-            flops / seconds,
-        )
+        let intensity = if bytes >= 1.0 { flops / bytes } else { 0.0 };
+        (name, intensity, flops / seconds)
     };
     let m = minute;
-    let dots = [
-        dot(
-            "decode",
-            [
-                m.flops - m.prefill_flops,
-                m.bytes - m.prefill_bytes,
-                m.busy_seconds - m.prefill_seconds,
-            ],
-        ),
-        dot(
-            "prefill",
-            [m.prefill_flops, m.prefill_bytes, m.prefill_seconds],
-        ),
-    ];
+    let all = [m.flops, m.bytes, m.busy_seconds];
+    let prefill = [m.prefill_flops, m.prefill_bytes, m.prefill_seconds];
+    let decode = std::array::from_fn(|index| all[index] - prefill[index]);
+    let dots = [dot("decode", decode), dot("prefill", prefill)];
+    let power = format!("Power ({})", minute.energy_source().name());
     let charts = [
         history("Batch size".into(), "requests in a step", |span| {
             span.mean_batch().unwrap_or(0.0)
@@ -241,17 +179,14 @@ fn charts(
             title: format!("Steps on the roofline (peaks from the {source})"),
             svg: roofline(peaks.flops_per_second, peaks.bytes_per_second, &dots)?,
         }),
-        history(
-            format!("Power ({})", minute.energy_source().name()),
-            "watts",
-            |span| span.per_second(span.joules()),
-        )?,
+        history(power, "watts", |span| span.per_second(span.joules()))?,
     ];
     Ok(charts.into_iter().flatten().collect())
 }
 
 fn tenants(stats: &Stats, price: &str) -> Table {
     let row = |(name, sums): (&std::sync::Arc<str>, &Sums)| {
+        let charge = (sums.charge > 0.0).then(|| usd(sums.charge));
         [
             name.to_string(),
             sums.requests.to_string(),
@@ -261,11 +196,7 @@ fn tenants(stats: &Stats, price: &str) -> Table {
             sums.completion_tokens.to_string(),
             scaled(sums.useful_flops, "FLOP"),
             usd(sums.cost),
-            if sums.charge > 0.0 {
-                usd(sums.charge)
-            } else {
-                "none".into()
-            },
+            charge.unwrap_or("none".into()),
         ]
     };
     let header = [
@@ -286,26 +217,18 @@ fn tenants(stats: &Stats, price: &str) -> Table {
 
 /// Without ids, users or tags: the page needs no key.
 fn receipts(stats: &Stats, price: &str) -> Table {
-    let row = |Entry {
-                   labels,
-                   outcome,
-                   bill,
-                   ..
-               }: &Entry| {
-        let receipt = &bill.receipt;
+    let row = |entry: &Entry| {
+        let (labels, bill, receipt) = (&entry.labels, &entry.bill, &entry.bill.receipt);
+        let energy_source = receipt.energy_source.name();
         [
             labels.tenant.to_string(),
             labels.class.to_string(),
-            outcome.clone(),
+            entry.outcome.clone(),
             bill.tokens.prompt.to_string(),
             bill.tokens.output.to_string(),
             number(receipt.ttft_ms),
             number(receipt.tpot_ms),
-            format!(
-                "{} ({})",
-                number(receipt.joules),
-                receipt.energy_source.name()
-            ),
+            format!("{} ({energy_source})", number(receipt.joules)),
             usd(bill.cost),
             usd(receipt.serial_cost),
         ]

@@ -17,10 +17,8 @@ pub fn user(user: &str) -> Result<&str, Error> {
 /// Checks them, and gives them as the ledger stores them.
 pub fn tags(tags: &BTreeMap<String, String>) -> Result<String, Error> {
     if tags.len() > MAX_TAGS {
-        return Err(Error::invalid(
-            "metadata",
-            format!("has {} tags; the limit is {MAX_TAGS}", tags.len()),
-        ));
+        let problem = format!("has {} tags; the limit is {MAX_TAGS}", tags.len());
+        return Err(Error::invalid("metadata", problem));
     }
     for (key, value) in tags {
         within("metadata", "a key", key, MAX_KEY_CHARACTERS)?;

@@ -76,10 +76,8 @@ impl QuotaUsage {
             }
         }
         if let Some(most) = quota.max_concurrent.filter(|&most| used.open >= most) {
-            return Err(Error::new(
-                ErrorKind::RateLimited(1),
-                format!("this tenant is at its max_concurrent of {most} requests"),
-            ));
+            let problem = format!("this tenant is at its max_concurrent of {most} requests");
+            return Err(Error::new(ErrorKind::RateLimited(1), problem));
         }
         if let Some(rate) = quota.requests_per_minute {
             // A minute's worth may come at once.
@@ -88,10 +86,9 @@ impl QuotaUsage {
             let early = paced_until
                 .saturating_sub(uptime + gap.max(brim_meter::MINUTE) + Duration::from_micros(1));
             if !early.is_zero() {
-                return Err(Error::new(
-                    ErrorKind::RateLimited(early.as_secs() + 1),
-                    format!("this tenant is over its requests_per_minute of {rate}"),
-                ));
+                let wait = early.as_secs() + 1;
+                let problem = format!("this tenant is over its requests_per_minute of {rate}");
+                return Err(Error::new(ErrorKind::RateLimited(wait), problem));
             }
             used.paced_until = paced_until;
         }

@@ -62,12 +62,9 @@ impl Traces {
     /// `None` unless OpenTelemetry's own variables name an endpoint.
     pub fn from_environment() -> Result<Option<Self>> {
         let variable = |name| std::env::var(name).unwrap_or_default().to_lowercase();
-        let endpoints = [
-            "OTEL_EXPORTER_OTLP_ENDPOINT",
-            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
-        ]
-        .map(variable);
-        if endpoints.concat().is_empty()
+        let endpoints = variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+            + &variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT");
+        if endpoints.is_empty()
             || variable("OTEL_SDK_DISABLED") == "true"
             || variable("OTEL_TRACES_EXPORTER") == "none"
         {
@@ -102,7 +99,7 @@ impl Traces {
     ) {
         let (now, bill) = (SystemTime::now(), &entry.bill);
         let starts = ages.map(|age| age.map(|age| now - age));
-        let mut attributes = span.attributes;
+        let (mut attributes, cached) = (span.attributes, bill.tokens.cached as i64);
         attributes.extend([
             KeyValue::new("gen_ai.operation.name", span.operation),
             KeyValue::new("gen_ai.provider.name", "brim"),
@@ -110,10 +107,7 @@ impl Traces {
             KeyValue::new("gen_ai.response.model", model.to_owned()),
             KeyValue::new("gen_ai.response.id", entry.id.simple().to_string()),
             KeyValue::new("gen_ai.usage.input_tokens", bill.tokens.prompt as i64),
-            KeyValue::new(
-                "gen_ai.usage.cache_read.input_tokens",
-                bill.tokens.cached as i64,
-            ),
+            KeyValue::new("gen_ai.usage.cache_read.input_tokens", cached),
             KeyValue::new("gen_ai.usage.output_tokens", bill.tokens.output as i64),
             KeyValue::new("brim.tenant", entry.labels.tenant.clone()),
             KeyValue::new("brim.class", entry.labels.class.clone()),
@@ -126,18 +120,14 @@ impl Traces {
                 false => KeyValue::new("error.type", outcome.name()),
             },
         ]);
-        flatten(
-            "brim.receipt".into(),
-            serde_json::json!(bill.receipt),
-            &mut attributes,
-        );
-        let mut request = (self
-            .tracer
-            .span_builder(format!("{} {model}", span.operation)))
-        .with_kind(SpanKind::Server)
-        .with_start_time(starts[0].unwrap_or(now))
-        .with_attributes(attributes)
-        .start_with_context(&self.tracer, &span.parent);
+        let receipt = serde_json::json!(bill.receipt);
+        flatten("brim.receipt".into(), receipt, &mut attributes);
+        let name = format!("{} {model}", span.operation);
+        let mut request = (self.tracer.span_builder(name))
+            .with_kind(SpanKind::Server)
+            .with_start_time(starts[0].unwrap_or(now))
+            .with_attributes(attributes)
+            .start_with_context(&self.tracer, &span.parent);
         if !outcome.is_answer() {
             request.set_status(Status::error(outcome.name()));
         }

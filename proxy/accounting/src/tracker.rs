@@ -163,11 +163,8 @@ impl RequestTracker {
         self.outcome = None;
         let mut bill = self.book(outcome, choices, move || committed.send(()).unwrap_or(()));
         drop(self);
-        bill.receipt.recorded = outcome.is_answer()
-            && matches!(
-                tokio::time::timeout(COMMIT_TIME_OUT, commit).await,
-                Ok(Ok(()))
-            );
+        let commit = tokio::time::timeout(COMMIT_TIME_OUT, commit);
+        bill.receipt.recorded = outcome.is_answer() && matches!(commit.await, Ok(Ok(())));
         usage(&bill)
     }
 
@@ -186,10 +183,8 @@ impl RequestTracker {
         };
         let bill_of = |choice: &ChoiceUsage| {
             let ChoiceUsage { tab, pace, .. } = choice;
-            let mut tokens = Tokens {
-                cached: tab.cached_tokens,
-                ..choice.tokens
-            };
+            let mut tokens = choice.tokens;
+            tokens.cached = tab.cached_tokens;
             // The backend never reported its work, so no token is known to have been computed.
             if tab.flops == 0 {
                 tokens.output = 0;
@@ -200,10 +195,8 @@ impl RequestTracker {
                 false => biller.bill(tokens, tab, latency, class),
             }
         };
-        let mut bill = choices[1..]
-            .iter()
-            .map(bill_of)
-            .fold(bill_of(&choices[0]), Bill::and);
+        let others = choices[1..].iter().map(bill_of);
+        let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
         let (tokens, ChoiceUsage { pace, tab, .. }) = (bill.tokens, &choices[0]);
         bill.receipt.targets_met &= outcome.is_answer();
         tracing::info!(
@@ -222,11 +215,8 @@ impl RequestTracker {
         );
         let now = jiff::Timestamp::now();
         if self.is_admitted {
-            accounting.quotas.end(
-                &self.labels.tenant,
-                bill.receipt.charge.unwrap_or(bill.cost),
-                now,
-            );
+            let usd = bill.receipt.charge.unwrap_or(bill.cost);
+            accounting.quotas.end(&self.labels.tenant, usd, now);
         }
         let ended_ms = now.as_millisecond();
         let entry = Entry {
@@ -240,17 +230,10 @@ impl RequestTracker {
         };
         if let Some((traces, span)) = accounting.traces.as_ref().zip(self.span.take()) {
             let (arrived, now) = (self.pace.arrived(), accounting.now());
-            let moments = [
-                Some(arrived),
-                tab.admitted,
-                pace.ttft().map(|ttft| arrived + ttft),
-            ];
-            traces.write(
-                span,
-                &accounting.deployment.model,
-                (&entry, outcome),
-                moments.map(|at| Some(now.saturating_sub(at?))),
-            );
+            let first_token = pace.ttft().map(|ttft| arrived + ttft);
+            let moments = [Some(arrived), tab.admitted, first_token];
+            let ages = moments.map(|at| Some(now.saturating_sub(at?)));
+            traces.write(span, &accounting.deployment.model, (&entry, outcome), ages);
         }
         accounting.add_request(entry, outcome, pace, committed);
         bill

@@ -185,27 +185,13 @@ fn field_of(input: &Input) -> &'static str {
 /// Checks what bounds the answers. Gives `n`, `min_tokens` and `max_tokens`.
 fn check_lengths(request: &Request) -> Result<(usize, usize, usize), Error> {
     let most = MAX_CHOICES / request.inputs.len().max(1);
-    let n = within(
-        "n",
-        request.n,
-        1..=most as i64,
-        &format!("from 1 to {most}, for a limit of {MAX_CHOICES} choices in all"),
-    )?;
-    let max_tokens = within(
-        "max_tokens",
-        request.max_tokens,
-        i64::from(!request.echo)..,
-        "at least 1, or 0 with echo",
-    )?
-    .unwrap_or(i64::MAX);
-    let min_tokens = within(
-        "min_tokens",
-        request.min_tokens,
-        0..=max_tokens,
-        "from 0 to max_tokens",
-    )?
-    .unwrap_or(0);
-    if request.format.is_enforced() && (request.ignore_eos || min_tokens > 0) {
+    let range = format!("from 1 to {most}, for a limit of {MAX_CHOICES} choices in all");
+    let n = within("n", request.n, 1..=most as i64, &range)?.unwrap_or(1);
+    let (least, range) = (i64::from(!request.echo), "at least 1, or 0 with echo");
+    let max = within("max_tokens", request.max_tokens, least.., range)?.unwrap_or(i64::MAX);
+    let range = "from 0 to max_tokens";
+    let min = within("min_tokens", request.min_tokens, 0..=max, range)?.unwrap_or(0);
+    if request.format.is_enforced() && (request.ignore_eos || min > 0) {
         let field = if request.ignore_eos {
             "ignore_eos"
         } else {
@@ -224,9 +210,5 @@ fn check_lengths(request: &Request) -> Result<(usize, usize, usize), Error> {
         );
         return Err(Error::invalid("stop", problem));
     }
-    Ok((
-        n.unwrap_or(1) as usize,
-        min_tokens as usize,
-        max_tokens as usize,
-    ))
+    Ok((n as usize, min as usize, max as usize))
 }

@@ -31,19 +31,12 @@ impl GenerationConfig {
         }
         let path = folder.join("generation_config.json");
         let read = || -> anyhow::Result<Self> {
-            let File { config, do_sample } = serde_json::from_str(
-                std::fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
-            )?;
-            let temperature = if do_sample == Some(false) {
-                Some(0.0)
-            } else {
-                config.temperature
-            };
-            Ok(Self {
-                temperature,
-                ..config
+            let text = std::fs::read_to_string(&path)?;
+            let mut file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            if file.do_sample == Some(false) {
+                file.config.temperature = Some(0.0);
             }
-            .over(Self::default())?)
+            Ok(file.config.over(Self::default())?)
         };
         let config = path.exists().then(read).transpose();
         Ok(config
@@ -53,31 +46,23 @@ impl GenerationConfig {
 
     /// Checks each value, and takes those that are absent from `model`.
     fn over(self, model: Self) -> Result<Self, Error> {
+        let heat = |value| within("temperature", value, 0.0..=100.0, "from 0 to 100");
+        let count = |value| within("top_k", value, -1.., "positive, or 0 or -1 for no limit");
         let share = |field, value| within(field, value, 0.0..=1.0, "from 0 to 1");
-        Ok(Self {
-            temperature: within(
-                "temperature",
-                self.temperature,
-                0.0..=100.0,
-                "from 0 to 100",
-            )?
-            .or(model.temperature),
-            top_k: within(
-                "top_k",
-                self.top_k,
-                -1..,
-                "positive, or 0 or -1 for no limit",
-            )?
-            .or(model.top_k),
-            top_p: share("top_p", self.top_p)?.or(model.top_p),
-            min_p: share("min_p", self.min_p)?.or(model.min_p),
-            repetition_penalty: within(
+        let factor = |value| {
+            within(
                 "repetition_penalty",
-                self.repetition_penalty,
+                value,
                 0.01..=100.0,
                 "from 0.01 to 100",
-            )?
-            .or(model.repetition_penalty),
+            )
+        };
+        Ok(Self {
+            temperature: heat(self.temperature)?.or(model.temperature),
+            top_k: count(self.top_k)?.or(model.top_k),
+            top_p: share("top_p", self.top_p)?.or(model.top_p),
+            min_p: share("min_p", self.min_p)?.or(model.min_p),
+            repetition_penalty: factor(self.repetition_penalty)?.or(model.repetition_penalty),
         })
     }
 }
@@ -109,18 +94,12 @@ pub fn resolve(
         may_end: true,
     };
     if params.logit_bias.len() > LOGIT_BIASES {
-        return Err(Error::invalid(
-            "logit_bias",
-            format!("is over the limit of {LOGIT_BIASES} tokens"),
-        ));
+        let problem = format!("is over the limit of {LOGIT_BIASES} tokens");
+        return Err(Error::invalid("logit_bias", problem));
     }
+    let known = format!("for token ids below {vocabulary}");
     let bias = |(&token, &bias): (&TokenId, &f64)| {
-        within(
-            "logit_bias",
-            Some(token as usize),
-            ..vocabulary,
-            &format!("for token ids below {vocabulary}"),
-        )?;
+        within("logit_bias", Some(token as usize), ..vocabulary, &known)?;
         within("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100")
             .map(|_| (token, bias as f32))
     };
@@ -129,11 +108,7 @@ pub fn resolve(
             .map(|penalty| penalty.unwrap_or(0.0) as f32)
     };
     let steering = Steering {
-        logit_bias: params
-            .logit_bias
-            .iter()
-            .map(bias)
-            .collect::<Result<_, _>>()?,
+        logit_bias: (params.logit_bias.iter().map(bias)).collect::<Result<_, _>>()?,
         presence_penalty: penalty("presence_penalty", params.presence_penalty)?,
         frequency_penalty: penalty("frequency_penalty", params.frequency_penalty)?,
         repetition_penalty: config

@@ -55,10 +55,8 @@ impl GrammarCompiler {
             "tools"
         };
         if schema_bytes(output) > MAX_SCHEMA_BYTES {
-            return Err(Error::invalid(
-                field,
-                format!("the schemas are over the limit of {MAX_SCHEMA_BYTES} bytes"),
-            ));
+            let problem = format!("the schemas are over the limit of {MAX_SCHEMA_BYTES} bytes");
+            return Err(Error::invalid(field, problem));
         }
         let factory = self
             .factory

@@ -9,13 +9,11 @@ use crate::stats::Stats;
 pub fn write(page: &Page, device: &DeviceInfo, stats: &Stats) {
     let (peaks, source) = device.peaks();
     let source = [("source", source)];
-    page.family(
-        "peak_flops_per_second",
-        "The arithmetic ceiling behind MFU.",
-    )
-    .set(&source, peaks.flops_per_second);
-    page.family("peak_bytes_per_second", "The memory bandwidth behind MBU.")
-        .set(&source, peaks.bytes_per_second);
+    let about = "The arithmetic ceiling behind MFU.";
+    let flops = page.family("peak_flops_per_second", about);
+    flops.set(&source, peaks.flops_per_second);
+    let bytes = page.family("peak_bytes_per_second", "The memory bandwidth behind MBU.");
+    bytes.set(&source, peaks.bytes_per_second);
 
     let ages = page.family("counter_age_seconds", "How old each device reading is.");
     for (counter, reading) in Counter::ALL.into_iter().zip(stats.counters) {
@@ -24,13 +22,10 @@ pub fn write(page: &Page, device: &DeviceInfo, stats: &Stats) {
             ages.set(&[("counter", counter.name())], reading.age.as_secs_f64());
         }
     }
-    let busy = stats.energy.power(State::Busy, &stats.prices);
+    let is_measured =
+        stats.energy.power(State::Busy, &stats.prices).source == EnergySource::Measured;
     let help = "1 while busy energy comes from a counter, 0 while it is modelled.";
-    page.set(
-        "energy_measured",
-        help,
-        f64::from(busy.source == EnergySource::Measured),
-    );
+    page.set("energy_measured", help, f64::from(is_measured));
 }
 
 fn help(counter: Counter) -> &'static str {

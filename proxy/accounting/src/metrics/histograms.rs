@@ -1,16 +1,17 @@
-//! The histograms. Unlike the other series, they live in one recorder for the server's whole life.
+//! The histograms. Unlike the other series, they last for the server's whole life.
 
 use brim_ledger::Entry;
 use brim_meter::Pace;
 use metrics::{Histogram, Recorder};
-use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
 use super::page::{METADATA, key};
 use crate::reporter::StepStats;
 
 pub struct Histograms {
-    /// It keeps each sample until its next render or upkeep.
-    pub handle: PrometheusHandle,
+    /// Each has a recorder of its own, for its own buckets. A recorder keeps every sample until
+    /// its next render or upkeep.
+    recorders: Vec<PrometheusHandle>,
     ttft: Histogram,
     tpot: Histogram,
     tokens: Histogram,
@@ -22,70 +23,45 @@ pub struct Histograms {
 
 impl Histograms {
     pub fn new(model: &str) -> Result<Self, BuildError> {
+        let mut recorders = Vec::new();
+        let mut add = |name: &str, help: &'static str, bounds: Vec<f64>| {
+            let recorder = PrometheusBuilder::new()
+                .set_buckets(&bounds)?
+                .build_recorder();
+            let name = format!("brim_{name}");
+            recorder.describe_histogram(name.clone().into(), None, help.into());
+            recorders.push(recorder.handle());
+            Ok::<_, BuildError>(
+                recorder.register_histogram(&key(&name, &[("model", model)]), &METADATA),
+            )
+        };
         let doubling = |first: f64, count| (0..count).map(|n| first * f64::from(1 << n)).collect();
-        let errors = vec![
+        let errors = [
             0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0,
         ];
-        let all: [(_, _, Vec<f64>); 7] = [
-            (
-                "brim_ttft_seconds",
-                "From arrival to the first token.",
-                doubling(0.005, 16),
-            ),
-            (
-                "brim_tpot_seconds",
-                "A request's mean time between tokens.",
-                doubling(0.001, 13),
-            ),
-            ("brim_step_tokens", "Tokens in a step.", doubling(1.0, 14)),
-            (
-                "brim_step_sequences",
-                "Sequences in a step.",
-                doubling(1.0, 11),
-            ),
-            (
-                "brim_step_budget_seconds",
-                "The time that deadlines left a step.",
-                doubling(0.001, 13),
-            ),
-            (
-                "brim_step_budget_tokens",
-                "The tokens that a step was allowed.",
-                doubling(1.0, 14),
-            ),
-            (
-                "brim_step_time_error_ratio",
-                "How far a step's predicted time was from the real one.",
-                errors,
-            ),
-        ];
-        let mut builder = PrometheusBuilder::new();
-        for (name, _, bounds) in &all {
-            builder = builder.set_buckets_for_metric(Matcher::Full(name.to_string()), bounds)?;
-        }
-        let recorder = builder.build_recorder();
-        let [
-            ttft,
-            tpot,
-            tokens,
-            sequences,
-            budget_seconds,
-            budget_tokens,
-            error,
-        ] = all.map(|(name, help, _)| {
-            recorder.describe_histogram(name.into(), None, help.into());
-            recorder.register_histogram(&key(name, &[("model", model)]), &METADATA)
-        });
+        let ttft = "From arrival to the first token.";
+        let tpot = "A request's mean time between tokens.";
+        let seconds = "The time that deadlines left a step.";
+        let tokens = "The tokens that a step was allowed.";
+        let error = "How far a step's predicted time was from the real one.";
         Ok(Self {
-            handle: recorder.handle(),
-            ttft,
-            tpot,
-            tokens,
-            sequences,
-            budget_seconds,
-            budget_tokens,
-            error,
+            ttft: add("ttft_seconds", ttft, doubling(0.005, 16))?,
+            tpot: add("tpot_seconds", tpot, doubling(0.001, 13))?,
+            tokens: add("step_tokens", "Tokens in a step.", doubling(1.0, 14))?,
+            sequences: add("step_sequences", "Sequences in a step.", doubling(1.0, 11))?,
+            budget_seconds: add("step_budget_seconds", seconds, doubling(0.001, 13))?,
+            budget_tokens: add("step_budget_tokens", tokens, doubling(1.0, 14))?,
+            error: add("step_time_error_ratio", error, errors.into())?,
+            recorders,
         })
+    }
+
+    pub fn run_upkeep(&self) {
+        self.recorders.iter().for_each(PrometheusHandle::run_upkeep);
+    }
+
+    pub fn render(&self) -> String {
+        self.recorders.iter().map(|one| one.render()).collect()
     }
 
     pub fn add_step(&self, step: &StepStats) {

@@ -8,28 +8,16 @@ use crate::stats::Stats;
 
 pub fn write_totals(page: &Page, stats: &Stats) {
     let (mut ever, uptime) = (stats.ever, stats.booked_at.as_secs_f64());
-    page.set(
-        "uptime_seconds",
-        "Wall time when device time was last booked.",
-        uptime,
-    );
-    let seconds = page.family(
-        "device_seconds_total",
-        "Time in each state, each timed on its own.",
-    );
-    let joules = page.family(
-        "energy_joules_total",
-        "Energy; modelled unless brim_energy_measured is 1.",
-    );
-    let usd = page.family(
-        "cost_usd_total",
-        "Dollars, at the price that brim_info names.",
-    );
-    for (state, name) in [
-        (State::Busy, "busy"),
-        (State::Stalled, "stalled"),
-        (State::Idle, "idle"),
-    ] {
+    let help = "Wall time when device time was last booked.";
+    page.set("uptime_seconds", help, uptime);
+    let help = "Time in each state, each timed on its own.";
+    let seconds = page.family("device_seconds_total", help);
+    let help = "Energy; modelled unless brim_energy_measured is 1.";
+    let joules = page.family("energy_joules_total", help);
+    let help = "Dollars, at the price that brim_info names.";
+    let usd = page.family("cost_usd_total", help);
+    let states = [State::Busy, State::Stalled, State::Idle];
+    for (state, name) in states.into_iter().zip(["busy", "stalled", "idle"]) {
         let [in_seconds, in_joules, in_usd] = ever.in_state(state);
         seconds.set(&[("state", name)], *in_seconds);
         joules.set(&[("state", name)], *in_joules);
@@ -42,11 +30,8 @@ pub fn write_totals(page: &Page, stats: &Stats) {
     }
     let help = "The energy counter's joules less those booked.";
     page.set("energy_correction_joules", help, ever.correction_joules);
-    page.set(
-        "energy_correction_usd",
-        "What those joules cost.",
-        ever.correction_usd,
-    );
+    let help = "What those joules cost.";
+    page.set("energy_correction_usd", help, ever.correction_usd);
 }
 
 pub fn write_rates(page: &Page, minute: &Totals, peaks: &Ceilings) {
@@ -56,12 +41,9 @@ pub fn write_rates(page: &Page, minute: &Totals, peaks: &Ceilings) {
     page.set("mfu_ratio", help, minute.mfu(peaks));
     let help = "Bytes that had to move over peak bandwidth, in the last minute.";
     page.set("mbu_ratio", help, minute.mbu(peaks));
+    let usd = minute.usd_per_useful_pflop();
     let help = "All-in, over the last minute.";
-    page.set(
-        "cost_usd_per_useful_pflop",
-        help,
-        minute.usd_per_useful_pflop(),
-    );
+    page.set("cost_usd_per_useful_pflop", help, usd);
     let help = "Over the last minute; modelled unless brim_energy_measured is 1.";
     page.set("useful_flops_per_kwh", help, minute.useful_flops_per_kwh());
 

@@ -20,13 +20,8 @@ pub fn write(page: &Page, deployment: &Deployment, stats: &Stats) {
     let help = "The step size past which tokens are no cheaper.";
     page.set("step_enough_tokens", help, now.enough_tokens as f64);
     let help = "What predictions are multiplied by before a deadline.";
-    let has_stepped = stats.ever.steps > 0.0;
-    let margin = if has_stepped {
-        stats.estimates.margin
-    } else {
-        0.0
-    };
-    page.set("step_time_margin_ratio", help, margin);
+    let margin = (stats.ever.steps > 0.0).then_some(stats.estimates.margin);
+    page.set("step_time_margin_ratio", help, margin.unwrap_or(0.0));
     let steps = page.family("steps_total", "Steps, by why they took no more work.");
     for (&(limit, _), &(ever, _)) in deployment.step_limits.iter().zip(&stats.limits) {
         steps.set(&[("limit", limit)], ever);
@@ -39,11 +34,8 @@ pub fn write(page: &Page, deployment: &Deployment, stats: &Stats) {
         .set_exactly(&[model], waiting);
     vllm("num_requests_running", "The same as brim_requests_running.")
         .set_exactly(&[model], running);
-    vllm(
-        "kv_cache_usage_perc",
-        "The same as brim_kv_cache_usage_ratio.",
-    )
-    .set_exactly(&[model], kv_usage);
+    let help = "The same as brim_kv_cache_usage_ratio.";
+    vllm("kv_cache_usage_perc", help).set_exactly(&[model], kv_usage);
     let (size, count) = (BLOCK_TOKENS.to_string(), kv_blocks.to_string());
     let pool = [("block_size", &*size), model, ("num_gpu_blocks", &*count)];
     vllm("cache_config_info", "The KV pool's size.").set_exactly(&pool, 1.0);

@@ -2,7 +2,7 @@
 
 use brim_backend::{
     Chat, Error, ErrorKind, Input, Logprob, MAX_MESSAGES, MAX_SCHEMA_BYTES, Message, OutputFormat,
-    Request, SampledToken, SamplingParams, Usage, Waste,
+    Request, SampledToken, SamplingParams, Usage,
 };
 use brim_grpc as api;
 use tonic::Status;
@@ -19,10 +19,8 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
         (true, false, false) => Input::Text(request.prompt),
         (false, false, true) => Input::Tokens(request.prompt_token_ids),
         _ if request.messages.len() > MAX_MESSAGES => {
-            return Err(Error::invalid(
-                "messages",
-                format!("is over the limit of {MAX_MESSAGES} items"),
-            ));
+            let problem = format!("is over the limit of {MAX_MESSAGES} items");
+            return Err(Error::invalid("messages", problem));
         }
         (false, true, false) => {
             let messages = request.messages.into_iter().enumerate();
@@ -33,25 +31,16 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
             })
         }
         _ => {
-            return Err(Error::invalid(
-                "prompt",
-                "set exactly one of prompt, messages and prompt_token_ids",
-            ));
+            let problem = "set exactly one of prompt, messages and prompt_token_ids";
+            return Err(Error::invalid("prompt", problem));
         }
     };
-    let schema = Some(request.json_schema).filter(|schema| !schema.is_empty());
-    if schema
-        .as_ref()
-        .is_some_and(|schema| schema.len() > MAX_SCHEMA_BYTES)
-    {
-        return Err(Error::invalid(
-            "json_schema",
-            format!("is over the limit of {MAX_SCHEMA_BYTES} bytes"),
-        ));
+    if request.json_schema.len() > MAX_SCHEMA_BYTES {
+        let problem = format!("is over the limit of {MAX_SCHEMA_BYTES} bytes");
+        return Err(Error::invalid("json_schema", problem));
     }
-    let schema = schema
-        .map(|schema| serde_json::from_str(&schema))
-        .transpose();
+    let schema = Some(request.json_schema).filter(|schema| !schema.is_empty());
+    let schema = schema.map(|text| serde_json::from_str(&text)).transpose();
     Ok(Request {
         model: Some(request.model),
         inputs: vec![input],
@@ -99,16 +88,12 @@ pub fn write(
         chosen: Some(entry(&sampled.chosen)),
         top: sampled.top.iter().map(entry).collect(),
     };
-    let tokens = || part.tokens.iter();
+    let ids = (part.tokens.iter()).filter_map(|sampled| sampled.chosen.token.id);
+    let scored = part.tokens.iter().filter(|_| logprobs);
     api::GenerateResponse {
         id: id.into(),
-        token_ids: tokens()
-            .filter_map(|sampled| sampled.chosen.token.id)
-            .collect(),
-        logprobs: tokens()
-            .filter(|_| logprobs)
-            .map(with_alternatives)
-            .collect(),
+        token_ids: ids.collect(),
+        logprobs: scored.map(with_alternatives).collect(),
         text: part.output.content,
         reasoning: part.output.reasoning,
         finish_reason: part.finish_reason.map_or("", |reason| reason.name()).into(),
@@ -117,13 +102,7 @@ pub fn write(
 }
 
 fn usage(used: Usage) -> api::Usage {
-    let receipt = used.receipt;
-    let Waste {
-        padding,
-        recomputed,
-        rejected,
-        undelivered,
-    } = receipt.wasted_flops_by_cause;
+    let (receipt, waste) = (used.receipt, used.receipt.wasted_flops_by_cause);
     api::Usage {
         prompt_tokens: used.prompt_tokens as u32,
         completion_tokens: used.completion_tokens as u32,
@@ -148,10 +127,10 @@ fn usage(used: Usage) -> api::Usage {
             longest_gap_ms: receipt.longest_gap_ms,
             targets_met: receipt.targets_met,
             wasted_flops_by_cause: Some(api::Waste {
-                padding,
-                recomputed,
-                rejected,
-                undelivered,
+                padding: waste.padding,
+                recomputed: waste.recomputed,
+                rejected: waste.rejected,
+                undelivered: waste.undelivered,
             }),
             saved_cost: receipt.saved_cost,
             charge: receipt.charge,

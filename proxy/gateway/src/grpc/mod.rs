@@ -38,18 +38,11 @@ pub fn routes(gateway: &Arc<Gateway>) -> Result<(Routes, impl Future<Output = ()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
+    let (v1, v1alpha) = (reflection().build_v1()?, reflection().build_v1alpha()?);
     let usual = tonic::service::Routes::new(InferenceServer::new(Api(gateway.clone())))
         .add_service(health.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
-        .add_service(
-            reflection()
-                .build_v1()?
-                .max_decoding_message_size(KEYLESS_MESSAGE_BYTES),
-        )
-        .add_service(
-            reflection()
-                .build_v1alpha()?
-                .max_decoding_message_size(KEYLESS_MESSAGE_BYTES),
-        )
+        .add_service(v1.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
+        .add_service(v1alpha.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
         .prepare()
         .into_axum_router()
         .layer(from_fn_with_state(gateway.clone(), receive));
@@ -88,14 +81,10 @@ async fn receive(
     let (mut parts, message) = request.into_parts();
     let received = async {
         parts.extensions.insert(gateway.identify(&parts.headers)?);
-        let (bytes, permit) = body::read(
-            &gateway.body_memory,
-            gateway.settings().limits.body_timeout,
-            parts.extensions.get(),
-            message,
-            GRPC_MESSAGE_BYTES,
-        )
-        .await?;
+        let (memory, patience) = (&gateway.body_memory, gateway.settings().limits.body_timeout);
+        let caller = parts.extensions.get();
+        let body = body::read(memory, patience, caller, message, GRPC_MESSAGE_BYTES);
+        let (bytes, permit) = body.await?;
         parts.extensions.insert(permit);
         Ok(bytes)
     };
@@ -121,14 +110,8 @@ impl Api {
             .remove::<Caller>()
             .ok_or_else(|| Error::new(ErrorKind::Unauthorized, "the caller is not known"))?;
         let permit = extensions.remove().unwrap_or_default();
-        self.0
-            .generate(
-                &caller,
-                &metadata.into_headers(),
-                read(request, streamed),
-                permit,
-            )
-            .await
+        let (headers, request) = (metadata.into_headers(), read(request, streamed));
+        self.0.generate(&caller, &headers, request, permit).await
     }
 }
 
@@ -146,12 +129,8 @@ impl Inference for Api {
             Ok((answer.id.clone(), answer.collect().await?))
         })
         .await?;
-        Ok(Response::new(write(
-            &id,
-            logprobs,
-            choices.remove(0),
-            Some(usage),
-        )))
+        let whole = write(&id, logprobs, choices.remove(0), Some(usage));
+        Ok(Response::new(whole))
     }
 
     async fn generate_stream(

@@ -216,10 +216,8 @@ impl Body {
             .into_iter()
             .find(|name| variables.contains_key(*name))
         {
-            return Err(Error::invalid(
-                "chat_template_kwargs",
-                format!("can't set {name}"),
-            ));
+            let problem = format!("can't set {name}");
+            return Err(Error::invalid("chat_template_kwargs", problem));
         }
         if let Some(effort) = self.reasoning_effort.take() {
             variables

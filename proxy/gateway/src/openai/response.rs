@@ -73,19 +73,14 @@ impl ResponseWriter {
             let (echo, delta) = (whole.echo.as_deref(), whole.output);
             let logprobs = self.logprobs(index, echo, &whole.tokens);
             let content = match self.endpoint {
-                Endpoint::Chat => (
-                    "message",
-                    self.message(
-                        delta,
-                        json!({"role": "assistant", "content": null, "refusal": null}),
-                    ),
-                ),
-                Endpoint::Text => (
-                    "text",
-                    [echo.map_or("", |echo| &echo.text), &delta.content]
-                        .concat()
-                        .into(),
-                ),
+                Endpoint::Chat => {
+                    let empty = json!({"role": "assistant", "content": null, "refusal": null});
+                    ("message", self.message(delta, empty))
+                }
+                Endpoint::Text => {
+                    let prompt = echo.map_or("", |echo| &echo.text);
+                    ("text", [prompt, &delta.content].concat().into())
+                }
             };
             choice(index, content, logprobs, whole.finish_reason)
         };
@@ -93,7 +88,7 @@ impl ResponseWriter {
         self.envelope(choices, Some(usage(used)))
     }
 
-    /// The data of the server-sent events for one event.
+    /// The data of each server-sent message that `event` becomes.
     pub fn chunks(&mut self, event: ChoiceEvent) -> Vec<String> {
         let (index, event) = match event {
             Ok(event) => event,
@@ -103,22 +98,14 @@ impl ResponseWriter {
         if self.endpoint == Endpoint::Chat
             && !std::mem::replace(&mut self.choices[index].has_role, true)
         {
-            chunks.push(self.chunk(choice(
-                index,
-                ("delta", json!({"role": "assistant", "content": ""})),
-                Value::Null,
-                None,
-            )));
+            let role = ("delta", json!({"role": "assistant", "content": ""}));
+            chunks.push(self.chunk(choice(index, role, Value::Null, None)));
         }
         match event {
             Event::Echo(echo) => {
                 let logprobs = self.logprobs(index, Some(&echo), &[]);
-                chunks.push(self.chunk(choice(
-                    index,
-                    ("text", echo.text.as_str().into()),
-                    logprobs,
-                    None,
-                )));
+                let text = ("text", echo.text.as_str().into());
+                chunks.push(self.chunk(choice(index, text, logprobs, None)));
             }
             Event::Token(sampled, delta) => {
                 self.tokens_sent += 1;
@@ -139,12 +126,8 @@ impl ResponseWriter {
                 reason,
                 usage: used,
             } => {
-                chunks.push(self.chunk(choice(
-                    index,
-                    self.delta(delta),
-                    Value::Null,
-                    Some(reason),
-                )));
+                let last = choice(index, self.delta(delta), Value::Null, Some(reason));
+                chunks.push(self.chunk(last));
                 if let Some(used) = used {
                     chunks.extend(
                         self.options
@@ -184,15 +167,8 @@ impl ResponseWriter {
         }
     }
 
-    fn message(
-        &self,
-        Delta {
-            content,
-            reasoning,
-            calls,
-        }: Delta,
-        mut message: Value,
-    ) -> Value {
+    fn message(&self, delta: Delta, mut message: Value) -> Value {
+        let (content, reasoning, calls) = (delta.content, delta.reasoning, delta.calls);
         if !content.is_empty() || calls.is_empty() {
             message["content"] = content.into();
         }
@@ -205,14 +181,8 @@ impl ResponseWriter {
         message
     }
 
-    fn call(
-        &self,
-        ToolCallDelta {
-            index,
-            name,
-            arguments,
-        }: ToolCallDelta,
-    ) -> Value {
+    fn call(&self, call: ToolCallDelta) -> Value {
+        let (index, name, arguments) = (call.index, call.name, call.arguments);
         let id = || {
             (0..CALL_ID_LENGTH)
                 .map(|_| fastrand::alphanumeric())

@@ -94,19 +94,15 @@ pub fn read(
         Some(ToolChoice::Named { function }) => {
             output.tools.retain(|tool| tool.name == function.name);
             if output.tools.is_empty() {
-                return Err(Error::invalid(
-                    "tool_choice",
-                    format!("asks for {:.128}, which is not in tools", function.name),
-                ));
+                let problem = format!("asks for {:.128}, which is not in tools", function.name);
+                return Err(Error::invalid("tool_choice", problem));
             }
             (output.must_call, output.at_most_one_call) = (true, true);
         }
     }
     if output.must_call && output.tools.is_empty() {
-        return Err(Error::invalid(
-            "tool_choice",
-            "is required, but there are no tools",
-        ));
+        let problem = "is required, but there are no tools";
+        return Err(Error::invalid("tool_choice", problem));
     }
     Ok(output)
 }
