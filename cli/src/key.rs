@@ -32,7 +32,9 @@ struct Holder {
 
 impl Key {
     pub fn run(self) {
-        let key = format!("brim-{}", hex::encode(rand::random::<[u8; 24]>()));
+        let mut secret = [0; 24];
+        getrandom::fill(&mut secret).expect("the system has a source of randomness");
+        let key = format!("brim-{}", hex::encode(secret));
         let hash = hex::encode(hash_key(&key));
         let is_in_keys_table = self.holder.tenant.is_none();
         let config = match self.holder {

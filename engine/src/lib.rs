@@ -14,13 +14,13 @@ mod draw;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod load;
+mod logits;
 mod memory;
 mod precision;
 mod quality;
 mod rotary;
 mod sampling;
 mod self_test;
-mod steering;
 mod target;
 mod validate;
 mod whole_steps;

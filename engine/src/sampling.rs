@@ -5,7 +5,7 @@ use brim_step::{Sampled, Sampling, Scored, Step, TokenId};
 use rayon::prelude::*;
 
 use crate::draw::draw;
-use crate::steering::Steering;
+use crate::logits::LogitsProcessor;
 
 /// A token for each sampled row of the step. `logits` holds those rows, one after another.
 pub fn sample_step(
@@ -19,8 +19,9 @@ pub fn sample_step(
         .collect();
     (wanted.into_par_iter().zip(logits.par_chunks(vocabulary)))
         .map(|((chunk, (row, position, sampling)), logits)| {
-            let steering = Steering::new(&step.rules(chunk, row), &step.adjustments, &step.masks);
-            sample(logits, (&sampling, steering), position, end_tokens)
+            let processor =
+                LogitsProcessor::new(&step.rules(chunk, row), &step.adjustments, &step.masks);
+            sample(logits, (&sampling, processor), position, end_tokens)
         })
         .collect()
 }
@@ -53,7 +54,7 @@ fn likeliest(mut candidates: Vec<Candidate>, count: usize) -> Vec<Candidate> {
 
 fn sample(
     logits: &[f32],
-    (sampling, steering): (&Sampling, Steering),
+    (sampling, processor): (&Sampling, LogitsProcessor),
     position: usize,
     end_tokens: &[TokenId],
 ) -> Option<Sampled> {
@@ -72,11 +73,11 @@ fn sample(
             sampled.top_len += 1;
         }
     }
-    sampled.chosen = scored(match steering.forced {
+    sampled.chosen = scored(match processor.forced {
         Some(token) => token as usize,
         None => {
             let banned = if sampling.may_end { &[] } else { end_tokens };
-            choose(allowed(logits, steering, banned), sampling, position)?
+            choose(allowed(logits, processor, banned), sampling, position)?
         }
     });
     Some(sampled)
@@ -90,9 +91,9 @@ pub fn log_total(logits: &[f32]) -> f64 {
 }
 
 /// In id order, with their adjusted logits.
-fn allowed(logits: &[f32], steering: Steering, banned: &[TokenId]) -> Vec<Candidate> {
+fn allowed(logits: &[f32], processor: LogitsProcessor, banned: &[TokenId]) -> Vec<Candidate> {
     let mut allowed = candidates(logits);
-    for adjustment in steering.adjustments {
+    for adjustment in processor.adjustments {
         let logit = &mut allowed[adjustment.token as usize].logit;
         *logit = adjustment.shift
             + if *logit > 0.0 {
@@ -102,7 +103,7 @@ fn allowed(logits: &[f32], steering: Steering, banned: &[TokenId]) -> Vec<Candid
             };
     }
     allowed.retain(|&Candidate { token, .. }| {
-        (steering.mask.is_empty() || steering.mask[token / 32] & (1 << (token % 32)) != 0)
+        (processor.mask.is_empty() || processor.mask[token / 32] & (1 << (token % 32)) != 0)
             && !banned.contains(&(token as TokenId))
     });
     allowed

@@ -23,8 +23,8 @@ use super::starvation::Starvation;
 use super::{norm, probe, sample};
 use crate::MIB;
 use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
+use crate::logits::LogitsProcessor;
 use crate::precision::GROUP;
-use crate::steering::Steering;
 use crate::validate::ValidStep;
 
 /// Rows of light work that are worth handing to another thread.
@@ -389,12 +389,12 @@ impl<S: Simd> Device for Cpu<S> {
                     let scratch = self.scratch[thread].part_mut(0, logits.stride);
                     (logits.padded_row_mut(row), scratch)
                 };
-                let steering = Steering::new(
+                let processor = LogitsProcessor::new(
                     &wanted[row].rules,
                     &self.batch.adjustments,
                     &self.batch.masks,
                 );
-                let how = (&wanted[row].sampling, steering, wanted[row].draw);
+                let how = (&wanted[row].sampling, processor, wanted[row].draw);
                 let sampled = s.enter(
                     #[inline(always)]
                     || sample::sample(s, values, logits.width, how, end_tokens, scratch),

@@ -5,7 +5,7 @@
 use brim_step::{Adjustment, Sampled, Sampling, Scored, TokenId};
 
 use super::simd::{MAX_LANES, Simd};
-use crate::steering::Steering;
+use crate::logits::LogitsProcessor;
 
 /// `logits` is padded to whole vectors past `vocabulary`, and `scratch` is as long as it.
 #[inline(always)]
@@ -13,7 +13,7 @@ pub fn sample<S: Simd>(
     s: S,
     logits: &mut [f32],
     vocabulary: usize,
-    (sampling, steering, draw): (&Sampling, Steering, Option<f32>),
+    (sampling, processor, draw): (&Sampling, LogitsProcessor, Option<f32>),
     end_tokens: &[TokenId],
     scratch: &mut [f32],
 ) -> Option<Sampled> {
@@ -34,11 +34,11 @@ pub fn sample<S: Simd>(
         token: token as TokenId,
         logprob: sampling.logprobs.map_or(0.0, |_| logit - log_total),
     };
-    if let Some(token) = steering.forced {
+    if let Some(token) = processor.forced {
         sampled.chosen = scored(token as usize, logits[token as usize]);
         return Some(sampled);
     }
-    steer(logits, steering);
+    adjust(logits, processor);
     if !sampling.may_end {
         for &token in end_tokens {
             logits[token as usize] = f32::NEG_INFINITY;
@@ -56,17 +56,17 @@ pub fn sample<S: Simd>(
             pick(&scratch[..vocabulary], cutoff.max(sampling.min_p), draw)?
         }
     };
-    sampled.chosen = scored(token, unsteered(logits[token], token, steering));
+    sampled.chosen = scored(token, unadjusted(logits[token], token, processor));
     Some(sampled)
 }
 
 #[inline(always)]
-fn steer(logits: &mut [f32], steering: Steering) {
+fn adjust(logits: &mut [f32], processor: LogitsProcessor) {
     for Adjustment {
         token,
         damping,
         shift,
-    } in steering.adjustments
+    } in processor.adjustments
     {
         let logit = &mut logits[*token as usize];
         *logit = shift
@@ -76,7 +76,7 @@ fn steer(logits: &mut [f32], steering: Steering) {
                 *logit * damping
             };
     }
-    for (logits, word) in logits.chunks_mut(32).zip(steering.mask) {
+    for (logits, word) in logits.chunks_mut(32).zip(processor.mask) {
         for (bit, logit) in logits.iter_mut().enumerate() {
             *logit = if word >> bit & 1 == 1 {
                 *logit
@@ -88,8 +88,8 @@ fn steer(logits: &mut [f32], steering: Steering) {
 }
 
 /// The model's own logit, which is what a log-probability reports.
-fn unsteered(logit: f32, token: usize, steering: Steering) -> f32 {
-    let adjustment = steering
+fn unadjusted(logit: f32, token: usize, processor: LogitsProcessor) -> f32 {
+    let adjustment = processor
         .adjustments
         .iter()
         .find(|adjustment| adjustment.token as usize == token);

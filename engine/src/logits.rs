@@ -3,13 +3,13 @@
 use brim_step::{Adjustment, Rules, TokenId};
 
 #[derive(Clone, Copy)]
-pub struct Steering<'a> {
+pub struct LogitsProcessor<'a> {
     pub forced: Option<TokenId>,
     pub adjustments: &'a [Adjustment],
     pub mask: &'a [u32],
 }
 
-impl<'a> Steering<'a> {
+impl<'a> LogitsProcessor<'a> {
     pub fn new(rules: &Rules, adjustments: &'a [Adjustment], masks: &'a [u32]) -> Self {
         Self {
             forced: rules.forced,
