@@ -1,10 +1,11 @@
 """Plants faults in the CUDA binding, one at a time, and checks that the fake libraries catch each.
 
-python3 scripts/plant_cuda_faults.py
+scripts/check_cuda && python3 scripts/plant_cuda_faults.py
 
 It edits the source and puts it back, so run it on a tree with nothing else going on.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,18 @@ FAULTS = [
 ]
 
 
+def passes() -> bool:
+    fakes = str(ROOT / "target/fake-cuda")
+    # Each fault changes one line, so these crates are built incrementally.
+    quickly = [f"--config=profile.release.package.{name}.incremental=true" for name in ("brim-engine", "brim")]
+    command = ["cargo", "test", "--release", "--workspace", "--features=cuda", *quickly, "--test=brim", "--", TEST]
+    variables = os.environ | {"FAKE_CUDA": fakes, "LD_LIBRARY_PATH": fakes}
+    run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    if "running 1 test" not in run.stdout:
+        sys.exit(f"the test did not run:\n{run.stderr}")
+    return run.returncode == 0
+
+
 def is_caught(name: str, right: str, wrong: str) -> bool:
     path = ROOT / "engine/src/gpu" / name
     source = path.read_text()
@@ -30,15 +43,14 @@ def is_caught(name: str, right: str, wrong: str) -> bool:
         sys.exit(f"{name} must have {right} exactly once")
     try:
         path.write_text(source.replace(right, wrong))
-        run = subprocess.run([ROOT / "scripts/check_cuda", TEST], capture_output=True, text=True)
+        return not passes()
     finally:
         path.write_text(source)
-    if "running 1 test" not in run.stdout:
-        sys.exit(f"the test did not run:\n{run.stderr}")
-    return f"test {TEST} ... FAILED" in run.stdout
 
 
 def main() -> None:
+    if not passes():
+        sys.exit("the test fails with no fault planted")
     missed = 0
     for what, *change in FAULTS:
         caught = is_caught(*change)

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use brim_config::{Amount, Card, Config, Milliseconds, Positive, Within};
-use brim_config::{prices, settings};
+use brim_config::audited::{self, Peaks};
+use brim_config::{Amount, Card, Config, Milliseconds, Positive, Within, settings};
 use brim_engine::Monitor;
-use brim_planner::{Device, Spec, Watch};
-use brim_step::{Ceilings, DeviceKind, RatedCard};
+use brim_planner::{Device, Watch};
+use brim_step::{Ceilings, RatedCard};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::hardware;
+use crate::model;
 use crate::signals::stop_signal;
 
 const EXAMPLES: &str = "Example:
@@ -141,53 +141,22 @@ impl Audit {
         is_local: bool,
         local_card: Option<&str>,
     ) -> Result<Device> {
-        let (shape, count) = (
-            hardware::shape(&self.model).await?,
-            usize::from(self.devices) as f64,
-        );
-        let of_ceilings = |name: String, ceilings, kind: DeviceKind| {
-            let mut device = Device::running(
-                Spec::of_ceilings(name, ceilings).times(count),
-                &self.model,
-                shape,
-            )?;
-            (device.prices, device.handshake.device.kind) =
-                (prices::prices(&Config::default(), &kind)?, kind);
-            anyhow::Ok(device)
-        };
-        let card = self
-            .gpu
-            .map(|Card(card)| card)
-            .or(local_card.and_then(RatedCard::named));
-        let mut device = match (&self.profile, self.peak_tflops.zip(self.peak_gbps), card) {
-            (Some(path), ..) => Device::read(path)
-                .and_then(|device| device.check_model(&self.model, shape).map(|()| device))?,
-            (_, Some((tflops, gbps)), _) => {
-                let ceilings = Ceilings {
-                    flops_per_second: 1e12 * f64::from(tflops),
-                    bytes_per_second: 1e9 * f64::from(gbps),
-                };
-                of_ceilings(
-                    "the given peaks".into(),
-                    ceilings,
-                    DeviceKind::Gpu {
-                        uuid: String::new(),
-                    },
-                )?
-            }
-            (.., Some(card)) => Device::running(Spec::from(card).times(count), &self.model, shape)?,
-            _ if is_local && local_card.is_none() => {
-                tracing::info!(
-                    "measuring this machine's CPU; a server that is busy on it makes the peaks read low"
-                );
-                let found = brim_engine::check(settings::target(config), None)?.device;
-                of_ceilings(found.name, found.measured, found.kind)?
-            }
+        let shape = model::shape(&self.model).await?;
+        let card = (self.gpu.map(|Card(card)| card)).or(local_card.and_then(RatedCard::named));
+        let peaks = match (&self.profile, self.peak_tflops.zip(self.peak_gbps), card) {
+            (Some(path), ..) => Peaks::Profile(path),
+            (_, Some((tflops, gbps)), _) => Peaks::Given(Ceilings {
+                flops_per_second: 1e12 * f64::from(tflops),
+                bytes_per_second: 1e9 * f64::from(gbps),
+            }),
+            (.., Some(card)) => Peaks::Rated(card),
+            _ if is_local && local_card.is_none() => Peaks::Local,
             _ => bail!(
                 "name the server's device with --gpu, --profile, or --peak-tflops and --peak-gbps"
             ),
         };
-        device.prices = prices::over(config, device.prices)?;
+        let count = usize::from(self.devices) as f64;
+        let mut device = audited::device(peaks, count, (&self.model, shape), config)?;
         self.usd_per_hour
             .inspect(|&usd| device.set_price(usd.into()));
         device.pay_for(count);

@@ -5,8 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use brim_config::settings;
-use brim_config::{Config, Process};
+use brim_config::{Config, Process, settings};
 use brim_engine::Options;
 use brim_link::{Remote, Source, TOKEN_VARIABLE};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};

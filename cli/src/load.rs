@@ -89,7 +89,7 @@ impl Load {
             .collect::<Option<Vec<_>>>()
             .and_then(|mut keys| keys.pop());
         let shape = match &self.shape {
-            Some(model) => Some(crate::hardware::shape(model).await?),
+            Some(model) => Some(crate::model::shape(model).await?),
             None => None,
         };
         let mut targets: Vec<Target> = Vec::new();

@@ -5,7 +5,6 @@ mod check;
 mod compare;
 mod device;
 mod engine;
-mod hardware;
 mod key;
 mod load;
 mod logs;

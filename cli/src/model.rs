@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use brim_config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens, settings};
 use brim_hub::Hub;
 use brim_runtime::{GenerationConfig, Model};
-use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
 use brim_text::Tokenizer;
 
 use crate::device::DeviceFlags;
@@ -123,4 +123,9 @@ pub async fn load(config: &Config) -> Result<Model> {
         tokenizer: Arc::new(tokenizer),
         defaults: GenerationConfig::load(&folder)?,
     })
+}
+
+/// For a model that is described and not run. Only `config.json` is read.
+pub async fn shape(model: &str) -> Result<ModelShape> {
+    brim_engine::read_dimensions(&Hub::from_environment()?.config_only(model).await?)
 }

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use brim_config::devices::{DevicesFile, Today};
-use brim_config::settings;
-use brim_config::{Card, Config, Milliseconds, Positive, Within};
+use brim_config::{Card, Config, Milliseconds, Positive, Within, settings};
 use brim_ledger::Ledgers;
 use brim_loadtest::{Trace, Window};
 use brim_meter::Targets;
@@ -14,7 +13,7 @@ use brim_planner::{Device, Traffic};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::report::PeriodFlags;
-use crate::{hardware, measure};
+use crate::{measure, model};
 
 const EXAMPLES: &str = "Example:
   brim plan --ledger brim.db
@@ -101,7 +100,7 @@ impl Plan {
             .transpose()?
             .or(recorded.map(|(device, _)| device));
         let (model, shape) = match (self.model.as_ref(), &measured) {
-            (Some(model), _) => (model.clone(), hardware::shape(model).await?),
+            (Some(model), _) => (model.clone(), model::shape(model).await?),
             (None, Some(device)) => (device.model.clone(), device.handshake.shape),
             (None, None) => bail!("name the model with --model"),
         };

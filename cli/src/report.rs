@@ -4,11 +4,8 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use brim_config::prices;
-use brim_config::{Amount, Config};
+use brim_config::{Amount, Config, prices};
 use brim_ledger::{Dimension, Ledgers, Period, Question};
-
-pub const DEFAULT_LEDGER: &str = "brim.db";
 
 const EXAMPLES: &str = "Example:
   brim report --by tenant,day
@@ -76,8 +73,8 @@ enum Format {
 impl Report {
     pub fn run(mut self) -> Result<()> {
         if self.ledger.is_empty() {
-            let path = Config::read_or_default(self.config.as_deref())?.ledger.path;
-            self.ledger.push(path.unwrap_or(DEFAULT_LEDGER.into()));
+            let config = Config::read_or_default(self.config.as_deref())?;
+            self.ledger.push(config.ledger.path());
         }
         let other = Config::read_or_default(self.reprice.as_deref())?;
         let (prices, rates) = (prices::configured(&other.cost)?, prices::rates(&other)?);

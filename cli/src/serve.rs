@@ -1,21 +1,17 @@
 //! `brim serve`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use brim_config::{Config, Policy};
-use brim_config::{access, prices, reload, settings};
+use brim_config::{Config, Policy, access, prices, reload, settings};
 use brim_gateway::Listeners;
 use brim_meter::PriceSource;
 use futures::StreamExt;
 use tokio::net::TcpListener;
 
 use crate::model::{self, ModelFlags};
-use crate::{report, signals};
+use crate::signals;
 
-/// Longer than a billing month and its disputes.
-const KEEP_DAYS: f64 = 90.0;
 const BACKLOG: i32 = 4096;
 
 /// Serves a model over HTTP (OpenAI's API) and gRPC.
@@ -59,39 +55,9 @@ impl Serve {
             .clone()
             .or(server.served_model_name.take());
         config.batching.policy = self.policy.or(config.batching.policy);
+        config.ledger.path = self.ledger.clone().or(config.ledger.path);
+        config.ledger.replica = self.replica.clone().or(config.ledger.replica);
         Ok(config)
-    }
-
-    /// It opens the file, so that one that can't be used is found before a model is loaded for nothing.
-    fn ledger(
-        &self,
-        Config { ledger, .. }: &Config,
-        port: u16,
-    ) -> Result<Option<brim_ledger::Options>> {
-        let path = self
-            .ledger
-            .as_ref()
-            .or(ledger.path.as_ref())
-            .map_or(report::DEFAULT_LEDGER.into(), PathBuf::clone);
-        if path.as_os_str().is_empty() || path.as_os_str().eq_ignore_ascii_case("off") {
-            return Ok(None);
-        }
-        let options = brim_ledger::Options {
-            path,
-            replica: format!("{}:{port}", gethostname::gethostname().display()),
-            keep: Duration::from_secs_f64(86_400.0 * prices::or(ledger.keep_days, KEEP_DAYS)),
-        };
-        // A container has a new host name at each start, but it is the same replica.
-        let inherited = options.last_replica(&format!(":{port}"))?;
-        let replica = self
-            .replica
-            .clone()
-            .or(ledger.replica.clone())
-            .or(inherited);
-        Ok(Some(brim_ledger::Options {
-            replica: replica.unwrap_or(options.replica),
-            ..options
-        }))
     }
 
     pub async fn run(self) -> Result<()> {
@@ -113,28 +79,13 @@ impl Serve {
                 .unwrap_or("127.0.0.1:50051"),
             self.admin.as_deref().or(server.admin.as_deref()),
         )?;
-        let ledger = self.ledger(&config, listeners.http.local_addr()?.port())?;
+        let ledger = config.ledger.options(listeners.http.local_addr()?.port())?;
         let model = model::load(&config).await?;
         let engine = model.engine.handshake().clone();
         let mut settings = settings::settings(&config, &engine)?;
         settings.ledger = ledger;
-        let reloads = triggers.map(|()| {
-            let new = self.config()?;
-            if new.fixed_at_start() != config.fixed_at_start() {
-                tracing::warn!(
-                    "changes to [server], [engine] and [ledger] take effect at the next start"
-                );
-            }
-            settings::settings(
-                &Config {
-                    server: config.server.clone(),
-                    engine: config.engine.clone(),
-                    ledger: config.ledger.clone(),
-                    ..new
-                },
-                &engine,
-            )
-        });
+        let reloads =
+            triggers.map(|()| settings::settings(&config.reloaded(self.config()?), &engine));
         if settings.prices.source == PriceSource::Example {
             let price = settings.prices.usd_per_hour;
             tracing::info!(

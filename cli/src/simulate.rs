@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use brim_config::{self as config, Amount, Card, Config, Sequences, StepTokens};
-use brim_config::{prices, settings};
+use brim_config::{self as config, Amount, Card, Config, Sequences, StepTokens, prices, settings};
 use brim_planner::{Device, Simulator};
 
-use crate::hardware;
 use crate::measure::RunFlags;
+use crate::model;
 use crate::workload::WorkloadFlags;
 
 const EXAMPLES: &str = "Example:
@@ -111,7 +110,7 @@ impl Simulate {
     async fn device(&self) -> Result<Device> {
         match (&self.profile, self.gpu, &self.model) {
             (None, Some(Card(card)), Some(model)) => {
-                Device::roofline(&card.into(), model, hardware::shape(model).await?)
+                Device::roofline(&card.into(), model, model::shape(model).await?)
             }
             (profile, ..) => Device::read(&profile.clone().unwrap_or_default()),
         }

@@ -49,7 +49,7 @@ struct Buffers<D: Device> {
     logits: D::Rows,
 }
 
-/// As far as the logits.
+/// Runs the model from the step's tokens to logits, without sampling.
 fn forward<D: Device>(device: &mut D, weights: &Weights<D>, b: &mut Buffers<D>) -> Result<()> {
     device.embed(&weights.embedding, &mut b.hidden)?;
     for (index, layer) in weights.layers.iter().enumerate() {

@@ -66,7 +66,7 @@ impl<D, F: FnMut(&mut D) -> Result<()> + Send> Pass<D> for F {}
 pub trait Device: Sized + Send + 'static {
     /// A weight matrix, in whatever form the device multiplies fastest.
     type Matrix: Send + Sync;
-    /// A norm's weights.
+    /// A vector of weights: a norm's gains, or a bias.
     type Gains: Send + Sync;
     type Rows: Send;
     /// Rows in the form that the device's products take as input.
@@ -75,7 +75,7 @@ pub trait Device: Sized + Send + 'static {
     /// Names the device and measures its ceilings. Called before the weights take their memory.
     fn describe(&mut self) -> Result<DeviceInfo>;
 
-    /// The embedding, which keeps its precision. As long as that is exact, it is also a matrix.
+    /// Loads the embedding table, never quantised. At exact precision it can also be the output head.
     fn table(&mut self, table: Tensor) -> Result<Self::Matrix>;
     /// One matrix from `[outputs, inputs]` tensors, whose outputs follow one another.
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Self::Matrix>;

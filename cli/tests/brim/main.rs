@@ -13,5 +13,6 @@ mod isolation;
 mod numerics;
 mod openai;
 mod planning;
+mod released;
 mod rig;
 mod tuning;

@@ -32,7 +32,11 @@ async fn the_page_has_the_released_series_types_help_and_labels_in_the_same_orde
     let released = (RELEASED.replace("CPU (AVX-512, 2 threads)", "scripted"))
         .replace("version=\"0.1.0", version);
     let page = server.metrics().await;
-    assert_eq!(without_values(&page), without_values(&released));
+    // New series may come between the released ones.
+    let mut lines = without_values(&page).into_iter();
+    for wanted in without_values(&released) {
+        assert!(lines.any(|line| line == wanted), "no {wanted} in order");
+    }
     for name in [
         "requests_total",
         "tokens_total",

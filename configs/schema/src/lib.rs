@@ -4,8 +4,10 @@
 //! A key that is left out is `None`, since some defaults depend on the device.
 
 pub mod access;
+pub mod audited;
 pub mod devices;
 mod file;
+mod ledger;
 pub mod prices;
 pub mod reload;
 pub mod settings;
@@ -173,8 +175,23 @@ impl Config {
         Ok(path.map(file::read).transpose()?.unwrap_or_default())
     }
 
-    /// The sections that are read only at start-up, in a form that can be compared.
-    pub fn fixed_at_start(&self) -> String {
+    /// `new`, but with this one's sections that are read only at start-up.
+    pub fn reloaded(&self, new: Self) -> Self {
+        if new.fixed_at_start() != self.fixed_at_start() {
+            tracing::warn!(
+                "changes to [server], [engine] and [ledger] take effect at the next start"
+            );
+        }
+        Self {
+            server: self.server.clone(),
+            engine: self.engine.clone(),
+            ledger: self.ledger.clone(),
+            ..new
+        }
+    }
+
+    /// Those sections, in a form that can be compared.
+    fn fixed_at_start(&self) -> String {
         format!("{:?}", (&self.server, &self.engine, &self.ledger))
     }
 }

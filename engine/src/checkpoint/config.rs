@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::{Family, Model, read_json};
 use crate::rotary::{Rotary, Scaling};
 
+/// Model types whose FLOPs brim can count for another server. Those that it serves are in `family.rs`.
 const COUNTABLE: [&str; 9] = [
     "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma", "granite", "olmo2",
 ];
@@ -30,7 +31,7 @@ struct Identity {
 }
 
 #[derive(Deserialize)]
-struct Llama {
+struct DecoderConfig {
     num_hidden_layers: usize,
     hidden_size: usize,
     intermediate_size: usize,
@@ -49,7 +50,7 @@ struct Llama {
     rope_parameters: Option<Rope>,
     partial_rotary_factor: Option<f32>,
     eos_token_id: Option<EndTokens>,
-    /// `null` is no window, but for Mistral leaving it out is not.
+    /// `null` means no window. If the key is absent, the window is transformers' default.
     #[serde(default = "usual_window")]
     sliding_window: Option<usize>,
     use_sliding_window: Option<bool>,
@@ -98,15 +99,15 @@ pub fn read(folder: &Path) -> Result<Model> {
     let family = read_json::<Identity>(&path)?
         .family()
         .with_context(in_config)?;
-    let llama: Llama = read_json(&path)?;
-    let mut model = llama.model(family).with_context(in_config)?;
+    let config: DecoderConfig = read_json(&path)?;
+    let mut model = config.model(family).with_context(in_config)?;
 
     let generation = folder.join("generation_config.json");
     let more = match generation.exists() {
         true => read_json::<Generation>(&generation)?.eos_token_id,
         false => None,
     };
-    for tokens in [llama.eos_token_id, more].into_iter().flatten() {
+    for tokens in [config.eos_token_id, more].into_iter().flatten() {
         match tokens {
             EndTokens::One(token) => model.end_tokens.push(token),
             EndTokens::Many(tokens) => model.end_tokens.extend(tokens),
@@ -131,7 +132,7 @@ pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
         path.display(),
         COUNTABLE.join(", ")
     );
-    read_json::<Llama>(&path)?
+    read_json::<DecoderConfig>(&path)?
         .shape()
         .with_context(|| format!("can't use {}", path.display()))
 }
@@ -155,7 +156,7 @@ impl Identity {
     }
 }
 
-impl Llama {
+impl DecoderConfig {
     /// Defaults are those of transformers' configs.
     fn model(&self, family: Family) -> Result<Model> {
         let activation = self.hidden_act.as_deref().unwrap_or("silu");

@@ -1,7 +1,8 @@
 //! Listeners, keys, the map of models, and one folder for each protocol.
 //!
 //! A protocol reads its request into a [`brim_backend::Request`], calls `Gateway::generate`, and
-//! writes the events that come back. It never learns which backend serves the model.
+//! writes the events that come back. It never learns which backend serves the model. Its routes are
+//! merged in `http.rs`, and keys are read in `access.rs`.
 
 mod access;
 mod admin;

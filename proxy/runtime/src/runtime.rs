@@ -180,7 +180,7 @@ impl Backend for Runtime {
         Ok(())
     }
 
-    /// A request that comes all the same waits for the engine.
+    /// Fails while the engine is down. A request that arrives anyway waits for it.
     fn check_ready(&self) -> Result<(), Error> {
         if self.health.engine_is_down.load(Relaxed) {
             let message = "the engine is down, and is being sought again";

@@ -1,4 +1,6 @@
 //! The page at `/metrics`, written from the totals at each scrape. Each file has one group of series.
+//!
+//! A new series goes in its group's file and in `docs/metrics.md`. A name that ends in `_total` is a counter.
 
 mod device;
 mod histograms;

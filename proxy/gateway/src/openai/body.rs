@@ -19,7 +19,7 @@ const JSON_VALUES: usize = 1_000_000;
 /// A body this small is parsed faster than it could be handed to another thread.
 const INLINE_BYTES: usize = 16 << 10;
 
-/// A JSON body, whatever its content type.
+/// A JSON body, whatever its content type. It also refuses OpenAI's fields that brim doesn't support.
 pub struct Parsed<T>(pub Result<T, Error>, pub MemoryPermit);
 
 impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<T> {
