@@ -1,16 +1,17 @@
-"""Times speculation, the proxy, an engine in its own process, and grammars. A step prints its figures as JSON lines.
+"""Times speculation, the proxy, an engine in its own process, polling and grammars. Steps print JSON lines.
 
 cargo build --release --workspace --examples
-python scripts/speed_benchmark.py --out results speculation proxy process grammar
+python scripts/speed_benchmark.py --out results speculation proxy process polling grammar
 """
 
 import os
 import statistics
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import CONFIGS, Bench, Json, metric, post, run_steps, serving, show
+from bench import CONFIGS, Bench, Json, get, metric, post, run_steps, serving, show
 
 PASSAGES = [" ".join(text.split()) for text in (CONFIGS.parent / "LICENSE").read_text().split("\n\n")]
 STATES = ["stalled", "busy"]
@@ -80,6 +81,30 @@ def process(bench: Bench) -> None:
             show("process", clients=clients, child_over_same=statistics.median(ratios), between_steps=between)
 
 
+def polling(bench: Bench) -> None:
+    """Time between steps with /metrics and the dashboard each read 50 times a second, over that with neither."""
+    flags = ["--clients=16", "--requests=16", "--prompt-tokens=32", "--output-tokens=64", "--warm-up=0"]
+    with bench.server() as url, ThreadPoolExecutor() as pool:
+
+        def poll(route: str, done: threading.Event) -> None:
+            while not done.wait(0.02 - time.monotonic() % 0.02):
+                get(url + route)
+
+        def between_steps(*routes: str) -> float:
+            done = threading.Event()
+            polls = [pool.submit(poll, route, done) for route in routes]
+            stalled, steps = metric(url, "device_seconds_total", "stalled"), metric(url, "steps_total")
+            bench.load(url, *flags)
+            done.set()
+            for each in polls:
+                each.result()
+            return (metric(url, "device_seconds_total", "stalled") - stalled) / (metric(url, "steps_total") - steps)
+
+        pairs = [(between_steps(), between_steps("/metrics", "/")) for _ in range(9)]
+    quiet, polled = (1e6 * statistics.median(times) for times in zip(*pairs, strict=True))
+    show("polling", microseconds_quiet=quiet, microseconds_polled=polled, ratio=polled / quiet)
+
+
 def grammar(bench: Bench) -> None:
     """A plain request's time for a token, beside seven with a schema and beside seven with none."""
     asked: Json = {"messages": [{"role": "user", "content": QUESTIONS[0]}], "max_tokens": 64, "seed": 1}
@@ -98,4 +123,4 @@ def grammar(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    run_steps(__doc__, [speculation, proxy, process, grammar])
+    run_steps(__doc__, [speculation, proxy, process, polling, grammar])
