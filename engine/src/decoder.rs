@@ -9,8 +9,14 @@ use candle_core::Tensor;
 use crate::checkpoint::{Checkpoint, Family};
 use crate::counters::Monitor;
 use crate::device::{Device, Select, Setup, Write};
-use crate::quality::Inspected;
 use crate::validate::Validator;
+
+/// An engine whose logits can be read, which serving never does.
+pub trait Inspected: Engine {
+    /// Of the rows that the step would sample.
+    fn logits(&mut self, step: &Step) -> Result<Vec<f32>>;
+    fn execution_mut(&mut self) -> &mut Execution;
+}
 
 pub struct Decoder<D: Device> {
     pub device: D,

@@ -9,7 +9,6 @@ use brim_step::{Capacity, DeviceInfo, ModelShape, Precision, Sampled};
 use candle_core::{Storage, Tensor, WithDType};
 
 use crate::checkpoint::Model;
-use crate::memory::Free;
 use crate::validate::ValidStep;
 
 /// What a device sizes its buffers from.
@@ -22,6 +21,26 @@ pub struct Setup {
     /// Whether [`Device::serve`] may record its pass and replay it.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub graphs: bool,
+}
+
+/// Bytes of memory that a model could take.
+#[derive(Clone, Copy)]
+pub enum Free {
+    Gpu(usize),
+    Host(usize),
+}
+
+impl Free {
+    /// Within the container's limit, if there is one.
+    pub fn on_host() -> Self {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let allowed = system.cgroup_limits().map_or(u64::MAX, |limits| {
+            limits.total_memory.saturating_sub(limits.rss)
+        });
+        let known = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+        Self::Host(known.unwrap_or(u64::MAX).min(allowed) as usize)
+    }
 }
 
 /// Why some kernels can't serve on a device. Unlike any other error, it lets the next ones try.

@@ -6,10 +6,9 @@ use anyhow::{Result, ensure};
 use brim_step::{Capacity, Engine, ModelShape, Precision};
 
 use crate::checkpoint::{Checkpoint, Model, read_config};
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Inspected};
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
 use crate::memory::kv_blocks;
-use crate::quality::Inspected;
 use crate::self_test::Case;
 use crate::target::Target;
 use crate::whole_steps;
@@ -136,7 +135,8 @@ mod tests {
     use super::*;
     use crate::MIB;
     use crate::candle::CandlePlatform;
-    use crate::memory::{Free, weight_bytes};
+    use crate::device::Free;
+    use crate::memory::weight_bytes;
 
     fn options() -> Options {
         Options {

@@ -5,6 +5,7 @@ use brim_step::{BLOCK_TOKENS, ModelShape, Precision};
 
 use crate::MIB;
 use crate::checkpoint::Model;
+use crate::device::Free;
 use crate::load::Options;
 
 const CPU_KV_BYTES: usize = 1024 * MIB;
@@ -12,25 +13,6 @@ const CPU_KV_BYTES: usize = 1024 * MIB;
 const GPU_RESERVE: usize = 2048 * MIB;
 /// Left free on a host, for the gateway and for a tensor before it is packed.
 const HOST_RESERVE: usize = 128 * MIB;
-
-#[derive(Clone, Copy)]
-pub enum Free {
-    Gpu(usize),
-    Host(usize),
-}
-
-impl Free {
-    /// Within the container's limit, if there is one.
-    pub fn on_host() -> Self {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let allowed = system.cgroup_limits().map_or(u64::MAX, |limits| {
-            limits.total_memory.saturating_sub(limits.rss)
-        });
-        let known = Some(system.available_memory()).filter(|&bytes| bytes > 0);
-        Self::Host(known.unwrap_or(u64::MAX).min(allowed) as usize)
-    }
-}
 
 pub fn kv_blocks(model: &Model, options: &Options, free: Free) -> Result<usize> {
     let block_bytes = BLOCK_TOKENS * model.shape.kv_bytes_per_position();

@@ -3,20 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use brim_step::{BLOCK_TOKENS, BlockId, Engine, Execution, Precision, Sampling, Step, TokenId};
+use brim_step::{BLOCK_TOKENS, BlockId, Precision, Sampling, Step, TokenId};
 
 use crate::load::{Options, open};
 use crate::sampling::log_total;
 
 /// The text is cut into windows, and the second half of each is scored, as llama.cpp's perplexity tool does.
 const WINDOW: usize = 512;
-
-/// An engine whose logits can be read, which serving never does.
-pub trait Inspected: Engine {
-    /// Of the rows that the step would sample.
-    fn logits(&mut self, step: &Step) -> Result<Vec<f32>>;
-    fn execution_mut(&mut self) -> &mut Execution;
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quality {

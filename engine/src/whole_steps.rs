@@ -5,9 +5,8 @@
 use anyhow::{Result, anyhow};
 use brim_step::{BLOCK_TOKENS, BlockId, Engine, Sampling, Step, StepResult, TokenId};
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Inspected};
 use crate::device::Device;
-use crate::quality::Inspected;
 
 /// Rows that go before the ones under test: the same tile of a product, another, and another product.
 const ROWS_BEFORE: [usize; 3] = [1, 70, 127];

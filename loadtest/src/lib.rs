@@ -4,6 +4,7 @@
 //! and records what came back, and a [`Report`] shows the runs side by side.
 
 mod client;
+mod prompt;
 mod report;
 mod run;
 mod session;
@@ -12,9 +13,10 @@ mod trace;
 mod workload;
 
 pub use client::{Api, Connection, ErrorKind, Failure, Usage};
+pub use prompt::Content;
 pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};
 pub use session::{Session, Target, name_and_url};
 pub use summary::{Spread, Summary, Valuation};
 pub use trace::{Trace, Window};
-pub use workload::{Arrivals, Content, Extent, Group, Length, Planned, Source, Totals, Workload};
+pub use workload::{Arrivals, Extent, Group, Length, Planned, Source, Totals, Workload};

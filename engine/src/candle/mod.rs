@@ -15,8 +15,7 @@ use brim_step::{DeviceKind, ModelShape, Precision};
 use candle_core::{DType, Device};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::device::{Platform, Setup};
-use crate::memory::Free;
+use crate::device::{Free, Platform, Setup};
 use operations::Candle;
 
 ctor::declarative::ctor! {

@@ -21,8 +21,7 @@ mod starvation;
 use anyhow::{Result, bail};
 use brim_step::{ModelShape, Precision};
 
-use crate::device::{Platform, Setup, WithPlatform};
-use crate::memory::Free;
+use crate::device::{Free, Platform, Setup, WithPlatform};
 #[cfg(target_arch = "x86_64")]
 use int8::x86::{Avx2Bytes, Avx2Vnni, Avx512Bytes, Avx512Vnni};
 use int8::{ByteKernels, Plain, boxed};

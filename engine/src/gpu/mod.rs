@@ -23,8 +23,7 @@ mod tiling;
 use anyhow::Result;
 use brim_step::{ModelShape, Precision};
 
-use crate::device::{Platform, Setup};
-use crate::memory::Free;
+use crate::device::{Free, Platform, Setup};
 use buffers::Gpu;
 pub use card::find_card;
 #[cfg(feature = "candle-cuda")]

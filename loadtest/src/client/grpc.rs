@@ -8,7 +8,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
 use super::{Ask, Connection, ErrorKind, Failure, PromptDetails, Receipt, Usage};
-use crate::workload::Content;
+use crate::prompt::Content;
 
 pub struct GrpcClient {
     client: InferenceClient<Channel>,

@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::{Ask, Connection, ErrorKind, Failure, Usage};
-use crate::workload::Content;
+use crate::prompt::Content;
 
 const LOOK_UP_TIME: Duration = Duration::from_secs(30);
 

@@ -9,7 +9,8 @@ use anyhow::Result;
 use brim_meter::Bill;
 use serde::{Deserialize, Serialize};
 
-use crate::workload::{Content, Group, Planned};
+use crate::prompt::Content;
+use crate::workload::{Group, Planned};
 
 /// How to reach a server.
 #[derive(Clone, Debug)]

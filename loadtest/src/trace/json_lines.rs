@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{Asked, Entry, MAX_TOKENS};
-use crate::workload::{Content, Message};
+use crate::prompt::{Content, Message};
 
 /// The entries, and whether they have timestamps.
 pub fn parse(text: &str) -> Result<(Vec<Entry>, bool)> {

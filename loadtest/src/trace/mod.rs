@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use brim_meter::Tokens;
 
-use crate::workload::{Content, Prompt};
+use crate::prompt::{Content, Prompt};
 
 const MAX_BYTES: u64 = 2 << 30;
 /// Far above any model's context.

@@ -3,8 +3,6 @@
 //! The seed fixes arrivals and lengths. The prompts' own tokens come from a salt that is new for each
 //! run, so that no cache flatters a later run or a later target.
 
-mod prompt;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +13,8 @@ use rand::{Rng, SeedableRng};
 use rand_distr::{Distribution, Gamma, StandardNormal, weighted::WeightedIndex};
 use serde::Serialize;
 
+use crate::prompt::Prompt;
 use crate::trace::Trace;
-pub use prompt::{Content, Message, Prompt};
 
 /// The fewest requests in a run that is bounded by time, so that attainment means something.
 const FEWEST_TIMED: usize = 20;

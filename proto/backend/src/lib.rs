@@ -18,7 +18,7 @@ pub use event::{
     ChoiceEvent, Delta, Echo, Event, FinishReason, Generation, Logprob, SampledToken, Token,
     ToolCallDelta,
 };
-pub use receipt::{Receipt, Usage, Waste};
+pub use receipt::Usage;
 pub use request::{
     Chat, Input, MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS,
     Message, OutputFormat, Request, SamplingParams, Schema, TokenId, Tool, check_top_logprobs,

@@ -1,6 +1,6 @@
 //! What a request used and cost, as the client is told.
 
-use serde::Serialize;
+use brim_meter::{Bill, Receipt};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
@@ -12,35 +12,14 @@ pub struct Usage {
     pub receipt: Receipt,
 }
 
-/// Money is in US dollars.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Receipt {
-    pub useful_flops: u64,
-    pub wasted_flops: u64,
-    pub wasted_flops_by_cause: Waste,
-    pub saved_flops: u64,
-    pub device_seconds: f64,
-    pub joules: f64,
-    pub energy_source: &'static str,
-    pub serial_cost: f64,
-    pub full_batch_cost: f64,
-    pub saved_cost: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub charge: Option<f64>,
-    pub price_source: &'static str,
-    pub queue_ms: f64,
-    pub ttft_ms: f64,
-    pub tpot_ms: f64,
-    pub longest_gap_ms: f64,
-    pub targets_met: bool,
-    /// Whether the ledger holds it.
-    pub recorded: bool,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Waste {
-    pub padding: u64,
-    pub recomputed: u64,
-    pub rejected: u64,
-    pub undelivered: u64,
+impl From<&Bill> for Usage {
+    fn from(bill: &Bill) -> Self {
+        Self {
+            prompt_tokens: bill.tokens.prompt,
+            cached_tokens: bill.tokens.cached,
+            completion_tokens: bill.tokens.output,
+            cost: bill.cost,
+            receipt: bill.receipt,
+        }
+    }
 }

@@ -15,7 +15,6 @@ mod settings;
 mod stats;
 mod traces;
 mod tracker;
-mod usage;
 
 pub use account::{Account, Quota, ServiceTier};
 pub use accounting::Accounting;
@@ -26,4 +25,3 @@ pub use reporter::{Estimates, SchedulerStats, StepReporter, StepStats};
 pub use settings::{Deployment, Settings};
 pub use traces::TRACE_HEADERS;
 pub use tracker::{ChoiceUsage, Origin, RequestTracker};
-pub use usage::usage;

@@ -16,7 +16,6 @@ use crate::labels;
 use crate::outcome::Outcome;
 use crate::settings::Settings;
 use crate::traces::PendingSpan;
-use crate::usage::usage;
 
 /// How long a request's last event waits for the ledger to commit its receipt.
 const COMMIT_TIME_OUT: Duration = Duration::from_secs(2);
@@ -165,7 +164,7 @@ impl RequestTracker {
         drop(self);
         let commit = tokio::time::timeout(COMMIT_TIME_OUT, commit);
         bill.receipt.recorded = outcome.is_answer() && matches!(commit.await, Ok(Ok(())));
-        usage(&bill)
+        Usage::from(&bill)
     }
 
     fn book(

@@ -1,6 +1,6 @@
 //! `GET /v1/receipts/{id}`.
 
-use brim_backend::{Error, ErrorKind};
+use brim_backend::{Error, ErrorKind, Usage};
 use serde_json::{Value, json};
 
 use super::response;
@@ -51,6 +51,6 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         "user": (!labels.user.is_empty()).then_some(&*labels.user),
         "metadata": serde_json::from_str(&labels.tags).unwrap_or(json!({})),
         "outcome": entry.outcome,
-        "usage": response::usage(&brim_accounting::usage(&entry.bill)),
+        "usage": response::usage(&Usage::from(&entry.bill)),
     }))
 }
