@@ -43,7 +43,7 @@ fn every_released_flag_and_variable_is_still_there() {
     for line in include_str!("../fixtures/9e7712d/flags.txt").lines() {
         let (command, names) = line.split_once(' ').unwrap();
         let help = printed(&[&[command, "--help"]]);
-        let words: Vec<_> = help.split([' ', '\n', '=', ']']).collect();
+        let words: Vec<_> = help.split([' ', '\n', '=', '[', ']']).collect();
         for name in names.split(' ') {
             assert!(words.contains(&name), "brim {command} lacks {name}");
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::header::{ACCEPT_ENCODING, LOCATION};
 use reqwest::{Method, Response, StatusCode, Url, redirect};
@@ -55,7 +55,7 @@ impl Client {
     }
 
     /// Tries again after a failure that may pass. The token goes only to the hub itself.
-    async fn send(&self, url: &Url) -> reqwest::Result<Response> {
+    async fn send(&self, method: Method, url: &Url) -> reqwest::Result<Response> {
         let token = self
             .token
             .as_ref()
@@ -64,7 +64,7 @@ impl Client {
         loop {
             let request = self
                 .http
-                .request(Method::GET, url.clone())
+                .request(method.clone(), url.clone())
                 .header(ACCEPT_ENCODING, "identity");
             let sent = token
                 .into_iter()
@@ -80,6 +80,24 @@ impl Client {
             tokio::time::sleep(FIRST_PAUSE * (1 << retries)).await;
             retries += 1;
         }
+    }
+
+    /// Follows redirects. HEAD stops at the hub, since another host may hold only the bytes.
+    async fn follow(&self, method: Method, url: &Url) -> Result<Response> {
+        let mut url = url.clone();
+        for _ in 0..MOST_REDIRECTS {
+            let response = self.send(method.clone(), &url).await?;
+            match response.headers().get(LOCATION) {
+                Some(place) if response.status().is_redirection() => {
+                    url = url.join(place.to_str()?)?
+                }
+                _ => return Ok(response),
+            }
+            if method == Method::HEAD && url.origin() != response.url().origin() {
+                return Ok(response);
+            }
+        }
+        bail!("the hub redirected more than {MOST_REDIRECTS} times")
     }
 
     /// From `commit`, or else from the main branch. `None` if the model has no such file.
@@ -98,23 +116,10 @@ impl Client {
             .context("HF_ENDPOINT is not a URL")?
             .pop()
             .extend(file.split('/'));
-        let mut response = self.send(&url).await?;
-        // The hub names the commit and the content, and may leave the bytes to another host.
-        let (mut found_in, mut etag) = (None, None);
-        for _ in 0..MOST_REDIRECTS {
-            found_in = found_in.or(name_in(&response, &["x-repo-commit"]));
-            etag = etag.or(name_in(&response, &["x-linked-etag"]));
-            let Some(place) = response
-                .headers()
-                .get(LOCATION)
-                .filter(|_| response.status().is_redirection())
-            else {
-                break;
-            };
-            response = self.send(&response.url().join(place.to_str()?)?).await?;
-        }
+        // As in huggingface_hub: some mirrors name the commit and the content only in answer to HEAD.
+        let response = self.follow(Method::HEAD, &url).await?;
         match (response.status(), response.headers().get("x-error-code")) {
-            (StatusCode::OK, _) => {}
+            (status, _) if status.is_success() || status.is_redirection() => {}
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => bail!(Denied),
             (StatusCode::NOT_FOUND, Some(code)) if code == "RepoNotFound" => bail!(Denied),
             (StatusCode::NOT_FOUND, _) => {
@@ -125,15 +130,17 @@ impl Client {
             }
             (status, _) => bail!("the hub answered {status}"),
         }
-        let etag = etag
-            .or(name_in(&response, &["etag"]))
-            .context("the hub gave no ETag")?;
+        let etag =
+            name_in(&response, &["x-linked-etag", "etag"]).context("the hub gave no ETag")?;
         let found_in = commit
             .map(Into::into)
-            .or(found_in)
+            .or(name_in(&response, &["x-repo-commit"]))
             .context("the hub named no commit")?;
         let blob = cache.blob(&etag)?;
         if !blob.exists() {
+            let response = self.follow(Method::GET, response.url()).await?;
+            let status = response.status();
+            ensure!(status == StatusCode::OK, "the hub answered {status}");
             save(response, &blob, file).await?;
         }
         let path = cache.link(&etag, &found_in, file)?;

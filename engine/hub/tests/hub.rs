@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::extract::Path;
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::routing::get;
 use brim_hub::Hub;
 
@@ -24,7 +24,7 @@ impl Site {
     async fn start() -> Self {
         let requests = Arc::new(AtomicUsize::new(0));
         let counter = requests.clone();
-        let file = async move |Path((model, _revision, file)): Path<(String, String, String)>| {
+        let file = async move |method: Method, Path((model, _revision, file)): Path<(String, String, String)>| {
             counter.fetch_add(1, Ordering::Relaxed);
             let (status, body) = match (model.as_str(), file.as_str()) {
                 ("gated", _) => (StatusCode::UNAUTHORIZED, ""),
@@ -34,14 +34,9 @@ impl Site {
                 ("sharded", "model.safetensors.index.json") => (StatusCode::OK, INDEX),
                 _ => (StatusCode::NOT_FOUND, ""),
             };
-            (
-                status,
-                [
-                    ("etag", format!("\"{file}\"")),
-                    ("x-repo-commit", "a".repeat(40)),
-                ],
-                body,
-            )
+            let names = [("etag", format!("\"{file}\"")), ("x-repo-commit", "a".repeat(40))];
+            // Some mirrors leave these out of the answer to GET.
+            (status, (method == Method::HEAD).then_some(names), body)
         };
         let routes =
             axum::Router::new().route("/owner/{model}/resolve/{revision}/{file}", get(file));
