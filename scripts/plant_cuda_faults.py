@@ -26,8 +26,11 @@ FAULTS = [
 
 def passes() -> bool:
     fakes = str(ROOT / "target/fake-cuda")
-    # Each fault changes one line, so these crates are built incrementally.
-    quickly = [f"--config=profile.release.package.{name}.incremental=true" for name in ("brim-engine", "brim")]
+    # Each fault changes one line, so the engine and the crates above it are built incrementally.
+    tree = subprocess.check_output(["cargo", "tree", "--workspace", "--invert=brim-engine", "--prefix=none"], cwd=ROOT)
+    crates = {line.split()[0] for line in tree.decode().splitlines()}
+    settings = ["incremental=true", "opt-level=0", "codegen-units=64"]
+    quickly = [f"--config=profile.release.package.{crate}.{setting}" for crate in crates for setting in settings]
     command = ["cargo", "test", "--release", "--workspace", "--features=cuda", *quickly, "--test=brim", "--", TEST]
     variables = os.environ | {"FAKE_CUDA": fakes, "LD_LIBRARY_PATH": fakes}
     run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
