@@ -1,21 +1,20 @@
 //! `brim engine`, and the proxy's ways to reach an engine.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use brim_config::{Config, Process, settings};
 use brim_engine::Options;
-use brim_link::{Remote, Source, TOKEN_VARIABLE};
-use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
+use brim_host::{logs, ports::bind};
+use brim_hub::Weights;
+use brim_link::{Expected, Remote, Source};
+use brim_step::{BLOCK_TOKENS, Handshake};
 use serde::{Deserialize, Serialize};
 
-use crate::logs;
 use crate::model::{self, ModelFlags};
-use crate::serve::bind;
-
-const SHORTEST_TOKEN: usize = 16;
 
 /// Runs the engine alone, for a proxy whose engine.process is this one's URL.
 ///
@@ -41,6 +40,7 @@ pub struct Engine {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Orders {
+    model: String,
     folder: PathBuf,
     options: Options,
     step_timeout: Duration,
@@ -50,16 +50,21 @@ impl Orders {
     async fn of(config: &Config) -> Result<Self> {
         let (folder, options) = model::find(config).await?;
         Ok(Self {
+            model: config.model().into(),
             folder,
             options,
             step_timeout: settings::step_timeout(config),
         })
     }
+
+    fn weights(&self) -> Result<Weights> {
+        Weights::of(&self.model, &self.folder, self.options.random_weights)
+    }
 }
 
 impl Engine {
     pub async fn run(self) -> Result<()> {
-        let (token, listener) = (token()?, bind(&self.listen, "--listen")?);
+        let (token, listener) = (brim_link::token()?, bind(&self.listen, "--listen")?);
         let orders = match &self.orders {
             Some(orders) => {
                 // The input closes when the parent ends, however it ends.
@@ -71,22 +76,12 @@ impl Engine {
             }
             None => Orders::of(&self.model.config()?).await?,
         };
+        let weights = orders.weights()?;
         let engine = brim_engine::load(&orders.folder, &orders.options)?;
-        println!("http://{}", listener.local_addr()?);
-        brim_link::serve(engine, listener, &token, orders.step_timeout).await
+        // Only a parent needs it, so it serves on if nobody takes it.
+        let _ = writeln!(std::io::stdout(), "http://{}", listener.local_addr()?);
+        brim_link::serve(engine, weights, listener, &token, orders.step_timeout).await
     }
-}
-
-fn token() -> Result<String> {
-    let token = std::env::var(TOKEN_VARIABLE)
-        .unwrap_or_default()
-        .trim()
-        .to_owned();
-    ensure!(
-        token.len() >= SHORTEST_TOKEN,
-        "set {TOKEN_VARIABLE} to a secret of {SHORTEST_TOKEN} characters or more, the same for the engine and its proxy; `brim key --bare` makes one"
-    );
-    Ok(token)
 }
 
 /// The model's folder, and its engine wherever `engine.process` puts it.
@@ -98,42 +93,31 @@ pub async fn open(config: &Config) -> Result<(PathBuf, Box<dyn brim_step::Engine
         None | Some(Process::Auto) if orders.options.target.has_gpu() => Process::Child,
         process => process.unwrap_or(Process::Auto),
     };
-    let source = match process {
-        Process::Auto | Process::Same => {
-            return Ok((folder, brim_engine::load(&orders.folder, &orders.options)?));
+    let engine: Box<dyn brim_step::Engine> = match process {
+        Process::Auto | Process::Same => brim_engine::load(&orders.folder, &orders.options)?,
+        Process::Url(url) => {
+            let shape = brim_engine::read_shape(&folder)?;
+            let expected = Expected {
+                weights: orders.weights()?,
+                shape,
+                end_tokens: brim_engine::read_end_tokens(&folder, shape.vocabulary)?,
+                precision: config.engine.precision.map(|asked| asked.0),
+            };
+            Box::new(expected.connect(url, step_timeout).await?)
         }
-        Process::Url(url) => Source::Url {
-            url,
-            token: token()?,
-        },
-        Process::Child => Source::Child(Box::new(move |first| {
-            // After an upgrade in place, only Linux's link still leads to this version.
-            let program = std::env::current_exe().ok().filter(|path| path.exists());
-            child(
-                Command::new(program.unwrap_or("/proc/self/exe".into())),
-                orders.clone(),
-                first,
-            )
-        })),
+        Process::Child => {
+            let source = Source::Child(Box::new(move |first| {
+                // After an upgrade in place, only Linux's link still leads to this version.
+                let program = std::env::current_exe().ok().filter(|path| path.exists());
+                child(
+                    Command::new(program.unwrap_or("/proc/self/exe".into())),
+                    orders.clone(),
+                    first,
+                )
+            }));
+            Box::new(Remote::open(source, step_timeout)?)
+        }
     };
-    let engine: Box<dyn brim_step::Engine> = Box::new(Remote::open(source, step_timeout)?);
-    let (theirs, ours) = (engine.handshake().shape, brim_engine::read_shape(&folder)?);
-    ensure!(
-        theirs
-            == ModelShape {
-                weight_bytes: theirs.weight_bytes,
-                ..ours
-            },
-        "the engine has another model than {}; give both the same --model",
-        config.model()
-    );
-    ensure!(
-        config
-            .engine
-            .precision
-            .is_none_or(|asked| asked.0 == engine.handshake().device.execution.precision),
-        "the engine has another precision; give --precision to `brim engine`"
-    );
     Ok((folder, engine))
 }
 

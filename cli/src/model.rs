@@ -18,6 +18,9 @@ pub struct ModelFlags {
     /// A Hugging Face name or a folder [default: HuggingFaceTB/SmolLM2-135M-Instruct]
     #[arg(long, env = "BRIM_MODEL", value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
+    /// The model's branch, tag or commit on the hub [default: the cached commit, or else main]
+    #[arg(long, env = "BRIM_REVISION")]
+    revision: Option<String>,
     /// Make up the weights from config.json alone, to time a shape with no download
     #[arg(long, env = "BRIM_RANDOM_WEIGHTS", value_parser = clap::builder::BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
@@ -52,6 +55,7 @@ impl ModelFlags {
             ..
         } = &mut config;
         server.model = self.model.clone().or(server.model.take());
+        server.revision = self.revision.clone().or(server.revision.take());
         engine.random_weights = self.random_weights.or(engine.random_weights);
         engine.precision = self.precision.or(engine.precision);
         engine.process = self.engine_process.clone().or(engine.process.take());
@@ -65,7 +69,7 @@ impl ModelFlags {
 /// Its folder, downloaded if need be, and how to load it.
 pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
     let (hub, name, options) = (
-        Hub::from_environment()?,
+        Hub::from_environment()?.with_revision(config.server.revision.as_deref())?,
         config.model(),
         settings::engine(config),
     );
@@ -97,13 +101,14 @@ pub async fn load(config: &Config) -> Result<Model> {
         shape,
         ..
     } = engine.handshake();
+    let commit = brim_hub::commit_of(&folder);
+    let which = match (config.engine.random_weights, &commit) {
+        (Some(true), _) => " with random weights".into(),
+        (_, Some(commit)) => format!(" at {commit}"),
+        _ => String::new(),
+    };
     tracing::info!(
-        "loaded {name}{} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens",
-        if config.engine.random_weights == Some(true) {
-            " with random weights"
-        } else {
-            ""
-        },
+        "loaded {name}{which} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens",
         started.elapsed().as_secs_f64(),
         device.name,
         device.measured.flops_per_second / 1e9,
@@ -122,6 +127,7 @@ pub async fn load(config: &Config) -> Result<Model> {
         step_time,
         tokenizer: Arc::new(tokenizer),
         defaults: GenerationConfig::load(&folder)?,
+        commit,
     })
 }
 

@@ -26,7 +26,7 @@ mod validate;
 mod whole_steps;
 
 pub use check::{Check, check};
-pub use checkpoint::read_dimensions;
+pub use checkpoint::{read_dimensions, read_end_tokens};
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
 pub use load::{Options, check_fit, load, read_shape};

@@ -42,7 +42,9 @@ pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
         true => Checkpoint::random(folder)?,
         false => Checkpoint::open(folder)?,
     };
-    let (mut engine, choice) = options.target.with_platform(&Load(checkpoint, options))?;
+    let load = Load(checkpoint, options);
+    let (mut engine, choice) = options.target.with_platform(&load)?;
+    load.0.warn_of_unused_weights();
     choice.record(engine.execution_mut());
     Ok(engine)
 }
@@ -136,7 +138,6 @@ mod tests {
     use crate::MIB;
     use crate::candle::CandlePlatform;
     use crate::device::Free;
-    use crate::memory::weight_bytes;
 
     fn options() -> Options {
         Options {
@@ -154,7 +155,8 @@ mod tests {
     fn a_gpus_pool_takes_the_memory_that_is_left() {
         let model = read_config(Path::new("../configs/shapes/llama-3.1-8b")).unwrap();
         // The published count of parameters, less the norms.
-        assert_eq!(weight_bytes(&model), 2 * (8_030_261_248 - 65 * 4096));
+        let weights = model.shape.bytes_of_weights(model.tied_embeddings);
+        assert_eq!(weights, 2 * (8_030_261_248 - 65 * 4096));
         let pool_mib = 2 * kv_blocks(&model, &options(), Free::Gpu(80_000 * MIB)).unwrap();
         assert!((62_000..62_640).contains(&pool_mib), "{pool_mib}");
         let error = kv_blocks(&model, &options(), Free::Gpu(16_000 * MIB))

@@ -1,11 +1,32 @@
 //! One model's folder in the Hugging Face cache, laid out as `huggingface_hub` lays it out, so that
 //! brim and transformers share their downloads.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::io::Result;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-pub struct Cache(PathBuf);
+use anyhow::Context;
+
+const LOCK_POLL: Duration = Duration::from_millis(50);
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+/// The hub's commit, for a model's folder in a cache.
+pub fn commit_of(folder: &Path) -> Option<String> {
+    let mut names = folder.iter().rev().map(|name| name.to_str());
+    let (commit, kind, model) = (names.next()??, names.next()??, names.next()??);
+    (kind == "snapshots" && model.starts_with("models--")).then(|| commit.into())
+}
+
+/// For a file that is a link to a blob.
+pub fn etag_of(file: &Path) -> Option<String> {
+    let blob = fs::read_link(file).ok()?;
+    (blob.parent()?.ends_with("blobs")).then_some(blob.file_name()?.to_str()?.into())
+}
 
 /// The path, with the folders above it made.
 fn ready(path: PathBuf) -> Result<PathBuf> {
@@ -15,26 +36,53 @@ fn ready(path: PathBuf) -> Result<PathBuf> {
 
 impl Cache {
     pub fn of(root: &Path, model: &str) -> Self {
-        Self(root.join(format!("models--{}", model.replace('/', "--"))))
+        let name = format!("models--{}", model.replace('/', "--"));
+        Self {
+            folder: root.join(&name),
+            locks: root.join(".locks").join(name),
+        }
     }
 
-    /// The commit that the main branch was at, if its config is here.
-    pub fn commit(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.0.join("refs/main")).ok()?;
-        Some(commit.trim().to_owned()).filter(|commit| self.path(commit, "config.json").exists())
+    /// The commit that a branch or tag was at, if its config is here.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        Some(commit.trim().to_owned())
+            .filter(|commit| self.snapshot(commit).join("config.json").exists())
     }
 
-    pub fn set_commit(&self, commit: &str) -> Result<()> {
-        fs::write(ready(self.0.join("refs/main"))?, commit)
+    /// Another process never reads half of it.
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+        let path = ready(self.folder.join("refs").join(revision))?;
+        let unfinished = self.folder.join(format!("{}.tmp", uuid::Uuid::new_v4()));
+        fs::write(&unfinished, commit)?;
+        fs::rename(unfinished, path)
     }
 
-    pub fn path(&self, commit: &str, file: &str) -> PathBuf {
-        self.0.join("snapshots").join(commit).join(file)
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// Waits while another process fetches the blob. The lock ends with the file, or with the process.
+    pub async fn lock(&self, etag: &str, name: &str) -> anyhow::Result<File> {
+        let path = self.locks.join(format!("{etag}.lock"));
+        // Another user's lock may be open only to reading, which is enough.
+        let file = (ready(path.clone()).and_then(File::create))
+            .or_else(|error| File::open(&path).map_err(|_| error))
+            .with_context(|| format!("can't write {}", path.display()))?;
+        // Some network file systems have no locks. The hash still guards the blob.
+        let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        if is_taken() {
+            tracing::info!("waiting for another process that is fetching {name}");
+            while is_taken() {
+                tokio::time::sleep(LOCK_POLL).await;
+            }
+        }
+        Ok(file)
     }
 
     /// An empty file that says that the commit has no such file.
     fn absence(&self, commit: &str, file: &str) -> PathBuf {
-        self.0.join(".no_exist").join(commit).join(file)
+        self.folder.join(".no_exist").join(commit).join(file)
     }
 
     pub fn is_absent(&self, commit: &str, file: &str) -> bool {
@@ -47,12 +95,12 @@ impl Cache {
 
     /// Where the content with that ETag is kept, for every commit that has it.
     pub fn blob(&self, etag: &str) -> Result<PathBuf> {
-        ready(self.0.join("blobs").join(etag))
+        ready(self.folder.join("blobs").join(etag))
     }
 
     /// Gives a blob its name in a commit.
-    pub fn link(&self, etag: &str, commit: &str, file: &str) -> Result<PathBuf> {
-        let path = ready(self.path(commit, file))?;
+    pub fn link(&self, etag: &str, commit: &str, file: &str) -> Result<()> {
+        let path = ready(self.snapshot(commit).join(file))?;
         if !path.exists() {
             // A link whose blob was deleted is in the way.
             let _ = fs::remove_file(&path);
@@ -67,6 +115,6 @@ impl Cache {
             // Another process may have made it first.
             linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
         }
-        Ok(path)
+        Ok(())
     }
 }

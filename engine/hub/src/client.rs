@@ -1,177 +1,217 @@
-//! Downloads one file from the hub into the cache.
+//! Requests to the hub, and what its answers mean.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
-use reqwest::header::{ACCEPT_ENCODING, LOCATION};
+use anyhow::{Context, Error, Result, anyhow, bail};
+use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, RANGE};
 use reqwest::{Method, Response, StatusCode, Url, redirect};
 
-use crate::cache::Cache;
+use crate::retry::{FEW_TRIES, MOST_TRIES, Retries, Timeouts, Transient, within};
 
-const RETRIES: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MOST_REDIRECTS: usize = 10;
-
-/// The hub answers so for a model that doesn't exist, too.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "the name is wrong, or the model is gated or private. If it is gated, accept its terms on huggingface.co and set HF_TOKEN"
-)]
-pub struct Denied;
+/// For each try of a question that brim can start without an answer to.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Client {
     http: reqwest::Client,
     endpoint: Url,
     token: Option<String>,
+    pub timeouts: Timeouts,
+}
+
+/// What the hub says of a file.
+pub struct Metadata {
+    pub commit: String,
+    pub etag: String,
+    pub size: Option<u64>,
+}
+
+pub enum Lookup {
+    Found(Metadata),
+    Absent,
+    /// A 404 page, which may have come from something between brim and the hub.
+    SeemsAbsent,
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// A web page, which no file of a model is, with none of the hub's own error codes.
+pub fn is_error_page(response: &Response) -> bool {
+    header(response, CONTENT_TYPE.as_str()).is_some_and(|kind| kind.starts_with("text/html"))
+        && header(response, "x-error-code").is_none()
 }
 
 /// A header that becomes part of a path in the cache.
-fn name_in(response: &Response, headers: &[&str]) -> Option<String> {
-    let value = headers
-        .iter()
-        .find_map(|name| response.headers().get(*name))?;
-    let name = value
-        .to_str()
-        .ok()?
+fn name_in(response: &Response, name: &str) -> Option<String> {
+    let value = header(response, name)?
         .trim_start_matches("W/")
         .trim_matches('"');
-    crate::is_plain(name).then(|| name.into())
+    crate::is_plain(value).then(|| value.into())
+}
+
+fn metadata(response: &Response) -> Option<Metadata> {
+    let own_size =
+        header(response, CONTENT_LENGTH.as_str()).filter(|_| response.status().is_success());
+    Some(Metadata {
+        commit: name_in(response, "x-repo-commit")?,
+        etag: name_in(response, "x-linked-etag").or(name_in(response, "etag"))?,
+        size: (header(response, "x-linked-size").or(own_size)).and_then(|size| size.parse().ok()),
+    })
+}
+
+/// The hub writes `RateLimit: "resolvers";r=0;t=55` when no request remains for 55 seconds.
+fn wait_asked(response: &Response) -> Option<Duration> {
+    let limit = Vec::from_iter(
+        header(response, "ratelimit")
+            .unwrap_or("")
+            .split(';')
+            .map(str::trim),
+    );
+    let reset =
+        (limit.iter().find_map(|part| part.strip_prefix("t="))).filter(|_| limit.contains(&"r=0"));
+    let seconds = reset.or(header(response, "retry-after"))?.parse().ok()?;
+    Some(Duration::from_secs(seconds))
+}
+
+pub fn transient(response: &Response) -> Error {
+    let answered = || Transient::Failed(format!("the hub answered {}", response.status()));
+    wait_asked(response)
+        .map_or_else(answered, Transient::RateLimited)
+        .into()
 }
 
 impl Client {
     pub fn new(endpoint: &str, token: Option<String>) -> Result<Self> {
         let http = reqwest::Client::builder()
             .user_agent(concat!("brim/", env!("CARGO_PKG_VERSION")))
+            // Over HTTP/2, a retry would use the connection that had stalled.
+            .http1_only()
             .redirect(redirect::Policy::none());
         Ok(Self {
             http: http.build()?,
-            endpoint: Url::parse(&format!("{}/", endpoint.trim_end_matches('/')))
+            endpoint: (Url::parse(endpoint).ok().filter(Url::has_host))
                 .with_context(|| format!("HF_ENDPOINT is not a URL: {endpoint}"))?,
             token,
+            timeouts: Timeouts::default(),
         })
     }
 
-    /// Tries again after a failure that may pass. The token goes only to the hub itself.
-    async fn send(&self, method: Method, url: &Url) -> reqwest::Result<Response> {
-        let token = self
-            .token
-            .as_ref()
-            .filter(|_| url.origin() == self.endpoint.origin());
-        let mut retries = 0;
-        loop {
-            let request = self
-                .http
-                .request(method.clone(), url.clone())
-                .header(ACCEPT_ENCODING, "identity");
-            let sent = token
-                .into_iter()
-                .fold(request, |request, token| request.bearer_auth(token))
-                .send()
-                .await;
-            let may_pass = sent.as_ref().map_or(true, |response| {
-                matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504)
-            });
-            if !may_pass || retries == RETRIES {
-                return sent.map_err(reqwest::Error::without_url);
-            }
-            tokio::time::sleep(FIRST_PAUSE * (1 << retries)).await;
-            retries += 1;
+    pub fn url(&self, model: &str, revision: &str, file: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            let parts = model
+                .split('/')
+                .chain(["resolve", revision])
+                .chain(file.split('/'));
+            path.pop_if_empty().extend(parts);
         }
+        url
     }
 
-    /// Follows redirects. HEAD stops at the hub, since another host may hold only the bytes.
-    async fn follow(&self, method: Method, url: &Url) -> Result<Response> {
+    /// Asks for the file from byte `start`, and follows redirects. The token goes only to the hub itself.
+    pub async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        start: u64,
+        timeout: Duration,
+    ) -> Result<Response> {
         let mut url = url.clone();
         for _ in 0..MOST_REDIRECTS {
-            let response = self.send(method.clone(), &url).await?;
-            match response.headers().get(LOCATION) {
-                Some(place) if response.status().is_redirection() => {
-                    url = url.join(place.to_str()?)?
-                }
-                _ => return Ok(response),
+            let mut request = (self.http.request(method.clone(), url.clone()))
+                .header(ACCEPT_ENCODING, "identity");
+            if let Some(token) = &self.token
+                && url.origin() == self.endpoint.origin()
+            {
+                request = request.bearer_auth(token);
             }
-            if method == Method::HEAD && url.origin() != response.url().origin() {
+            if start > 0 {
+                request = request.header(RANGE, format!("bytes={start}-"));
+            }
+            let response = within(timeout, request.send()).await?;
+            let place =
+                header(&response, LOCATION.as_str()).filter(|_| response.status().is_redirection());
+            let Some(next) = place.and_then(|place| url.join(place).ok()) else {
+                return Ok(response);
+            };
+            // The place where the bytes are stored knows neither the commit nor the hash.
+            let leads_to_storage =
+                next.origin() != url.origin() || header(&response, "x-linked-etag").is_some();
+            if method == Method::HEAD && leads_to_storage && metadata(&response).is_some() {
                 return Ok(response);
             }
+            url = next;
         }
-        bail!("the hub redirected more than {MOST_REDIRECTS} times")
+        bail!(Transient::Failed(format!(
+            "the hub redirected more than {MOST_REDIRECTS} times"
+        )))
     }
 
-    /// From `commit`, or else from the main branch. `None` if the model has no such file.
-    pub async fn download(
-        &self,
-        cache: &Cache,
-        model: &str,
-        commit: Option<&str>,
-        file: &str,
-    ) -> Result<Option<PathBuf>> {
-        let mut url = self
-            .endpoint
-            .join(&format!("{model}/resolve/{}/", commit.unwrap_or("main")))?;
-        url.path_segments_mut()
-            .ok()
-            .context("HF_ENDPOINT is not a URL")?
-            .pop()
-            .extend(file.split('/'));
-        // As in huggingface_hub: some mirrors name the commit and the content only in answer to HEAD.
-        let response = self.follow(Method::HEAD, &url).await?;
-        match (response.status(), response.headers().get("x-error-code")) {
-            (status, _) if status.is_success() || status.is_redirection() => {}
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => bail!(Denied),
-            (StatusCode::NOT_FOUND, Some(code)) if code == "RepoNotFound" => bail!(Denied),
-            (StatusCode::NOT_FOUND, _) => {
-                commit
-                    .map(|commit| cache.set_absent(commit, file))
-                    .transpose()?;
-                return Ok(None);
+    /// With HEAD, as in huggingface_hub: some mirrors name the commit and the content in no other answer.
+    pub async fn look_up(&self, url: &Url, file: &str, is_needed: bool) -> Result<Lookup> {
+        let (tries, limit) = match is_needed {
+            true => (MOST_TRIES, self.timeouts.metadata),
+            false => (FEW_TRIES, self.timeouts.metadata.min(SHORT_TIMEOUT)),
+        };
+        let (mut retries, mut pages) = (Retries::new(file, self.timeouts, tries), 0);
+        loop {
+            let error = match self
+                .send(Method::HEAD, url, 0, retries.timeout(limit))
+                .await
+            {
+                Ok(response) => {
+                    let status = response.status();
+                    // An error page is believed only if it comes again and again.
+                    if matches!(status.as_u16(), 400..=404)
+                        && is_error_page(&response)
+                        && pages < FEW_TRIES
+                    {
+                        pages += 1;
+                        tokio::time::sleep(self.timeouts.pause).await;
+                        continue;
+                    }
+                    match self.read(&response) {
+                        Ok(lookup) => return Ok(lookup),
+                        Err(error) => error,
+                    }
+                }
+                Err(error) => error,
+            };
+            retries.after(error).await?;
+        }
+    }
+
+    fn read(&self, response: &Response) -> Result<Lookup> {
+        let (status, code) = (response.status(), header(response, "x-error-code"));
+        if status.is_success() || status.is_redirection() {
+            let problem = "the answer names no commit or ETag, so it is not a hub's";
+            let found = metadata(response).ok_or_else(|| Transient::Failed(problem.into()))?;
+            return Ok(Lookup::Found(found));
+        }
+        let credentials = match self.token {
+            Some(_) => "set HF_TOKEN to a token that may read it, since the one in use was refused",
+            None => "set HF_TOKEN",
+        };
+        Err(match (status, code) {
+            (_, Some("RevisionNotFound")) => {
+                anyhow!("the hub has no such revision; give a branch, tag or commit to --revision")
             }
-            (status, _) => bail!("the hub answered {status}"),
-        }
-        let etag =
-            name_in(&response, &["x-linked-etag", "etag"]).context("the hub gave no ETag")?;
-        let found_in = commit
-            .map(Into::into)
-            .or(name_in(&response, &["x-repo-commit"]))
-            .context("the hub named no commit")?;
-        let blob = cache.blob(&etag)?;
-        if !blob.exists() {
-            let response = self.follow(Method::GET, response.url()).await?;
-            let status = response.status();
-            ensure!(status == StatusCode::OK, "the hub answered {status}");
-            save(response, &blob, file).await?;
-        }
-        let path = cache.link(&etag, &found_in, file)?;
-        if commit.is_none() {
-            cache.set_commit(&found_in)?;
-        }
-        Ok(Some(path))
+            (_, Some("GatedRepo")) => {
+                anyhow!("the model is gated; accept its terms on huggingface.co, and {credentials}")
+            }
+            // The hub answers 401 for a model that doesn't exist, too.
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) | (_, Some("RepoNotFound")) => {
+                anyhow!(
+                    "the name is wrong, or the model is gated or private. If it is gated, accept its terms on huggingface.co, and {credentials}"
+                )
+            }
+            (StatusCode::NOT_FOUND, _) if is_error_page(response) => {
+                return Ok(Lookup::SeemsAbsent);
+            }
+            (StatusCode::NOT_FOUND, _) => return Ok(Lookup::Absent),
+            _ => transient(response),
+        })
     }
-}
-
-/// The file has its name only once it is whole.
-async fn save(mut response: Response, path: &Path, name: &str) -> Result<()> {
-    let style = ProgressStyle::with_template(
-        "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-    )?;
-    let bar = ProgressBar::new(response.content_length().unwrap_or(0))
-        .with_style(style)
-        .with_message(name.to_owned());
-    let unfinished = path.with_added_extension(format!("{}.incomplete", uuid::Uuid::new_v4()));
-    let mut file = bar.wrap_write(std::fs::File::create(&unfinished)?);
-    let saved = async {
-        while let Some(bytes) = response
-            .chunk()
-            .await
-            .map_err(reqwest::Error::without_url)?
-        {
-            file.write_all(&bytes)?;
-        }
-        Ok(std::fs::rename(&unfinished, path)?)
-    };
-    let saved: Result<()> = saved.await;
-    bar.finish_and_clear();
-    saved.inspect_err(|_| drop(std::fs::remove_file(&unfinished)))
 }

@@ -4,29 +4,29 @@
 
 mod cache;
 mod client;
+mod damage;
+mod download;
+mod environment;
+mod hash;
+mod retry;
+mod snapshot;
+mod weights;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
-use cache::Cache;
-use client::{Client, Denied};
-
-const WEIGHTS: &str = "model.safetensors";
-const SHARD_INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL: [&str; 5] = [
-    "additional_chat_templates/tool_use.jinja",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-];
+pub use cache::commit_of;
+use client::Client;
+pub use retry::Timeouts;
+use snapshot::Snapshot;
+pub use weights::Weights;
 
 pub struct Hub {
     client: Client,
     cache: PathBuf,
     offline: bool,
+    revision: Option<String>,
 }
 
 /// Whether it can be part of a URL and of a path as it is.
@@ -36,55 +36,58 @@ fn is_plain(part: &str) -> bool {
 }
 
 impl Hub {
-    /// Takes its settings and token from where `huggingface_hub` does.
-    pub fn from_environment() -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let path = |name| variable(name).map(PathBuf::from);
-        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| {
-            path("HOME")
-                .unwrap_or_else(std::env::temp_dir)
-                .join(".cache")
-        });
-        let home = path("HF_HOME").unwrap_or(caches.join("huggingface"));
-        let saved_tokens = (path("HF_TOKEN_PATH")
-            .into_iter()
-            .chain([home.join("token")]))
-        .filter_map(|path| std::fs::read_to_string(path).ok());
-        let token = (variable("HF_TOKEN").into_iter().chain(saved_tokens))
-            .map(|token| token.trim().to_owned())
-            .find(|token| !token.is_empty() && variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none());
-        let offline = variable("HF_HUB_OFFLINE")
-            .unwrap_or_default()
-            .to_lowercase();
-        Self::new(
-            &variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
-            token,
-            path("HF_HUB_CACHE")
-                .or(path("HUGGINGFACE_HUB_CACHE"))
-                .unwrap_or(home.join("hub")),
-            ["1", "true", "yes", "on"].contains(&offline.as_str()),
-        )
-    }
-
     pub fn new(
         endpoint: &str,
         token: Option<String>,
         cache: PathBuf,
         offline: bool,
     ) -> Result<Self> {
-        let client = Client::new(endpoint, token)?;
         Ok(Self {
-            client,
+            client: Client::new(endpoint, token)?,
             cache,
             offline,
+            revision: None,
         })
     }
 
-    /// A folder that holds at least the model's `config.json`.
-    pub async fn config_only(&self, model: &str) -> Result<PathBuf> {
+    pub fn with_timeouts(mut self, timeouts: Timeouts) -> Self {
+        self.client.timeouts = timeouts;
+        self
+    }
+
+    /// A branch, tag or commit.
+    pub fn with_revision(self, revision: Option<&str>) -> Result<Self> {
+        if let Some(revision) = revision {
+            // It becomes a path in the cache. git allows none of these in a name.
+            let is_bad = |part: &str| {
+                part.is_empty()
+                    || part.starts_with('.')
+                    || part.contains(|c: char| c <= ' ' || "\\:".contains(c))
+            };
+            ensure!(
+                !revision.split('/').any(is_bad),
+                "--revision is {revision:?}; give a branch, tag or commit"
+            );
+        }
+        Ok(Self {
+            revision: revision.map(Into::into),
+            ..self
+        })
+    }
+
+    fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or("main")
+    }
+
+    /// `None` for a model that is a folder.
+    async fn snapshot<'a>(&'a self, model: &'a str) -> Result<Option<Snapshot<'a>>> {
         let path = Path::new(model);
         if path.is_dir() {
-            return Ok(path.into());
+            ensure!(
+                self.revision.is_none(),
+                "{model} is a folder; --revision is for a Hugging Face name"
+            );
+            return Ok(None);
         }
         ensure!(
             !path.exists(),
@@ -94,9 +97,12 @@ impl Hub {
             model.split('/').count() <= 2 && model.split('/').all(is_plain),
             "there is no folder {model}, and that is not a Hugging Face name such as owner/model"
         );
+        Snapshot::open(self, model).await.map(Some)
+    }
 
-        let config = self.required(model, "config.json").await?;
-        Ok(config.parent().context("the cache has no folder")?.into())
+    /// A folder that holds at least the model's `config.json`.
+    pub async fn config_only(&self, model: &str) -> Result<PathBuf> {
+        (self.snapshot(model).await?).map_or(Ok(model.into()), Snapshot::finish)
     }
 
     /// `accept` sees the folder once it holds `config.json`, and can refuse the model before its
@@ -106,105 +112,29 @@ impl Hub {
         model: &str,
         accept: impl Fn(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let folder = self.config_only(model).await?;
-        accept(&folder)?;
-        if Path::new(model).is_dir() {
-            return Ok(folder);
-        }
-        self.text_files(model, &folder).await?;
-        if folder.join(SHARD_INDEX).exists() || self.fetch(model, WEIGHTS).await?.is_none() {
-            let index = self.fetch(model, SHARD_INDEX).await?;
-            let index = index.with_context(|| {
-                format!("{model} has no {WEIGHTS}; brim reads safetensors weights only")
-            })?;
-            for shard in shards(&index)? {
-                self.required(model, &shard).await?;
-            }
-        }
-        Ok(folder)
+        let Some(snapshot) = self.snapshot(model).await? else {
+            return accept(model.as_ref()).map(|()| model.into());
+        };
+        accept(&snapshot.folder())?;
+        snapshot.get_text_files(true).await?;
+        snapshot.get_weights().await?;
+        snapshot.finish()
     }
 
     /// For a proxy whose engine is elsewhere.
     pub async fn without_weights(&self, model: &str) -> Result<PathBuf> {
-        let folder = self.config_only(model).await?;
-        if !Path::new(model).is_dir() {
-            self.text_files(model, &folder).await?;
-        }
-        Ok(folder)
+        let Some(snapshot) = self.snapshot(model).await? else {
+            return Ok(model.into());
+        };
+        snapshot.get_text_files(false).await?;
+        snapshot.finish()
     }
 
-    async fn text_files(&self, model: &str, folder: &Path) -> Result<()> {
-        // These two come last, here and in transformers, so a cache with both has the optional files
-        // that exist.
-        let has = |file: &str| folder.join(file).exists();
-        if !(has("tokenizer.json") && (has(WEIGHTS) || has(SHARD_INDEX))) {
-            for file in OPTIONAL {
-                self.fetch(model, file).await?;
-            }
-        }
-        self.required(model, "tokenizer.json").await.map(drop)
+    /// The hash that weights would have if they were downloaded.
+    pub async fn published_sha256(&self, weights: &Weights) -> Result<String> {
+        let Weights { model, commit, .. } = weights;
+        let commit = commit.clone().filter(|_| !Path::new(model).is_dir());
+        let commit = commit.with_context(|| format!("{model} holds no weights"))?;
+        Snapshot::at(self, model, commit).weights_sha256().await
     }
-
-    async fn required(&self, model: &str, file: &str) -> Result<PathBuf> {
-        let found = self.fetch(model, file).await?;
-        found.with_context(|| {
-            format!("{model} has no {file}; check the name, and that it is a transformers model")
-        })
-    }
-
-    /// `None` if the model has no such file.
-    async fn fetch(&self, model: &str, file: &str) -> Result<Option<PathBuf>> {
-        let cache = Cache::of(&self.cache, model);
-        // Every file comes from the commit that the config came from.
-        let commit = cache.commit();
-        if let Some(commit) = &commit {
-            let path = Some(cache.path(commit, file)).filter(|path| path.exists());
-            if path.is_some() || cache.is_absent(commit, file) {
-                return Ok(path);
-            }
-        }
-        ensure!(
-            !self.offline,
-            "{file} of {model} is not in the cache, and HF_HUB_OFFLINE is set; unset it to download"
-        );
-        tracing::info!("fetching {file} of {model}");
-        let found = self
-            .client
-            .download(&cache, model, commit.as_deref(), file)
-            .await;
-        found.map_err(|error| match error.is::<Denied>() {
-            true => anyhow!("can't get {file} of {model}: {error}"),
-            false => anyhow!(
-                "can't download {file} of {model} ({error:#}); check the network, or give a folder"
-            ),
-        })
-    }
-}
-
-fn shards(index: &Path) -> Result<BTreeSet<String>> {
-    let broken = || {
-        format!(
-            "{} is cut off or not valid; delete it and try again",
-            index.display()
-        )
-    };
-    let index: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(index)?).with_context(broken)?;
-    let files = index["weight_map"]
-        .as_object()
-        .with_context(broken)?
-        .values();
-    let in_folder = |name: &&str| {
-        Path::new(name)
-            .file_name()
-            .is_some_and(|file| file == *name)
-    };
-    files
-        .map(|file| {
-            file.as_str()
-                .filter(in_folder)
-                .map(Into::into)
-                .with_context(broken)
-        })
-        .collect()
 }

@@ -3,14 +3,15 @@
 //! An epoch is one gRPC call. A result can only come back on the call that asked for it, so none
 //! from an earlier epoch is ever seen.
 
+mod expected;
 mod remote;
 mod server;
 mod session;
+mod token;
 mod wire;
 
+pub use expected::Expected;
 pub use remote::Remote;
 pub use server::serve;
 pub use session::Source;
-
-/// Holds the secret that an engine asks of its proxy.
-pub const TOKEN_VARIABLE: &str = "BRIM_ENGINE_TOKEN";
+pub use token::{TOKEN_VARIABLE, token};

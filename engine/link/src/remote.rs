@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use brim_hub::Weights;
 use brim_step::{
     Counter, Counters, DeviceKind, Engine, EngineError, Execution, Handshake, Step, StepResult,
+    TokenId,
 };
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
@@ -27,6 +29,8 @@ pub struct Remote {
     search: Option<JoinHandle<Session>>,
     runtime: Driver,
     source: Arc<Source>,
+    /// What the first engine said, which any later one must match.
+    first: (Handshake, Weights),
     handshake: Handshake,
     step_timeout: Duration,
     epoch: u64,
@@ -45,6 +49,7 @@ impl Remote {
         let runtime = Driver(Some(Builder::new_current_thread().enable_all().build()?));
         let session = runtime.wait(Session::open(&source, None))?;
         Ok(Self {
+            first: (session.handshake.clone(), session.weights.clone()),
             handshake: session.handshake.clone(),
             session: Some(session),
             search: None,
@@ -58,6 +63,18 @@ impl Remote {
             joules: 0.0,
             joules_read: None,
         })
+    }
+
+    pub(crate) fn weights(&self) -> &Weights {
+        &self.first.1
+    }
+
+    /// The engine's folder may lack the tokenizer that names them.
+    pub(crate) fn add_end_tokens(&mut self, tokens: Vec<TokenId>) {
+        let all = &mut self.handshake.end_tokens;
+        all.extend(tokens);
+        all.sort_unstable();
+        all.dedup();
     }
 
     fn ask(
@@ -104,7 +121,7 @@ impl Remote {
         let search = search(
             self.session.take(),
             self.source.clone(),
-            self.handshake.clone(),
+            self.first.clone(),
             self.losses,
         );
         self.search = Some(self.runtime.get().spawn(search));
@@ -115,7 +132,7 @@ impl Remote {
 async fn search(
     lost: Option<Session>,
     source: Arc<Source>,
-    first: Handshake,
+    (first, weights): (Handshake, Weights),
     mut failures: u32,
 ) -> Session {
     if let Some(lost) = lost {
@@ -124,7 +141,7 @@ async fn search(
     loop {
         tokio::time::sleep((FIRST_PAUSE * (1 << failures.min(16))).min(LONGEST_PAUSE)).await;
         let found = Session::open(&source, Some(&first)).await;
-        match found.and_then(|session| can_replace(&session.handshake, &first).map(|()| session)) {
+        match found.and_then(|session| can_replace(&session, &first, &weights).map(|()| session)) {
             Ok(session) => return session,
             Err(error) => tracing::warn!("still no engine: {error:#}"),
         }
@@ -132,7 +149,13 @@ async fn search(
     }
 }
 
-fn can_replace(new: &Handshake, first: &Handshake) -> Result<()> {
+fn can_replace(session: &Session, first: &Handshake, weights: &Weights) -> Result<()> {
+    ensure!(
+        session.weights.sha256 == weights.sha256,
+        "the engine now has the weights of {}, after those of {weights}",
+        session.weights
+    );
+    let new = &session.handshake;
     ensure!(
         new.shape == first.shape && new.end_tokens == first.end_tokens,
         "the engine now has another model"

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use brim_grpc::engine::drive_response::Body;
 use brim_grpc::engine::{DriveRequest, DriveResponse, engine_server};
+use brim_hub::Weights;
 use brim_step::{Engine, InvalidStep, StepResult};
 use futures::stream::{self, BoxStream, StreamExt};
 use sha2::{Digest, Sha256};
@@ -32,6 +33,7 @@ struct Job {
 
 pub async fn serve(
     engine: Box<dyn Engine>,
+    weights: Weights,
     listener: TcpListener,
     token: &str,
     step_timeout: Duration,
@@ -39,7 +41,10 @@ pub async fn serve(
     let (counts, (jobs, inbox)) = (Arc::<Counts>::default(), mpsc::channel());
     let api = Api {
         handshake: DriveResponse {
-            body: Some(Body::Handshake(wire::write_handshake(engine.handshake()))),
+            body: Some(Body::Handshake(wire::write_handshake(
+                engine.handshake(),
+                weights,
+            ))),
             counters: Vec::new(),
         },
         token_hash: Sha256::digest(token).into(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use brim_grpc::engine::drive_response::Body;
 use brim_grpc::engine::{DriveRequest, DriveResponse, engine_client::EngineClient};
+use brim_hub::Weights;
 use brim_step::{Counters, Handshake, Step, StepResult};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
@@ -35,6 +36,7 @@ pub enum Source {
 
 pub struct Session {
     pub handshake: Handshake,
+    pub weights: Weights,
     asks: mpsc::Sender<DriveRequest>,
     answers: Streaming<DriveResponse>,
     child: Option<Child>,
@@ -107,8 +109,10 @@ impl Session {
                 Some(Body::Handshake(handshake)) => wire::read_handshake(handshake),
                 _ => None,
             };
+            let (handshake, weights) = handshake.context("its handshake is not valid")?;
             anyhow::Ok(Self {
-                handshake: handshake.context("its handshake is not valid")?,
+                handshake,
+                weights,
                 asks,
                 answers,
                 child: None,

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use brim_grpc::engine::{self as pb, handshake};
+use brim_hub::Weights;
 use brim_step::*;
 
 /// The last number goes up with any change to the messages.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.
@@ -25,7 +26,7 @@ fn nanoseconds(time: Duration) -> u64 {
     time.as_nanos() as u64
 }
 
-pub fn write_handshake(from: &Handshake) -> pb::Handshake {
+pub fn write_handshake(from: &Handshake, weights: Weights) -> pb::Handshake {
     let (shape, device, execution) = (from.shape, &from.device, &from.device.execution);
     let ceilings = |c: Ceilings| cast!(c => pb::Ceilings { flops_per_second, bytes_per_second });
     cast!(from.capacity => pb::Handshake {
@@ -46,14 +47,15 @@ pub fn write_handshake(from: &Handshake) -> pb::Handshake {
         precision: execution.precision.name().into(),
         reason: execution.reason.clone(),
         is_fallback: execution.is_fallback,
+        weights: Some(cast!(weights => pb::Weights { model, commit, sha256 })),
     })
 }
 
 /// `None` if a part is missing.
-pub fn read_handshake(from: pb::Handshake) -> Option<Handshake> {
-    let shape = from.shape?;
+pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
+    let (shape, weights) = (from.shape?, from.weights?);
     let ceilings = |c: pb::Ceilings| cast!(c => Ceilings { flops_per_second, bytes_per_second });
-    Some(Handshake {
+    let handshake = Handshake {
         shape: cast!(shape => ModelShape {
             layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
             window: shape.window.map(|window| window as usize),
@@ -81,7 +83,11 @@ pub fn read_handshake(from: pb::Handshake) -> Option<Handshake> {
                 is_fallback: from.is_fallback,
             },
         },
-    })
+    };
+    Some((
+        handshake,
+        cast!(weights => Weights { model, commit, sha256 }),
+    ))
 }
 
 pub fn write_step(step: &Step) -> pb::Step {

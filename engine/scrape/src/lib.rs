@@ -12,6 +12,33 @@ pub struct Sample<'a> {
     pub value: f64,
 }
 
+impl<'a> Sample<'a> {
+    /// The names and values of its labels. Values keep their escapes.
+    pub fn pairs(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+        static PAIR: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(\w+)[ \t]*=[ \t]*"((?:[^"\\]|\\.)*)""#).expect("the pattern is valid")
+        });
+        PAIR.captures_iter(self.labels).map(|parts| {
+            let (_, [name, value]) = parts.extract();
+            (name, value)
+        })
+    }
+
+    /// To Prometheus, an empty label is the same as none.
+    pub fn label(&self, wanted: &str) -> Option<&'a str> {
+        let (_, value) = self.pairs().find(|&(name, _)| name == wanted)?;
+        Some(value).filter(|value| !value.is_empty())
+    }
+}
+
+/// A metric's description. OpenMetrics leaves `_total` off a counter's name there.
+pub fn help<'a>(page: &'a str, metric: &str) -> Option<&'a str> {
+    page.lines().find_map(|line| {
+        let (name, text) = line.strip_prefix("# HELP ")?.split_once(' ')?;
+        (name == metric || Some(name) == metric.strip_suffix("_total")).then_some(text)
+    })
+}
+
 /// Skips comments, and any line that is not a sample.
 pub fn samples(page: &str) -> impl Iterator<Item = Sample<'_>> {
     static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {

@@ -1,4 +1,4 @@
-//! Reads `config.json` and `generation_config.json`.
+//! Reads `config.json`.
 //!
 //! A setting that would change the output and isn't implemented is refused by name, never ignored.
 
@@ -7,14 +7,20 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use brim_step::{ModelShape, TokenId};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{Family, Model, read_json};
 use crate::rotary::{Rotary, Scaling};
 
-/// Model types whose FLOPs brim can count for another server. Those that it serves are in `family.rs`.
-const COUNTABLE: [&str; 9] = [
-    "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma", "granite", "olmo2",
+/// For each model type whose FLOPs brim can count, what its config class in transformers gives a key
+/// that is left out. The types that brim serves are in `family.rs`.
+const DEFAULTS: &str = include_str!("defaults.json");
+/// For these, `null` has a meaning of its own. For other keys it is as if they were left out.
+const NULLABLE: [&str; 4] = [
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+    "eos_token_id",
 ];
 /// Kernels work in whole vectors of up to this many values.
 const WIDTH_MULTIPLE: usize = 16;
@@ -39,8 +45,8 @@ struct DecoderConfig {
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     vocab_size: usize,
-    max_position_embeddings: Option<usize>,
-    rms_norm_eps: Option<f32>,
+    max_position_embeddings: usize,
+    rms_norm_eps: f32,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
@@ -48,24 +54,20 @@ struct DecoderConfig {
     rope_theta: Option<f32>,
     rope_scaling: Option<Rope>,
     rope_parameters: Option<Rope>,
+    original_max_position_embeddings: Option<f32>,
     partial_rotary_factor: Option<f32>,
-    eos_token_id: Option<EndTokens>,
-    /// `null` means no window. If the key is absent, the window is transformers' default.
-    #[serde(default = "usual_window")]
     sliding_window: Option<usize>,
     use_sliding_window: Option<bool>,
-    max_window_layers: Option<usize>,
+    #[serde(default)]
+    max_window_layers: usize,
     layer_types: Option<Vec<String>>,
     /// In spite of its name, 1 for a layer that is rotated.
     no_rope_layers: Option<Vec<u8>>,
-    no_rope_layer_interval: Option<usize>,
+    #[serde(default)]
+    no_rope_layer_interval: usize,
 }
 
-fn usual_window() -> Option<usize> {
-    Some(4096)
-}
-
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 struct Rope {
     rope_type: Option<String>,
     #[serde(rename = "type")]
@@ -78,73 +80,67 @@ struct Rope {
     partial_rotary_factor: Option<f32>,
 }
 
-#[derive(Deserialize)]
-struct Generation {
-    eos_token_id: Option<EndTokens>,
-}
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "eos_token_id must be a token id or a list of them"
-)]
-enum EndTokens {
-    One(TokenId),
-    Many(Vec<TokenId>),
-}
-
+/// The end tokens are left empty: other files name them too.
 pub fn read(folder: &Path) -> Result<Model> {
     let path = folder.join("config.json");
-    let in_config = || format!("can't serve {}", path.display());
-    let family = read_json::<Identity>(&path)?
-        .family()
-        .with_context(in_config)?;
-    let config: DecoderConfig = read_json(&path)?;
-    let mut model = config.model(family).with_context(in_config)?;
-
-    let generation = folder.join("generation_config.json");
-    let more = match generation.exists() {
-        true => read_json::<Generation>(&generation)?.eos_token_id,
-        false => None,
+    let identity: Identity = read_json(&path)?;
+    let model = || {
+        let (family, kind) = identity.family()?;
+        DecoderConfig::read(&path, kind)?.model(family)
     };
-    for tokens in [config.eos_token_id, more].into_iter().flatten() {
-        match tokens {
-            EndTokens::One(token) => model.end_tokens.push(token),
-            EndTokens::Many(tokens) => model.end_tokens.extend(tokens),
-        }
-    }
-    let vocabulary = model.shape.vocabulary;
-    model.end_tokens.retain(|&t| (t as usize) < vocabulary);
-    model.end_tokens.sort_unstable();
-    model.end_tokens.dedup();
-    Ok(model)
+    model().with_context(|| format!("can't serve {}", path.display()))
+}
+
+/// What transformers takes for the end token of a model that names none.
+pub fn default_end_token(folder: &Path) -> Result<Option<TokenId>> {
+    let path = folder.join("config.json");
+    let (_, kind) = read_json::<Identity>(&path)?.family()?;
+    Ok(TokenId::deserialize(&with_defaults(&path, kind)?["eos_token_id"]).ok())
 }
 
 /// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
 pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
     let path = folder.join("config.json");
-    let kind = read_json::<Identity>(&path)?
-        .model_type
-        .unwrap_or("llama".into());
-    ensure!(
-        COUNTABLE.contains(&&*kind),
-        "{} is of type {kind}; brim can count the work of {}",
-        path.display(),
-        COUNTABLE.join(", ")
-    );
-    read_json::<DecoderConfig>(&path)?
-        .shape()
-        .with_context(|| format!("can't use {}", path.display()))
+    let identity: Identity = read_json(&path)?;
+    let shape = || {
+        let kind = match (&identity.model_type, identity.architecture()) {
+            (Some(kind), _) => kind.as_str(),
+            (None, Some(name)) => Family::named(name).map_or("llama", |(_, kind)| kind),
+            (None, None) => {
+                // Or any JSON object would pass for the default Llama.
+                let config: Value = read_json(&path)?;
+                ensure!(config["hidden_size"].is_u64(), "it has no model_type");
+                "llama"
+            }
+        };
+        DecoderConfig::read(&path, kind)?.shape()
+    };
+    shape().with_context(|| format!("can't use {}", path.display()))
+}
+
+fn with_defaults(path: &Path, kind: &str) -> Result<Value> {
+    let defaults: Map<String, Value> = serde_json::from_str(DEFAULTS)?;
+    let mut config = defaults.get(kind).cloned().with_context(|| {
+        let kinds = Vec::from_iter(defaults.keys().cloned()).join(", ");
+        format!("it is of type {kind}; brim can count the work of {kinds}")
+    })?;
+    for (key, value) in read_json::<Map<String, Value>>(path)? {
+        if !value.is_null() || NULLABLE.contains(&&*key) {
+            config[key] = value;
+        }
+    }
+    Ok(config)
 }
 
 impl Identity {
-    fn family(self) -> Result<Family> {
-        let named = self
-            .architectures
-            .and_then(|names| names.into_iter().next());
-        let name = named.or(self.model_type).unwrap_or("not stated".into());
-        let family = Family::named(&name)?;
-        if let Some(quantization) = self.quantization_config {
+    fn architecture(&self) -> Option<&String> {
+        self.architectures.as_ref()?.first()
+    }
+
+    fn family(&self) -> Result<(Family, &'static str)> {
+        let name = self.architecture().or(self.model_type.as_ref());
+        let family = Family::named(name.map_or("not stated", String::as_str))?;
+        if let Some(quantization) = &self.quantization_config {
             bail!(
                 "it has a quantization_config ({}); brim supports bf16, f16 and f32 weights, so use the unquantised model",
                 quantization["quant_method"]
@@ -157,7 +153,12 @@ impl Identity {
 }
 
 impl DecoderConfig {
-    /// Defaults are those of transformers' configs.
+    fn read(path: &Path, kind: &str) -> Result<Self> {
+        Ok(serde_path_to_error::deserialize(with_defaults(
+            path, kind,
+        )?)?)
+    }
+
     fn model(&self, family: Family) -> Result<Model> {
         let activation = self.hidden_act.as_deref().unwrap_or("silu");
         ensure!(
@@ -165,7 +166,10 @@ impl DecoderConfig {
             "hidden_act is {activation}; brim supports silu"
         );
         for (key, bias) in [
-            ("attention_bias", self.attention_bias),
+            (
+                "attention_bias",
+                self.attention_bias.filter(|_| family != Family::Qwen2),
+            ),
             ("mlp_bias", self.mlp_bias),
         ] {
             ensure!(
@@ -173,43 +177,74 @@ impl DecoderConfig {
                 "{key} is true; brim supports no biases but Qwen2's"
             );
         }
-        let shape = self.shape()?;
-        let is_unrotated = |&layer: &usize| match &self.no_rope_layers {
-            _ if family != Family::SmolLm3 => false,
-            Some(rotated) => rotated.get(layer) == Some(&0),
-            None => (layer + 1).is_multiple_of(self.no_rope_layer_interval.unwrap_or(4)),
-        };
+        let epsilon = self.rms_norm_eps;
+        ensure!(
+            (0.0..1.0).contains(&epsilon),
+            "rms_norm_eps is {epsilon}; it must be from 0 to below 1"
+        );
+        let (shape, unrotated_layers) = (self.shape()?, self.unrotated_layers(family)?);
+        let window = self.window(family, unrotated_layers.len())?;
         Ok(Model {
             shape: ModelShape {
-                window: self
-                    .window(family)?
-                    .filter(|&window| window < shape.context),
+                window: window.filter(|&window| window < shape.context),
                 ..shape
             },
             family,
-            norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
-            rotary: self.rotary(family)?,
-            unrotated_layers: (0..shape.layers).filter(is_unrotated).collect(),
-            tied_embeddings: self
-                .tie_word_embeddings
-                .unwrap_or(family == Family::SmolLm3),
+            norm_epsilon: epsilon,
+            rotary: self.rotary()?,
+            unrotated_layers,
+            tied_embeddings: self.tie_word_embeddings == Some(true),
             end_tokens: Vec::new(),
         })
     }
 
-    fn window(&self, family: Family) -> Result<Option<usize>> {
+    fn for_each_layer<'a, T>(&self, key: &str, list: &'a [T]) -> Result<&'a [T]> {
         let layers = self.num_hidden_layers;
+        list.get(..layers).with_context(|| {
+            format!(
+                "{key} lists {} layers, but num_hidden_layers is {layers}",
+                list.len()
+            )
+        })
+    }
+
+    fn unrotated_layers(&self, family: Family) -> Result<Vec<usize>> {
+        let (layers, interval) = (0..self.num_hidden_layers, self.no_rope_layer_interval);
+        Ok(match &self.no_rope_layers {
+            _ if family != Family::SmolLm3 => Vec::new(),
+            Some(rotated) => {
+                let rotated = self.for_each_layer("no_rope_layers", rotated)?;
+                layers.filter(|&layer| rotated[layer] == 0).collect()
+            }
+            None if interval == 0 => bail!("no_rope_layer_interval is 0; it must be 1 or more"),
+            None => layers.skip(interval - 1).step_by(interval).collect(),
+        })
+    }
+
+    fn window(&self, family: Family, unrotated_layers: usize) -> Result<Option<usize>> {
+        let (layers, is_on) = (
+            self.num_hidden_layers,
+            self.use_sliding_window == Some(true),
+        );
         let sliding = match (family, &self.layer_types) {
             (Family::Llama, _) => 0,
-            (_, Some(kinds)) => kinds
-                .iter()
-                .filter(|kind| *kind != "full_attention")
-                .count(),
-            (Family::Mistral, None) => layers,
-            _ if self.use_sliding_window == Some(true) => {
-                layers.saturating_sub(self.max_window_layers.unwrap_or(28))
+            (Family::Qwen2 | Family::Qwen3, _) | (Family::SmolLm3, None) if !is_on => 0,
+            (_, Some(kinds)) => {
+                let mut sliding = 0;
+                for kind in self.for_each_layer("layer_types", kinds)? {
+                    match kind.as_str() {
+                        "full_attention" => {}
+                        "sliding_attention" => sliding += 1,
+                        _ => bail!(
+                            "layer_types has {kind}; brim supports full_attention and sliding_attention"
+                        ),
+                    }
+                }
+                sliding
             }
-            _ => 0,
+            (Family::Mistral, None) => layers,
+            (Family::SmolLm3, None) => unrotated_layers,
+            (Family::Qwen2 | Family::Qwen3, None) => layers.saturating_sub(self.max_window_layers),
         };
         let window = self.sliding_window.filter(|_| sliding > 0);
         ensure!(
@@ -233,7 +268,7 @@ impl DecoderConfig {
             kv_heads: self.num_key_value_heads.unwrap_or(heads),
             head_size: self.head_dim.unwrap_or(self.hidden_size / heads.max(1)),
             vocabulary: self.vocab_size,
-            context: self.max_position_embeddings.unwrap_or(2048),
+            context: self.max_position_embeddings,
             window: None,
             weight_bytes: 2,
         };
@@ -264,10 +299,10 @@ impl DecoderConfig {
         Ok(shape)
     }
 
-    fn rotary(&self, family: Family) -> Result<Rotary> {
+    fn rotary(&self) -> Result<Rotary> {
         let unset = Rope::default();
-        let given = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
-        let rope = given.unwrap_or(&unset);
+        let old_form = self.rope_scaling.as_ref().filter(|&rope| *rope != unset);
+        let rope = old_form.or(self.rope_parameters.as_ref()).unwrap_or(&unset);
         if let Some(part) = rope.partial_rotary_factor.or(self.partial_rotary_factor) {
             ensure!(
                 part == 1.0,
@@ -277,7 +312,7 @@ impl DecoderConfig {
         let kind = rope.rope_type.as_ref().or(rope.old_rope_type.as_ref());
         let kind = kind.map_or("default", String::as_str);
         let needed = |key, value: Option<f32>| {
-            (value.filter(|&v| v > 0.0))
+            (value.filter(|&v| v > 0.0 && v.is_finite()))
                 .with_context(|| format!("rotary scaling {kind} needs a positive {key}"))
         };
         let scaling = match kind {
@@ -291,17 +326,29 @@ impl DecoderConfig {
                 high_turns: needed("high_freq_factor", rope.high_freq_factor)?,
                 original_context: needed(
                     "original_max_position_embeddings",
-                    rope.original_max_position_embeddings,
+                    (self.original_max_position_embeddings)
+                        .or(rope.original_max_position_embeddings)
+                        .or(Some(self.max_position_embeddings as f32)),
                 )?,
             },
             _ => bail!("its rotary scaling is {kind}; brim supports default, linear and llama3"),
         };
-        Ok(Rotary {
-            theta: rope
-                .rope_theta
-                .or(self.rope_theta)
-                .unwrap_or(if family == Family::SmolLm3 { 2e6 } else { 1e4 }),
-            scaling,
-        })
+        if let Scaling::Llama3 {
+            low_turns,
+            high_turns,
+            ..
+        } = scaling
+        {
+            ensure!(
+                low_turns <= high_turns,
+                "low_freq_factor is {low_turns}; it must not be above high_freq_factor, {high_turns}"
+            );
+        }
+        let theta = rope.rope_theta.or(self.rope_theta).unwrap_or(1e4);
+        ensure!(
+            (1.0..=f32::MAX).contains(&theta),
+            "rope_theta is {theta}; it must be a finite number from 1 up"
+        );
+        Ok(Rotary { theta, scaling })
     }
 }

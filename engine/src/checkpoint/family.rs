@@ -1,7 +1,7 @@
 //! The model families, which are all one decoder with a few things added or left out.
 //!
-//! To add one: list it here, read its settings in `config.rs`, load its weights in `decoder.rs`, and
-//! add a test checkpoint with `scripts/make_references.py`.
+//! To add one: list it here and in `defaults.json`, read its settings in `config.rs`, load its weights
+//! in `decoder.rs`, and add a test checkpoint with `scripts/make_references.py`.
 
 use anyhow::{Context, Result};
 
@@ -29,13 +29,16 @@ const FAMILIES: [(Family, &str, &str); 5] = [
 ];
 
 impl Family {
-    pub fn named(name: &str) -> Result<Self> {
+    /// With its `model_type`.
+    pub fn named(name: &str) -> Result<(Self, &'static str)> {
         let found = FAMILIES
             .iter()
             .find(|(_, architecture, kind)| [*architecture, *kind].contains(&name));
-        found.map(|(family, ..)| *family).with_context(|| {
-            let supported = FAMILIES.map(|(_, architecture, _)| architecture).join(", ");
-            format!("its architecture is {name}; brim supports {supported}")
-        })
+        found
+            .map(|&(family, _, kind)| (family, kind))
+            .with_context(|| {
+                let supported = FAMILIES.map(|(_, architecture, _)| architecture).join(", ");
+                format!("its architecture is {name}; brim supports {supported}")
+            })
     }
 }

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
@@ -15,6 +16,9 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorInfo};
 use serde::Deserialize;
 
 use super::{FETCH_AGAIN, read_json};
+
+/// A piece of this size is still in the CPU's cache when it is checked.
+const PIECE_BYTES: usize = 256 << 10;
 
 pub struct TensorFiles {
     folder: PathBuf,
@@ -25,6 +29,7 @@ struct Stored {
     path: PathBuf,
     offset: usize,
     info: TensorInfo,
+    is_used: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -53,6 +58,56 @@ impl TensorFiles {
         })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let stored = self.tensors.remove(from);
+        self.tensors
+            .extend(stored.map(|stored| (to.into(), stored)));
+    }
+
+    pub fn layers(&self) -> usize {
+        let layer = |name: &String| {
+            name.strip_prefix("model.layers.")?
+                .split('.')
+                .next()?
+                .parse()
+                .ok()
+        };
+        let last: Option<usize> = self.tensors.keys().filter_map(layer).max();
+        last.map_or(0, |last| last.saturating_add(1))
+    }
+
+    /// The tensors that were never loaded, in order.
+    pub fn unused(&self) -> Vec<&str> {
+        let unused = (self.tensors.iter()).filter(|(_, stored)| !stored.is_used.load(Relaxed));
+        let mut names = Vec::from_iter(unused.map(|(name, _)| name.as_str()));
+        names.sort_unstable();
+        names
+    }
+
+    /// Bit for bit.
+    pub fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
+        let (one, other) = (self.find(one)?, self.find(other)?);
+        if (one.info.dtype, &one.info.shape) != (other.info.dtype, &other.info.shape) {
+            return Ok(false);
+        }
+        let bytes = one.info.data_offsets.1 - one.info.data_offsets.0;
+        let (mut one, mut other) = (one.open()?, other.open()?);
+        let (mut ours, mut theirs) = (vec![0; PIECE_BYTES], vec![0; PIECE_BYTES]);
+        for start in (0..bytes).step_by(PIECE_BYTES) {
+            let len = PIECE_BYTES.min(bytes - start);
+            one.read_exact(&mut ours[..len])?;
+            other.read_exact(&mut theirs[..len])?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     pub fn dtype(&self, name: &str) -> Result<DType> {
         let stored = self.find(name)?;
         Ok(match stored.info.dtype {
@@ -74,12 +129,13 @@ impl TensorFiles {
             "{name} in {path} has shape {:?}, but config.json implies {dims:?}; use the config that was saved with these weights",
             stored.info.shape
         );
+        stored.is_used.store(true, Relaxed);
         match self.dtype(name)? {
-            DType::BF16 => stored.read::<bf16>(),
-            DType::F16 => stored.read::<f16>(),
-            _ => stored.read::<f32>(),
+            DType::BF16 => stored.read(bf16::is_finite),
+            DType::F16 => stored.read(f16::is_finite),
+            _ => stored.read(f32::is_finite),
         }
-        .with_context(|| format!("can't read {name} from {path}"))
+        .with_context(|| format!("can't use {name} in {path}"))
     }
 
     fn find(&self, name: &str) -> Result<&Stored> {
@@ -91,11 +147,28 @@ impl TensorFiles {
 }
 
 impl Stored {
-    fn read<T: candle_core::WithDType + bytemuck::Pod>(&self) -> Result<Tensor> {
-        let mut values = vec![T::zeroed(); self.info.shape.iter().product()];
+    fn open(&self) -> Result<File> {
         let mut file = File::open(&self.path)?;
         file.seek(SeekFrom::Start(self.offset as u64))?;
-        file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(file)
+    }
+
+    fn read<T: candle_core::WithDType + bytemuck::Pod>(
+        &self,
+        is_finite: impl Fn(T) -> bool,
+    ) -> Result<Tensor> {
+        let mut values = vec![T::zeroed(); self.info.shape.iter().product()];
+        let mut file = self.open()?;
+        for piece in values.chunks_mut(PIECE_BYTES / size_of::<T>()) {
+            file.read_exact(bytemuck::cast_slice_mut(piece))?;
+            // With no early exit, the loop is vectorised.
+            ensure!(
+                piece
+                    .iter()
+                    .fold(true, |all, &value| all & is_finite(value)),
+                "it holds NaN or an infinity; {FETCH_AGAIN}, or use another checkpoint"
+            );
+        }
         Ok(Tensor::from_vec(
             values,
             &self.info.shape[..],
@@ -119,6 +192,7 @@ fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
         path: path.into(),
         offset: data_start + info.data_offsets.0,
         info: info.clone(),
+        is_used: false.into(),
     };
     let tensors = metadata.tensors().into_iter();
     Ok(tensors.map(|(name, info)| (name, stored(info))).collect())

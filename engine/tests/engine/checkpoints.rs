@@ -1,15 +1,17 @@
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
 use brim_engine::{InstructionSet, Target};
-use brim_step::Step;
+use brim_step::{Step, TokenId};
+use candle_core::Tensor;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::rig::*;
 
 /// All of it comes from the f16 KV cache.
-const TOLERANCE: f32 = 0.01;
+pub const TOLERANCE: f32 = 0.01;
 
 fn copy(checkpoint: &str) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
@@ -19,7 +21,7 @@ fn copy(checkpoint: &str) -> TempDir {
     copy
 }
 
-fn edit(file: &Path, changes: &Value) {
+pub fn edit(file: &Path, changes: &Value) {
     let mut config = read_json(file);
     config
         .as_object_mut()
@@ -34,12 +36,19 @@ pub fn with_config(checkpoint: &str, changes: &Value) -> TempDir {
     copy
 }
 
-fn error_of(folder: &TempDir) -> f32 {
+pub fn edit_weights(folder: &TempDir, change: impl FnOnce(&mut HashMap<String, Tensor>)) {
+    let path = folder.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    change(&mut tensors);
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+}
+
+pub fn error_of(folder: &TempDir) -> f32 {
     error_against_transformers(&mut *load(folder.path()).unwrap(), folder.path())
 }
 
 #[track_caller]
-fn assert_refused(folder: &TempDir, words: &[&str]) {
+pub fn assert_refused(folder: &TempDir, words: &[&str]) {
     let error = format!("{:#}", load(folder.path()).err().unwrap());
     assert!(
         words.iter().all(|word| error.contains(word)) && !error.contains('\n'),
@@ -105,21 +114,6 @@ fn a_model_too_large_for_memory_is_refused_from_its_config_with_both_sizes() {
         error.contains("needs 393") && error.contains("MiB free"),
         "{error}"
     );
-}
-
-#[test]
-fn end_tokens_come_from_both_configs() {
-    let copy = with_config("bf16-tied", &json!({"eos_token_id": [7, 3]}));
-    edit(
-        &copy.path().join("generation_config.json"),
-        &json!({"eos_token_id": 50}),
-    );
-    assert_eq!(
-        load(copy.path()).unwrap().handshake().end_tokens,
-        [3, 7, 50]
-    );
-    fs::remove_file(copy.path().join("generation_config.json")).unwrap();
-    assert_eq!(load(copy.path()).unwrap().handshake().end_tokens, [3, 7]);
 }
 
 #[test]
@@ -191,28 +185,27 @@ fn a_missing_or_cut_off_file_is_named_in_one_line() {
     }
 }
 
+pub const POISON: TokenId = 7;
+
+/// One token's embedding is zero, which a norm with no epsilon turns into NaN.
+pub fn poisoned() -> TempDir {
+    let copy = with_config("bf16-tied", &json!({"rms_norm_eps": 0}));
+    edit_weights(&copy, |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        let zeros = table.narrow(0, 0, 1).unwrap().zeros_like().unwrap();
+        *table = table.slice_scatter0(&zeros, POISON as usize).unwrap();
+    });
+    copy
+}
+
 #[test]
 fn logits_that_are_not_finite_fail_the_sequence_and_not_the_engine() {
-    let copy = with_config("bf16-tied", &json!({"rms_norm_eps": -1e30}));
-    let mut engine = load(copy.path()).unwrap();
-    assert_eq!(run_alone(&mut *engine, 0, &[1, 2, 3], SCORED), None);
     assert_bad_logits_fail_only_their_sequence(cpu(InstructionSet::widest(), 2));
 }
 
 /// `target` must give the same bits in any batch.
 pub fn assert_bad_logits_fail_only_their_sequence(target: Target) {
-    const POISON: u32 = 7;
-    // One token's embedding is NaN, and the output head keeps the clean table.
-    let copy = with_config("bf16-tied", &json!({"tie_word_embeddings": false}));
-    let path = copy.path().join("model.safetensors");
-    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
-    let clean = tensors["model.embed_tokens.weight"].clone();
-    let nans = (clean.narrow(0, 0, 1).unwrap() * f64::NAN).unwrap();
-    let poisoned = clean.slice_scatter0(&nans, POISON as usize).unwrap();
-    tensors.insert("model.embed_tokens.weight".into(), poisoned);
-    tensors.insert("lm_head.weight".into(), clean);
-    candle_core::safetensors::save(&tensors, &path).unwrap();
-
+    let copy = poisoned();
     let mut engine = brim_engine::load(copy.path(), &options(target)).unwrap();
     let alone = run_alone(&mut *engine, 0, &[1, 2], SCORED).unwrap();
     let mut step = Step::default();

@@ -147,8 +147,7 @@ fn the_host_is_free_while_a_step_runs() {
 
 #[test]
 fn the_pool_sizes_itself_and_bad_logits_fail_only_their_sequence() {
-    let copy =
-        crate::checkpoints::with_config("bf16-tied", &serde_json::json!({"rms_norm_eps": -1e30}));
+    let copy = crate::checkpoints::poisoned();
     let mut engine = brim_engine::load(
         copy.path(),
         &Options {
@@ -162,7 +161,8 @@ fn the_pool_sizes_itself_and_bad_logits_fail_only_their_sequence() {
     .unwrap();
     // The second emulated card has 64 MiB to spare, and a block takes 2 KiB.
     assert!((32_000..32_768).contains(&engine.handshake().capacity.kv_blocks));
-    assert_eq!(run_alone(&mut *engine, 0, &[1, 2, 3], SCORED), None);
+    let prompt = [1, 2, crate::checkpoints::POISON];
+    assert_eq!(run_alone(&mut *engine, 0, &prompt, SCORED), None);
     crate::checkpoints::assert_bad_logits_fail_only_their_sequence(DETERMINISTIC);
 }
 

@@ -7,5 +7,6 @@ mod candle;
 mod checkpoints;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod model_files;
 mod rig;
 mod steps;

@@ -1,6 +1,6 @@
-//! The GPUs that brim knows, as their maker rates them.
+//! The GPUs that brim knows, as their maker rates them, and what a model takes of a device's memory.
 
-use crate::Ceilings;
+use crate::{Ceilings, ModelShape};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RatedCard {
@@ -10,11 +10,34 @@ pub struct RatedCard {
     pub words: &'static [&'static str],
     /// Dense bf16: headline figures assume sparsity, and are twice this.
     pub ceilings: Ceilings,
+    /// The total that `nvidia-smi` gives, with ECC on.
     pub memory_bytes: f64,
     pub watts: f64,
 }
 
+impl ModelShape {
+    pub fn bytes_of_weights(&self, tied_embeddings: bool) -> usize {
+        let matrices = self.layer_weights() + self.head_weights();
+        match self.weight_bytes {
+            // With their scales, and the embedding in 16 bits.
+            1 => matrices + matrices / 16 + 2 * self.head_weights(),
+            bytes => (matrices + usize::from(!tied_embeddings) * self.head_weights()) * bytes,
+        }
+    }
+
+    /// Rounded up: every activation is counted as f32.
+    pub fn bytes_of_buffers(&self, step_tokens: usize, sequences: usize) -> usize {
+        let row = 2 * self.hidden
+            + 2 * (self.heads + self.kv_heads) * self.head_size
+            + 3 * self.intermediate;
+        (step_tokens * row + sequences * self.vocabulary) * size_of::<f32>()
+    }
+}
+
 impl RatedCard {
+    /// Left free on any GPU, for cuBLAS, graphs and the start-up probe.
+    pub const RESERVE_BYTES: usize = 2048 << 20;
+
     /// From the driver's name for a card.
     pub fn named(name: &str) -> Option<Self> {
         let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
@@ -29,7 +52,7 @@ impl RatedCard {
 const fn card(
     name: &'static str,
     words: &'static [&'static str],
-    [teraflops, terabytes_per_second, gigabytes, watts]: [f64; 4],
+    [teraflops, terabytes_per_second, mebibytes, watts]: [f64; 4],
 ) -> RatedCard {
     RatedCard {
         name,
@@ -38,17 +61,25 @@ const fn card(
             flops_per_second: teraflops * 1e12,
             bytes_per_second: terabytes_per_second * 1e12,
         },
-        memory_bytes: gigabytes * 1e9,
+        memory_bytes: mebibytes * (1 << 20) as f64,
         watts,
     }
 }
 
 pub const CARDS: [RatedCard; 7] = [
-    card("L4", &["L4"], [121.0, 0.3, 24.0, 72.0]),
-    card("L40S", &["L40S"], [362.0, 0.864, 48.0, 350.0]),
-    card("A100", &["A100", "SXM4", "80GB"], [312.0, 2.0, 80.0, 400.0]),
-    card("H100-PCIe", &["H100", "PCIe"], [756.0, 2.0, 80.0, 350.0]),
-    card("H100", &["H100", "HBM3"], [989.0, 3.35, 80.0, 700.0]),
-    card("H200", &["H200"], [989.0, 4.8, 141.0, 700.0]),
-    card("B200", &["B200"], [2250.0, 8.0, 180.0, 1000.0]),
+    card("L4", &["L4"], [121.0, 0.3, 23_034.0, 72.0]),
+    card("L40S", &["L40S"], [362.0, 0.864, 46_068.0, 350.0]),
+    card(
+        "A100",
+        &["A100", "SXM4", "80GB"],
+        [312.0, 2.0, 81_920.0, 400.0],
+    ),
+    card(
+        "H100-PCIe",
+        &["H100", "PCIe"],
+        [756.0, 2.0, 81_559.0, 350.0],
+    ),
+    card("H100", &["H100", "HBM3"], [989.0, 3.35, 81_559.0, 700.0]),
+    card("H200", &["H200"], [989.0, 4.8, 143_771.0, 700.0]),
+    card("B200", &["B200"], [2250.0, 8.0, 183_359.0, 1000.0]),
 ];

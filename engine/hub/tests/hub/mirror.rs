@@ -1,6 +1,4 @@
-//! The hub client against a local stand-in for Hugging Face.
-
-#![allow(clippy::unwrap_used)]
+//! A plain mirror, which gives no hashes and no error codes.
 
 use std::path::PathBuf;
 use std::sync::Arc;
