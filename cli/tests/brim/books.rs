@@ -68,6 +68,71 @@ async fn every_receipt_that_a_client_holds_outlives_a_kill() {
     );
 }
 
+#[tokio::test]
+async fn a_run_keeps_the_revision_that_was_asked_for_and_its_commit() {
+    let (folder, commit) = (tempfile::tempdir().unwrap(), "ab".repeat(20));
+    let cache = folder.path().join("models--acme--small");
+    let snapshot = cache.join("snapshots").join(&commit);
+    for made in [&snapshot, &cache.join("refs")] {
+        std::fs::create_dir_all(made).unwrap();
+    }
+    std::fs::write(cache.join("refs/v2"), &commit).unwrap();
+    let config = format!("{}/config.json", TINY[1]);
+    std::fs::copy(config, snapshot.join("config.json")).unwrap();
+
+    let ledger = folder.path().join("brim.db").display().to_string();
+    let model = ["--model=acme/small", "--revision=v2", "--random-weights"];
+    let variables = [
+        ("HF_HUB_CACHE", folder.path().to_str().unwrap()),
+        ("HF_HUB_OFFLINE", "1"),
+    ];
+    let flags = [&model[..], &["--ledger", &ledger]].concat();
+    let server = Server::start_with(&flags, &variables).await;
+    server.generate(greedy(&[5], 1)).await;
+
+    let query = "SELECT asked_revision, revision FROM runs";
+    let run: (String, String) = (rusqlite::Connection::open(&ledger).unwrap())
+        .query_row(query, [], |row| row.try_into())
+        .unwrap();
+    assert_eq!(run, ("v2".into(), commit.clone()));
+    let report = json(&[&["report", "--json", "--by=revision", "--ledger", &ledger]]);
+    assert_eq!(report["lines"][0]["revision"], commit);
+}
+
+#[test]
+fn a_released_ledger_is_billed_by_flags_as_typed_and_loses_an_erased_user() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = folder.path().join("brim.db").display().to_string();
+    let released = include_str!("../../../proxy/ledger/tests/fixtures/ledger-1.sql");
+    (rusqlite::Connection::open(&ledger)
+        .unwrap()
+        .execute_batch(released))
+    .unwrap();
+    let bill = |[from, to, invoice, by]: [&'static str; 4]| {
+        let flags = ["--from", from, "--to", to, "--invoice", invoice, "--by", by];
+        [&["report", "--spread", "--ledger", &ledger][..], &flags].concat()
+    };
+    let clean = bill(["2026-12", "2027-01", "1440", "tenant"]);
+    assert_fails(&clean, "the ledgers cover under 0.1% of the period");
+    let told = ["--allow-partial", "--format", "JSON"];
+    let typed = bill(["Dec 2026", "1st January 2027", "$1,440.00", "Tenants"]);
+    let billed = |flags: &[&str]| {
+        let mut report = json(&[flags, &told]);
+        let total = report["lines"][0]["total_cost"].as_f64().unwrap();
+        assert!((total - 1440.0).abs() < 1e-6);
+        ["from", "to", "requests"].map(|field| report[field].take())
+    };
+    let before = billed(&clean);
+    assert_eq!(billed(&typed), before);
+
+    let said = printed(&[&["erase", "--user", "user-1", "--ledger", &ledger]]);
+    assert!(said.contains("from 2 requests"), "{said}");
+    assert_eq!(billed(&clean), before);
+    let bytes = std::fs::read(&ledger).unwrap();
+    let text = String::from_utf8_lossy(&bytes);
+    assert!(text.contains("user-0") && !text.contains("user-1"));
+}
+
 #[test]
 fn a_question_that_cannot_be_answered_says_why() {
     let config = tempfile::NamedTempFile::new().unwrap();

@@ -1,10 +1,9 @@
 //! Writes a made-up month for timing reports: `large_ledger FILE REQUESTS USERS`.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use brim_ledger::{Backlog, Entry, Labels, Writer};
+use brim_ledger::{Backlog, Entry, Labels, Options, Writer};
 use brim_meter::*;
 
 const MINUTES: usize = 30 * 1440;
@@ -66,7 +65,12 @@ fn main() -> Result<()> {
     let start = "2026-11-01T00:00Z"
         .parse::<jiff::Timestamp>()?
         .as_millisecond();
-    let mut writer = Writer::begin(Path::new(path), "made-up", start, (&prices, &profile))?;
+    let options = Options {
+        path: path.into(),
+        replica: "made-up".into(),
+        ..Options::default()
+    };
+    let mut writer = Writer::begin(&options, start, (&prices, &profile))?;
     let (mut random, mut backlog, mut held) = (fastrand::Rng::with_seed(1), Backlog::default(), 0);
     for minute in 0..MINUTES {
         let at = start + 60_000 * minute as i64;

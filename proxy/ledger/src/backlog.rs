@@ -87,7 +87,7 @@ impl Backlog {
             *tenants.entry(&labels.tenant).or_default() += sums;
         }
         tracing::error!(
-            "stopping with a ledger that can't be written ({error}); it lacks: {tenants:?}"
+            "stopping with a ledger that can't be written ({error:#}); it lacks: {tenants:?}"
         );
     }
 

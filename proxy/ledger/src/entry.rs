@@ -129,12 +129,13 @@ impl Entry {
     pub(crate) const SELECT: &str =
         "SELECT requests.*, json FROM requests JOIN prices ON prices.id = prices";
 
+    /// Says whether it is new. A commit that seemed to fail may have left it there.
     pub(crate) fn insert(
         &self,
         connection: &Connection,
         run: i64,
         prices: i64,
-    ) -> rusqlite::Result<()> {
+    ) -> rusqlite::Result<bool> {
         let (Self { labels, bill, .. }, receipt) = (self, &self.bill.receipt);
         let waste = receipt.wasted_flops_by_cause;
         let values = params![
@@ -175,13 +176,13 @@ impl Entry {
             receipt.targets_met,
         ];
         let insert = format!(
-            "INSERT INTO requests VALUES (?{})",
+            "INSERT INTO requests VALUES (?{}) ON CONFLICT (id) DO NOTHING",
             ",?".repeat(values.len() - 1)
         );
         connection
             .prepare_cached(&insert)?
             .execute(values)
-            .map(drop)
+            .map(|rows| rows > 0)
     }
 
     pub(crate) fn read(row: &Row) -> anyhow::Result<Self> {

@@ -5,17 +5,31 @@
 
 mod backlog;
 mod entry;
+mod erasure;
+mod file;
+mod invoice;
+mod options;
 mod period;
 mod reader;
 mod recorder;
 mod report;
 mod schema;
+mod totals;
 mod writer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backlog::Backlog;
 pub use entry::{Entry, Labels, Sums};
+pub use erasure::Erasure;
+pub use invoice::invoice_usd;
+pub use options::Options;
 pub use period::Period;
 pub use reader::{Arrival, Ledgers};
-pub use recorder::{Options, Recorder};
+pub use recorder::Recorder;
 pub use report::{Dimension, Question, Report, costs_table, verdict, waterfall_tables};
 pub use writer::Writer;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::civil::{Date, DateTime};
+use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 
@@ -12,7 +12,12 @@ use crate::schema::MS_A_MINUTE;
 /// About 2,000 years.
 const FAR: i64 = 1 << 30;
 /// Once separators are dashes.
-const DAYS: [&str; 5] = ["%Y-%m-%d", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y"];
+const DAYS: [&str; 7] = [
+    "%Y-%m-%d", "%Y-%b-%d", "%Y-%B-%d", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y",
+];
+const MONTHS: [&str; 6] = ["%Y-%m", "%Y-%b", "%Y-%B", "%m-%Y", "%b-%Y", "%B-%Y"];
+/// Once spaces are gone.
+const TIMES: [&str; 5] = ["%H:%M", "%H:%M:%S", "%I%p", "%I:%M%p", "%I:%M:%S%p"];
 
 #[derive(Clone, Debug)]
 pub struct Period {
@@ -68,10 +73,12 @@ fn minute(text: &str, zone: &TimeZone) -> Result<i64> {
     let time = match text.parse::<Timestamp>() {
         Ok(time) => time,
         Err(_) => {
-            let civil = text
-                .replace('/', "-")
-                .parse()
-                .or_else(|_| day(text).map(DateTime::from))?;
+            let text = text.to_uppercase();
+            let in_utc = ["UTC", "GMT", "Z"]
+                .iter()
+                .find_map(|utc| text.strip_suffix(utc));
+            let civil = civil(in_utc.unwrap_or(&text).trim())?;
+            let zone = in_utc.map_or(zone.clone(), |_| TimeZone::UTC);
             let time = zone.to_ambiguous_timestamp(civil);
             // A day always has a start, even where clocks skip its midnight.
             let time = if civil.time() == Default::default() {
@@ -91,10 +98,36 @@ fn minute(text: &str, zone: &TimeZone) -> Result<i64> {
     Ok(time.as_second() / 60)
 }
 
+/// `text` is in upper case.
+fn civil(text: &str) -> Result<DateTime> {
+    // The parser would skip a zone in brackets.
+    ensure!(!text.contains('['), "give the zone with --time-zone");
+    if let Ok(civil) = text.replace('/', "-").parse() {
+        return Ok(civil);
+    }
+    let timed = text.match_indices([' ', 'T']).find_map(|(at, _)| {
+        let time = text[at + 1..].replace(' ', "");
+        let time = TIMES
+            .iter()
+            .find_map(|format| Time::strptime(format, &time).ok())?;
+        Some((&text[..at], time))
+    });
+    let (date, time) = timed.unwrap_or((text, Time::midnight()));
+    Ok(day(date)?.to_datetime(time))
+}
+
 fn day(text: &str) -> Result<Date> {
     let parts: Vec<_> = text
         .split([' ', '/', '.', ',', '-'])
         .filter(|part| !part.is_empty())
+        .map(|part| {
+            let number = ["ST", "ND", "RD", "TH"]
+                .iter()
+                .find_map(|th| part.strip_suffix(th));
+            number
+                .filter(|number| number.parse::<u8>().is_ok())
+                .unwrap_or(part)
+        })
         .collect();
     let has_year = parts
         .iter()
@@ -108,7 +141,10 @@ fn day(text: &str) -> Result<Date> {
     let day = DAYS
         .iter()
         .find_map(|format| read(format, &dashed))
-        .or_else(|| read("%Y-%m-%d", &format!("{dashed}-1")));
+        .or_else(|| {
+            let first = format!("{dashed}-1");
+            (MONTHS.iter()).find_map(|format| read(&format!("{format}-%d"), &first))
+        });
     match (day, read("%d-%m-%Y", &dashed), read("%m-%d-%Y", &dashed)) {
         (None, Some(one), Some(other)) if one != other => {
             bail!("it could be {one} or {other}; write it that way")
@@ -116,7 +152,9 @@ fn day(text: &str) -> Result<Date> {
         (day, one, other) => day
             .or(one)
             .or(other)
-            .context("write it as 2026-12, 2026-12-01 or 2026-12-01T09:30"),
+            .context(
+                "that is no day or time in the calendar; write it as 2026-12, 2026-12-01 or 2026-12-01T09:30",
+            ),
     }
 }
 
@@ -139,6 +177,15 @@ mod tests {
             " 2026/12/1",
             "1 dec 2026",
             "December 1, 2026",
+            "Dec 2026",
+            "DECEMBER 2026",
+            "12/2026",
+            "2026-Dec-01",
+            "December 1st, 2026, 12:00 am",
+            "1 Dec 2026 0:00",
+            "2026-12-1t0:00",
+            "30.11.2026 11pm UTC",
+            "2026-11-30 23:00 utc",
             "2026-12-01 00:00",
             "2026-12-01T00:00:00+01:00",
         ] {
@@ -154,6 +201,11 @@ mod tests {
             ("2026-10-25T02:30", "clocks change"),
             ("2026-12-01T10:00:30", "by the minute"),
             ("1/12/26", "write it as"),
+            ("Dec 26", "write it as"),
+            ("2026-11-31", "no day or time in the calendar"),
+            ("2026-12-01 25:00", "no day or time in the calendar"),
+            ("2026-12-01 09:00 EST", "write it as"),
+            ("2026-12-01T09:00[Asia/Tokyo]", "--time-zone"),
         ] {
             let error = format!("{:#}", from(text).unwrap_err());
             assert!(error.contains(words), "{error}");

@@ -28,6 +28,7 @@ pub(crate) struct Run {
     commits: i64,
     pub replica: String,
     pub model: String,
+    pub revision: Option<String>,
     pub ms: Range<i64>,
     pub prices: Prices,
     profile: String,
@@ -272,6 +273,11 @@ impl File {
                 commits: row.get("commits")?,
                 replica: row.get("replica")?,
                 model: row.get("model")?,
+                revision: match row.get("revision") {
+                    // Format 1 has none.
+                    Err(rusqlite::Error::InvalidColumnName(_)) => None,
+                    revision => revision?,
+                },
                 ms: row.get("started_ms")?..row.get("ended_ms")?,
                 prices: serde_json::from_str(row.get_ref("json")?.as_str()?)?,
                 profile: row.get("profile")?,

@@ -1,20 +1,20 @@
 //! Commits on a thread of its own. Whatever arrives during one commit goes into the next.
 
-use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use brim_meter::{Prices, Profile, Totals};
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension};
 use uuid::Uuid;
 
 use crate::backlog::Backlog;
 use crate::entry::Entry;
-use crate::schema;
+use crate::file::Lookups;
+use crate::options::Options;
 use crate::writer::Writer;
+use crate::{lock, schema};
 
 /// How often device time is written when no request ends. A crash leaves this much unobserved.
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
@@ -22,44 +22,13 @@ const QUIET_PERIOD: Duration = Duration::from_secs(5);
 const HUNG: Duration = Duration::from_secs(6);
 const RETRY: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Options {
-    pub path: PathBuf,
-    pub replica: String,
-    /// How long a request keeps its own row.
-    pub keep: Duration,
-}
-
-impl Options {
-    /// The name of the file's last replica that ends like this.
-    pub fn last_replica(&self, ending: &str) -> Result<Option<String>> {
-        let query =
-            "SELECT replica FROM runs WHERE substr(replica, -length(?1)) = ?1 ORDER BY id DESC";
-        let read = || {
-            anyhow::Ok(
-                schema::create_or_open(&self.path)?
-                    .query_row(query, [ending], |row| row.get(0))
-                    .optional()?,
-            )
-        };
-        read().with_context(|| self.unusable())
-    }
-
-    fn unusable(&self) -> String {
-        format!(
-            "can't use the ledger {}; name another with --ledger, or none with --ledger off",
-            self.path.display()
-        )
-    }
-}
-
 type Waiter = Box<dyn FnOnce() + Send>;
 
 pub struct Recorder {
     options: Options,
     shared: Arc<Shared>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    reader: Mutex<Option<Connection>>,
+    lookups: Lookups,
 }
 
 struct Shared {
@@ -88,23 +57,17 @@ impl State {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn now_ms() -> i64 {
     Timestamp::now().as_millisecond()
 }
 
 impl Recorder {
     pub fn start(options: Options, prices: Prices, profile: Profile) -> Result<Self> {
-        let writer = Writer::begin(
-            &options.path,
-            &options.replica,
-            now_ms(),
-            (&prices, &profile),
-        )
-        .with_context(|| options.unusable())?;
+        let writer = Writer::begin(&options, now_ms(), (&prices, &profile))
+            .with_context(|| options.unusable())?;
+        if !writer.has_begun() {
+            log_failure(&"another program has locked it");
+        }
         let state = State {
             backlog: Backlog::default(),
             in_hand: Arc::default(),
@@ -112,22 +75,22 @@ impl Recorder {
             prices,
             profile,
             writing_since: None,
-            has_failed: false,
+            has_failed: !writer.has_begun(),
             is_closing: false,
         };
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             wake: Condvar::new(),
         });
-        let (theirs, keep) = (shared.clone(), options.keep);
+        let (theirs, lookups) = (shared.clone(), writer.lookups.clone());
         let thread = std::thread::Builder::new()
             .name("brim-ledger".into())
-            .spawn(move || theirs.write(writer, keep))?;
+            .spawn(move || theirs.write(writer))?;
         Ok(Self {
             options,
             shared,
             thread: Mutex::new(Some(thread)),
-            reader: Mutex::default(),
+            lookups,
         })
     }
 
@@ -153,6 +116,12 @@ impl Recorder {
         lock(&self.shared.state).is_failing()
     }
 
+    /// Whether its thread has ended unasked, so that nothing will be written again.
+    pub fn has_died(&self) -> bool {
+        let has_ended = (lock(&self.thread).as_ref()).is_some_and(JoinHandle::is_finished);
+        has_ended && !lock(&self.shared.state).is_closing
+    }
+
     pub fn unwritten_requests(&self) -> f64 {
         let state = lock(&self.shared.state);
         state.backlog.requests() + state.in_hand.requests()
@@ -160,12 +129,13 @@ impl Recorder {
 
     /// Each tenant's charges or costs in the file, from the start of a quarter hour.
     pub fn spent_since(&self, start: Timestamp, by_charge: bool) -> Result<Vec<(String, f64)>> {
-        let connection = schema::open(&self.options.path)?;
         let query = "SELECT tenant, sum(iif(?, charge, cost)) FROM totals WHERE level = 0 AND minute >= ? GROUP BY tenant";
-        let mut statement = connection.prepare(query)?;
-        let rows =
-            statement.query_map((by_charge, start.as_second() / 60), |row| row.try_into())?;
-        Ok(rows.collect::<Result<_, _>>()?)
+        schema::read_at_start(&self.options.path, |connection| {
+            let mut statement = connection.prepare(query)?;
+            let rows =
+                statement.query_map((by_charge, start.as_second() / 60), |row| row.try_into())?;
+            Ok(rows.collect::<Result<_, _>>()?)
+        })
     }
 
     /// With its model and replica. It may wait for the disk.
@@ -185,25 +155,21 @@ impl Recorder {
             )));
         }
         drop(state);
-        let mut reader = lock(&self.reader);
-        let connection = match &mut *reader {
-            Some(connection) => connection,
-            unopened => unopened.insert(schema::open(&self.options.path)?),
-        };
         let query = format!(
             "SELECT found.*, model, replica FROM ({} WHERE requests.id = ?) found JOIN runs ON runs.id = run",
             Entry::SELECT
         );
-        let mut statement = connection.prepare_cached(&query)?;
-        let mut rows = statement.query_and_then([id.as_bytes()], |row| {
-            Ok((Entry::read(row)?, row.get("model")?, row.get("replica")?))
-        })?;
-        rows.next().transpose()
+        self.lookups.read(|connection| {
+            let mut statement = connection.prepare_cached(&query)?;
+            let mut rows = statement.query_and_then([id.as_bytes()], |row| {
+                Ok((Entry::read(row)?, row.get("model")?, row.get("replica")?))
+            })?;
+            rows.next().transpose()
+        })
     }
 
     /// Writes what is left, and waits for that.
     pub fn close(&self) {
-        lock(&self.reader).take();
         lock(&self.shared.state).is_closing = true;
         self.shared.wake.notify_one();
         let (Some(thread), asked) = (lock(&self.thread).take(), Instant::now()) else {
@@ -228,8 +194,8 @@ impl Drop for Recorder {
 }
 
 impl Shared {
-    fn write(&self, mut writer: Writer, keep: Duration) {
-        let (mut pause, mut roll_up_at) = (QUIET_PERIOD, Instant::now());
+    fn write(&self, mut writer: Writer) {
+        let (mut pause, mut roll_up_at) = (RETRY, Instant::now());
         loop {
             let is_quiet = |state: &mut State| state.waiters.is_empty() && !state.is_closing;
             let (mut state, _) = self
@@ -243,6 +209,9 @@ impl Shared {
                 (state.prices, state.profile.clone(), state.is_closing);
             drop(state);
 
+            // The next start would begin a new file anyway.
+            writer.may_create |= is_last;
+            let is_idle = waiters.is_empty();
             let written = writer.commit(&in_hand, now_ms(), (&prices, &profile));
             drop(in_hand);
             self.settle(&written, is_last);
@@ -254,12 +223,17 @@ impl Shared {
                 return;
             }
             pause = if written.is_ok() { QUIET_PERIOD } else { RETRY };
+            lock(&self.state).writing_since = Some(Instant::now());
             if written.is_ok() && Instant::now() >= roll_up_at {
-                match writer.roll_up(now_ms().saturating_sub(keep.as_millis() as i64)) {
+                match writer.roll_up(now_ms()) {
                     Ok(true) => pause = Duration::from_millis(100),
                     _ => roll_up_at = Instant::now() + QUIET_PERIOD,
                 }
             }
+            if is_idle {
+                writer.tidy();
+            }
+            lock(&self.state).writing_since = None;
         }
     }
 
@@ -280,9 +254,13 @@ impl Shared {
         if is_last {
             state.backlog.log_as_lost(error);
         } else if !was_failing {
-            tracing::error!(
-                "can't write the ledger ({error}); keeping its records in memory, and trying each second"
-            );
+            log_failure(error);
         }
     }
+}
+
+fn log_failure(error: &dyn std::fmt::Display) {
+    tracing::error!(
+        "can't write the ledger ({error:#}); keeping its records in memory, and trying each second"
+    );
 }

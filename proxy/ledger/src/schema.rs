@@ -4,14 +4,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
 
 /// "brim".
 const APPLICATION_ID: u32 = 0x6272_696d;
 /// Each takes the format from its index to the next. One that was released never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
 /// How long to wait for another process's commit.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
+/// A server that is starting has better things to do, and tries again later.
+const PATIENCE_AT_START: Duration = Duration::from_millis(500);
 
 pub const MS_A_MINUTE: i64 = 60_000;
 
@@ -40,25 +42,70 @@ impl Level {
     }
 }
 
-pub fn create_or_open(path: &Path) -> Result<Connection> {
-    let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
-    migrate(&mut connection)?;
+/// Brings the file up to the last format. With `may_create`, a missing or empty one will do.
+pub fn open_to_write(path: &Path, may_create: bool) -> Result<Connection> {
+    let mut connection = match may_create {
+        true => connect(path, OpenFlags::SQLITE_OPEN_CREATE)?,
+        false => open(path)?,
+    };
+    connection.busy_timeout(PATIENCE_AT_START)?;
+    if version(&connection)? < MIGRATIONS.len() {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        migrate(&transaction)?;
+        transaction.commit()?;
+    }
     connection.pragma_update(None, "journal_mode", "wal")?;
     // A receipt must outlive a power cut, and not only the process.
     connection.pragma_update(None, "synchronous", "full")?;
+    // Or names that are past their time would stay in free pages.
+    connection.pragma_update(None, "secure_delete", true)?;
+    connection.busy_timeout(PATIENCE)?;
     Ok(connection)
 }
 
-/// Writes to the file only if its format is an older one.
+/// Leaves the file in the format that it has.
 pub fn open(path: &Path) -> Result<Connection> {
     std::fs::metadata(path)?;
-    let mut connection = connect(path, OpenFlags::empty())?;
+    let connection = connect(path, OpenFlags::empty())?;
     ensure!(version(&connection)? > 0, "it is empty");
-    migrate(&mut connection)?;
     Ok(connection)
 }
 
-fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+/// For what a server must know to start, so it reads on past another program's lock.
+pub fn read_at_start<T: Default>(
+    path: &Path,
+    read: impl Fn(&Connection) -> Result<T>,
+) -> Result<T> {
+    let read = |connection: Connection| {
+        connection.busy_timeout(PATIENCE_AT_START)?;
+        match version(&connection)? {
+            0 => Ok(T::default()),
+            _ => read(&connection),
+        }
+    };
+    match read(connect(path, OpenFlags::empty())?) {
+        Err(error) if is_locked(&error) => {
+            let path = std::path::absolute(path)?.display().to_string();
+            let path = (path.replace('%', "%25").replace('?', "%3f")).replace('#', "%23");
+            let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
+            read(Connection::open_with_flags(
+                format!("file:{path}?immutable=1"),
+                flags,
+            )?)
+        }
+        result => result,
+    }
+}
+
+pub fn code(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref::<rusqlite::Error>()?.sqlite_error_code()
+}
+
+pub fn is_locked(error: &anyhow::Error) -> bool {
+    code(error) == Some(ErrorCode::DatabaseBusy)
+}
+
+pub fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     // An absolute path is never read as a URI or as ":memory:".
     let connection = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
@@ -83,15 +130,11 @@ fn version(connection: &Connection) -> Result<usize> {
     Ok(version as usize)
 }
 
-fn migrate(connection: &mut Connection) -> Result<()> {
-    if version(connection)? < MIGRATIONS.len() {
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for migration in &MIGRATIONS[version(&transaction)?..] {
-            transaction.execute_batch(migration)?;
-        }
+pub fn migrate(transaction: &Transaction) -> Result<()> {
+    for (index, migration) in MIGRATIONS.iter().enumerate().skip(version(transaction)?) {
+        transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
-        transaction.commit()?;
+        transaction.pragma_update(None, "user_version", index as u32 + 1)?;
     }
     Ok(())
 }

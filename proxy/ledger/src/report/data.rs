@@ -43,6 +43,9 @@ impl Report {
             "requests": self.amounts(&self.requests).collect::<Value>(),
             "break_even_rates": self.break_even_rates().map(|[prompt, output]| json!({"prompt": prompt, "cached": 0, "output": output})),
         });
+        summary["requests"]["requests_with_targets"] = json!(self.requests_with_targets() as u64);
+        summary["coverage"] = json!(self.coverage);
+        summary["warnings"] = json!(self.warnings());
         summary["device"] = json!(self.totals.figures());
         summary["diagnosis"] = json!(Diagnosis::of(&self.totals));
         serde_json::to_writer_pretty(
@@ -84,6 +87,8 @@ impl Report {
         fields.insert("total_cost".into(), line.usd().into());
         fields.insert("price_source".into(), self.price_source.name().into());
         fields.insert("energy_source".into(), self.energy_source.into());
+        let with_targets = line.with_targets as u64;
+        fields.insert("requests_with_targets".into(), with_targets.into());
         fields
     }
 

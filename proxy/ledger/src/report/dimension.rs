@@ -17,17 +17,20 @@ pub enum Dimension {
     /// One tag's value, or all of a request's tags together.
     Tag(Option<String>),
     Model,
+    /// The commit of the model's files.
+    Revision,
     Replica,
     Day,
     Hour,
 }
 
-const NAMED: [(&str, Dimension); 8] = [
+const NAMED: [(&str, Dimension); 9] = [
     ("tenant", Dimension::Tenant),
     ("model", Dimension::Model),
     ("class", Dimension::Class),
     ("user", Dimension::User),
     ("tag", Dimension::Tag(None)),
+    ("revision", Dimension::Revision),
     ("replica", Dimension::Replica),
     ("day", Dimension::Day),
     ("hour", Dimension::Hour),
@@ -41,12 +44,12 @@ impl FromStr for Dimension {
             .trim()
             .split_once(':')
             .map_or((text.trim(), None), |(name, key)| (name, Some(key)));
-        let singular = name.to_lowercase().replace("classes", "class");
+        let singular = name.trim().to_lowercase().replace("classes", "class");
         let named = NAMED
             .into_iter()
             .find(|(known, _)| singular == *known || singular == format!("{known}s"));
         match (named, key) {
-            (Some((_, Self::Tag(_))), key) => Ok(Self::Tag(key.map(Into::into))),
+            (Some((_, Self::Tag(_))), key) => Ok(Self::Tag(key.map(|key| key.trim().into()))),
             (Some((_, dimension)), None) => Ok(dimension),
             _ => Err(format!(
                 "must be among {} and tag:KEY, not {text}",
@@ -96,6 +99,7 @@ impl Dimension {
             }
             Self::Tag(_) => tags,
             Self::Model => &run.model,
+            Self::Revision => run.revision.as_deref().unwrap_or_default(),
             Self::Replica => &run.replica,
             Self::Day => &slot.day,
             Self::Hour => &slot.hour,

@@ -152,6 +152,7 @@ impl Report {
             ("x_Charge", json!(self.has_charges().then_some(sums.charge))),
             ("x_PriceSource", json!(self.price_source)),
             ("x_EnergySource", json!(self.energy_source)),
+            ("x_Revision", value(Dimension::Revision)),
         ])
     }
 }

@@ -240,8 +240,12 @@ impl Gathered<'_> {
         run: &Run,
         minute: i64,
         labels: [&str; 4],
-        sums: Sums,
+        mut sums: Sums,
     ) -> Result<()> {
+        // Flex has no targets, whatever its receipts say of the server's.
+        let has_targets = f64::from(labels[1] != "flex");
+        sums.targets_met *= has_targets;
+        let with_targets = has_targets * sums.requests;
         self.move_to(minute)?;
         self.key.clear();
         self.key.push_str(kind.name());
@@ -254,6 +258,7 @@ impl Gathered<'_> {
         }
         if let Some(&place) = self.places.get(&*self.key) {
             self.lines[place].sums += sums;
+            self.lines[place].with_targets += with_targets;
             return Ok(());
         }
         ensure!(
@@ -275,6 +280,7 @@ impl Gathered<'_> {
             minutes: self.slot.minutes.clone(),
             values,
             sums,
+            with_targets,
             overhead: 0.0,
         });
         Ok(())

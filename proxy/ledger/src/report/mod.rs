@@ -1,12 +1,13 @@
 //! Who spent what in a period. A report's lines sum to what the hardware cost.
 
+mod coverage;
 mod data;
 mod dimension;
 mod focus;
 mod gather;
 mod page;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -30,6 +31,8 @@ pub struct Question {
     /// Whether what no request used is shared among the requests, by their cost.
     pub spread: bool,
     pub invoice_usd: Option<f64>,
+    /// Whether an invoice may be spread over a period that the ledgers hardly cover.
+    pub allows_partial: bool,
     /// To use in place of those that were in force.
     pub prices: Option<Prices>,
     pub rates: Option<Rates>,
@@ -68,6 +71,8 @@ struct Line {
     /// One for each dimension. Empty where it has none.
     values: Box<[Arc<str>]>,
     sums: Sums,
+    /// The requests that are not flex. Only those count in `sums.targets_met`.
+    with_targets: f64,
     /// Its share of what was spread.
     overhead: f64,
 }
@@ -88,10 +93,16 @@ pub struct Report {
     price_source: PriceSource,
     energy_source: &'static str,
     minutes: Range<i64>,
+    /// The share of the period in which a server was recording.
+    coverage: f64,
+    /// The total, before any invoice.
+    recorded_usd: f64,
 }
 
 impl Report {
-    pub fn new(ledgers: &Ledgers, question: Question) -> Result<Self> {
+    pub fn new(ledgers: &Ledgers, mut question: Question) -> Result<Self> {
+        let mut seen = HashSet::new();
+        (question.by).retain(|dimension| seen.insert(dimension.name()));
         let gather::Gathered {
             mut lines,
             mut totals,
@@ -108,6 +119,9 @@ impl Report {
                 .period
                 .to
                 .unwrap_or(covered.end.div_euclid(MS_A_MINUTE) + 1);
+        let ms = |minute: Option<i64>, or| minute.map_or(or, |minute| minute * MS_A_MINUTE);
+        let (from, to) = (question.period.from, question.period.to);
+        let coverage = coverage::of(ledgers, ms(from, covered.start)..ms(to, covered.end));
         lines.retain(|Line { kind, sums, .. }| match kind {
             Kind::Requests => sums.requests > 0.0,
             Kind::EnergyCorrection => sums.joules != 0.0,
@@ -125,8 +139,9 @@ impl Report {
                 _ => {}
             }
         }
+        let recorded_usd: f64 = lines.iter().map(Line::usd).sum();
         if let Some(invoice) = question.invoice_usd {
-            let cost = invoice - lines.iter().map(Line::usd).sum::<f64>();
+            let cost = invoice - recorded_usd;
             // A smaller invoice means that every hour was cheaper than the config said.
             let factor = ratio(invoice, totals.usd()).unwrap_or(1.0).min(1.0);
             for usd in [
@@ -147,6 +162,7 @@ impl Report {
                     cost,
                     ..Sums::default()
                 },
+                with_targets: 0.0,
                 overhead: 0.0,
             });
         }
@@ -161,6 +177,7 @@ impl Report {
             let is_same = (line.kind, &line.values) == (kept.kind, &kept.values);
             if is_same {
                 kept.sums += line.sums;
+                kept.with_targets += line.with_targets;
                 kept.overhead += line.overhead;
             }
             is_same
@@ -170,7 +187,7 @@ impl Report {
         } else {
             PriceSource::Configured
         };
-        Ok(Self {
+        let report = Self {
             question,
             lines,
             totals,
@@ -178,7 +195,15 @@ impl Report {
             price_source,
             energy_source,
             minutes,
-        })
+            coverage,
+            recorded_usd,
+        };
+        report.check_coverage()?;
+        Ok(report)
+    }
+
+    fn requests_with_targets(&self) -> f64 {
+        self.lines.iter().map(|line| line.with_targets).sum()
     }
 
     /// For a million prompt and output tokens, with cached ones free and every class alike.

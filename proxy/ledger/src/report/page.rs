@@ -89,9 +89,10 @@ impl Report {
         let hidden = self.lines.len().saturating_sub(MOST_LINES);
         let page = Page {
             setting: vec![format!(
-                "{} to {}; {} price{repriced}; {} energy",
+                "{} to {}, {} of it recorded; {} price{repriced}; {} energy",
                 time(self.minutes.start)?,
                 time(self.minutes.end)?,
+                percent(self.coverage),
                 self.price_source.name(),
                 self.energy_source
             )],
@@ -102,6 +103,7 @@ impl Report {
                     format!("{hidden} lines are in the total but not shown; --format csv has all")
                 })
                 .into_iter()
+                .chain(self.warnings())
                 .collect(),
             ..Page::default()
         };
@@ -125,7 +127,7 @@ impl Report {
         header.extend(self.question.spread.then_some("With overhead"));
         header.extend(self.has_charges().then_some("Charge"));
 
-        let row = |name: &str, values: Vec<String>, sums: &Sums, overhead: f64| {
+        let row = |name: &str, values: Vec<String>, sums: &Sums, with_targets, overhead: f64| {
             let if_any = |cell: String| {
                 if sums.requests > 0.0 {
                     cell
@@ -138,7 +140,7 @@ impl Report {
             row.extend(
                 [
                     sums.requests.to_string(),
-                    ratio(sums.targets_met, sums.requests)
+                    ratio(sums.targets_met, with_targets)
                         .map(percent)
                         .unwrap_or_default(),
                 ]
@@ -167,6 +169,7 @@ impl Report {
                  kind,
                  values,
                  sums,
+                 with_targets,
                  overhead,
                  ..
              }| {
@@ -181,6 +184,7 @@ impl Report {
                     kind.name(),
                     values.iter().map(word).collect(),
                     sums,
+                    *with_targets,
                     *overhead,
                 )
             },
@@ -189,6 +193,7 @@ impl Report {
             "total",
             vec![String::new(); by.len()],
             &total,
+            self.requests_with_targets(),
             overhead,
         )]))
     }

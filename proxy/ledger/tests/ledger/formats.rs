@@ -17,10 +17,8 @@ fn rows(csv: &[u8]) -> Vec<HashMap<String, String>> {
 fn a_ledger_of_the_first_format_opens_whole() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
-    rusqlite::Connection::open(&path)
-        .unwrap()
-        .execute_batch(include_str!("../fixtures/ledger-1.sql"))
-        .unwrap();
+    write_first_format(&path);
+    let released = std::fs::read(&path).unwrap();
     let expected: serde_json::Value =
         serde_json::from_str(include_str!("../fixtures/ledger-1.json")).unwrap();
     let report = json(&[&path], question("tenant,class,user,tag"));
@@ -38,7 +36,68 @@ fn a_ledger_of_the_first_format_opens_whole() {
     );
     assert!(ledgers.hardware(&period).unwrap().is_some());
     drop(ledgers);
-    three_hours(&path);
+    assert!(
+        std::fs::read(&path).unwrap() == released,
+        "reading changed it"
+    );
+
+    let options = Options {
+        revision: Some("abc123".into()),
+        ..options(&path)
+    };
+    let (about, later) = ((&PRICES, &profile("small")), ms("2027-01-01T00:00Z"));
+    let mut backlog = Backlog::default();
+    backlog.add_request(entry(later, ["new", "default", "", ""], 1.0));
+    let mut writer = Writer::begin(&options, later, about).unwrap();
+    writer.commit(&backlog, later + 1, about).unwrap();
+    let migrated = json(&[&path], question("tenant,revision"));
+    for (field, amount) in expected.as_object().unwrap() {
+        assert_near(
+            sum(&migrated, &["default"], field),
+            amount.as_f64().unwrap(),
+        );
+    }
+    assert_eq!(sum(&migrated, &["abc123"], "requests"), 1.0);
+    assert_eq!(sum(&migrated, &["abc123", "new"], "requests"), 1.0);
+}
+
+#[test]
+fn flex_is_left_out_of_attainment_in_totals_that_the_first_release_rolled_up() {
+    for flex_met in [0, 1] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join("a.db");
+        write_first_format(&path);
+        let change = format!(
+            "DELETE FROM requests; UPDATE totals SET targets_met = {flex_met} WHERE class = 'flex'"
+        );
+        (rusqlite::Connection::open(&path)
+            .unwrap()
+            .execute_batch(&change))
+        .unwrap();
+        for (by, spread) in [("tenant", false), ("user,day", true)] {
+            let question = || Question {
+                spread,
+                ..question(by)
+            };
+            let data = json(&[&path], question());
+            for (field, count) in [
+                ("requests", 3),
+                ("requests_with_targets", 2),
+                ("targets_met", 2),
+            ] {
+                assert_eq!(data["requests"][field], count);
+                assert_eq!(sum(&data, &[], field), f64::from(count));
+            }
+            let text = report(&[&path], question()).text().unwrap();
+            let mut rows = text
+                .lines()
+                .filter(|row| row.contains("│ requests") || row.contains("│ total"));
+            assert!(
+                rows.clone().count() > 1 && rows.all(|row| row.contains("100.0%")),
+                "{text}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -70,7 +129,7 @@ fn a_file_that_is_no_ledger_of_ours_is_named_and_left_alone() {
         let before = std::fs::read(&path).unwrap();
         let errors = [
             Ledgers::open(std::slice::from_ref(&path)).err(),
-            Writer::begin(&path, "", 0, (&PRICES, &profile(""))).err(),
+            Writer::begin(&options(&path), 0, (&PRICES, &profile(""))).err(),
         ];
         assert!(
             errors

@@ -1,30 +1,9 @@
-use std::path::Path;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use brim_ledger::*;
 use tempfile::tempdir;
 
 use crate::rig::*;
-
-fn start(path: &Path) -> Recorder {
-    let options = Options {
-        path: path.into(),
-        replica: "one".into(),
-        keep: Duration::from_secs(3600),
-    };
-    Recorder::start(options, PRICES, profile("small")).unwrap()
-}
-
-fn is_committed(recorder: &Recorder, entry: Entry) -> bool {
-    let (committed, commit) = mpsc::channel();
-    recorder.request(entry, move || committed.send(()).unwrap());
-    commit.recv().is_ok()
-}
-
-fn now() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
-}
 
 #[test]
 fn a_row_comes_back_as_it_went_in_until_it_is_rolled_up() {
@@ -83,10 +62,7 @@ fn while_it_cannot_write_it_keeps_every_tenants_total_and_only_so_many_rows() {
 
     other.busy_timeout(Duration::from_secs(60)).unwrap();
     other.execute_batch("DROP TRIGGER full").unwrap();
-    while recorder.unwritten_requests() > 0.0 {
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    assert!(!recorder.is_failing());
+    until_written(&recorder);
     let rows: usize = other
         .query_row("SELECT count(*) FROM requests", [], |row| row.get(0))
         .unwrap();
@@ -97,25 +73,56 @@ fn while_it_cannot_write_it_keeps_every_tenants_total_and_only_so_many_rows() {
 }
 
 #[test]
-#[cfg(unix)]
-fn a_file_that_was_deleted_is_not_said_to_hold_anything() {
+fn it_starts_beside_another_programs_lock_with_its_name_and_budgets() {
+    for lock in [
+        "BEGIN; SELECT count(*) FROM runs",
+        "BEGIN IMMEDIATE",
+        "BEGIN EXCLUSIVE",
+    ] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join("a?#%41.db");
+        write_first_format(&path);
+        let other = rusqlite::Connection::open(&path).unwrap();
+        other.execute_batch(lock).unwrap();
+
+        assert_eq!(options(&path).last_replica("e").unwrap().unwrap(), "one");
+        let recorder = start(&path);
+        let spent = recorder
+            .spent_since(jiff::Timestamp::UNIX_EPOCH, true)
+            .unwrap();
+        assert_near(1e6 * spent[0].1, 3.3);
+        assert!(!is_committed(
+            &recorder,
+            entry(now(), ["a", "default", "", ""], 1.0)
+        ));
+        assert!(recorder.is_failing() && !recorder.has_died());
+
+        drop(other);
+        until_written(&recorder);
+        assert_eq!(
+            json(&[&path], question("tenant"))["requests"]["requests"],
+            4
+        );
+    }
+}
+
+#[test]
+fn a_thread_that_died_is_told_from_one_that_was_closed() {
     let folder = tempdir().unwrap();
-    let recorder = start(&folder.path().join("a.db"));
-    std::fs::remove_file(folder.path().join("a.db")).unwrap();
-    assert!(
-        !is_committed(&recorder, entry(now(), ["a", "default", "", ""], 1.0))
-            && recorder.is_failing()
-    );
+    let [closed, dying] = ["a.db", "b.db"].map(|name| start(&folder.path().join(name)));
+    closed.close();
+    assert!(!closed.has_died());
+    dying.request(entry(now(), ["a", "default", "", ""], 1.0), || panic!());
+    assert!((0..3000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        dying.has_died()
+    }));
 }
 
 #[test]
 fn a_replica_is_known_again_by_its_port() {
     let folder = tempdir().unwrap();
-    let options = Options {
-        path: folder.path().join("a.db"),
-        replica: String::new(),
-        keep: Duration::MAX,
-    };
+    let options = options(&folder.path().join("a.db"));
     for replica in ["a:8000", "b:8000", "b:18000"] {
         write_run(&options.path, (replica, "small"), 0, 1, &[]);
     }

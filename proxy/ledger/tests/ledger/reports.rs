@@ -255,6 +255,63 @@ fn spreading_keeps_a_models_idle_time_with_its_own_tenants_and_meets_the_invoice
 }
 
 #[test]
+fn an_invoice_is_not_spread_unasked_over_a_period_that_is_hardly_covered() {
+    let folder = tempdir().unwrap();
+    let (path, start) = (folder.path().join("a.db"), ms("2026-12-29T10:00Z"));
+    let entries = [entry(start, ["a", "default", "", ""], 1.0)];
+    // The same 13 minutes on two replicas are still 13 minutes.
+    write_run(&path, ("one", "small"), start, 13, &entries);
+    write_run(&path, ("two", "small"), start + MINUTE_MS, 10, &[]);
+    let ask = |[from, to]: [&str; 2], spread, allows_partial| Question {
+        period: Period::new(Some(from), Some(to), "UTC").unwrap(),
+        spread,
+        invoice_usd: Some(1440.0),
+        allows_partial,
+        now_ms: start + 13 * MINUTE_MS,
+        ..question("tenant")
+    };
+    let (month, ledgers) = (
+        ["2026-12", "2027-01"],
+        Ledgers::open(std::slice::from_ref(&path)).unwrap(),
+    );
+    let error = Report::new(&ledgers, ask(month, true, false))
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.contains("cover under 0.1%") && error.contains("--allow-partial"),
+        "{error}"
+    );
+    for (spread, allows_partial) in [(true, true), (false, false)] {
+        let report = json(&[&path], ask(month, spread, allows_partial));
+        assert_near(report["coverage"].as_f64().unwrap(), 13.0 / (31.0 * 1440.0));
+        assert_near(sum(&report, &[], "total_cost"), 1440.0);
+        assert!(report["warnings"][0].as_str().unwrap().contains("cover"));
+    }
+    let text = |to| {
+        report(&[&path], ask(["2026-12-29T10:00", to], true, false))
+            .text()
+            .unwrap()
+    };
+    assert!(text("2026-12-29T10:20").contains("Warning: the ledgers cover 65.0%"));
+    let whole = text("2026-12-29T10:13");
+    assert!(
+        !whole.contains("ledgers cover") && whole.contains("account for only $15.00"),
+        "{whole}"
+    );
+}
+
+#[test]
+fn a_tag_that_no_request_has_is_named() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    three_hours(&path);
+    let warnings = |by| report(&[&path], question(by)).warnings();
+    assert!(warnings("Tenants, TAG: app").is_empty());
+    assert!(warnings("tenant,tag:App")[0].contains("no request has the tag App"));
+}
+
+#[test]
 fn a_period_is_repriced_from_its_seconds_joules_and_tokens() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
@@ -299,10 +356,10 @@ fn a_period_is_repriced_from_its_seconds_joules_and_tokens() {
 fn rolling_up_changes_no_total() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
-    let writer = three_hours(&path);
+    let mut writer = three_hours(&path);
     let reports = || ["tenant", "user,tag,hour", "user"].map(|by| json(&[&path], question(by)));
     let before = reports();
-    assert!(!writer.roll_up(ms("2026-12-01T01:00Z")).unwrap());
+    assert!(!writer.roll_up(ms("2026-12-01T02:00Z")).unwrap());
     assert_eq!(reports(), before);
 
     let ledgers = Ledgers::open(std::slice::from_ref(&path)).unwrap();

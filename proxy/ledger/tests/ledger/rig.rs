@@ -1,4 +1,5 @@
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use brim_ledger::*;
@@ -11,6 +12,45 @@ pub const MINUTE_MS: i64 = 60_000;
 
 pub fn ms(time: &str) -> i64 {
     time.parse::<jiff::Timestamp>().unwrap().as_millisecond()
+}
+
+pub fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+pub fn options(path: &Path) -> Options {
+    Options {
+        path: path.into(),
+        replica: "one".into(),
+        keep: Duration::from_secs(3600),
+        ..Options::default()
+    }
+}
+
+pub fn start(path: &Path) -> Recorder {
+    Recorder::start(options(path), PRICES, profile("small")).unwrap()
+}
+
+pub fn is_committed(recorder: &Recorder, entry: Entry) -> bool {
+    let (committed, commit) = mpsc::channel();
+    recorder.request(entry, move || committed.send(()).unwrap());
+    commit.recv().is_ok()
+}
+
+pub fn until_written(recorder: &Recorder) {
+    for _ in 0..3000 {
+        if recorder.unwritten_requests() == 0.0 && !recorder.is_failing() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    panic!("the ledger never caught up");
+}
+
+/// Three requests, of which one is flex, as the first release wrote them.
+pub fn write_first_format(path: &Path) {
+    let connection = rusqlite::Connection::open(path).unwrap();
+    (connection.execute_batch(include_str!("../fixtures/ledger-1.sql"))).unwrap();
 }
 
 pub fn profile(model: &str) -> Profile {
@@ -92,7 +132,11 @@ pub fn write_run(
     entries: &[Entry],
 ) -> Writer {
     let (about, mut backlog) = ((&PRICES, &profile(model)), Backlog::default());
-    let mut writer = Writer::begin(path, replica, start_ms, about).unwrap();
+    let options = Options {
+        replica: replica.into(),
+        ..options(path)
+    };
+    let mut writer = Writer::begin(&options, start_ms, about).unwrap();
     for at in (0..minutes).map(|minute| start_ms + minute * MINUTE_MS) {
         let within = entries
             .iter()
@@ -138,6 +182,7 @@ pub fn question(by: &str) -> Question {
         period: Period::new(None, None, "UTC").unwrap(),
         spread: false,
         invoice_usd: None,
+        allows_partial: false,
         prices: None,
         rates: None,
         now_ms: i64::MAX,
