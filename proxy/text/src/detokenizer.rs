@@ -1,9 +1,16 @@
 //! Turns tokens' bytes into text that is safe to send: whole characters, and nothing that may turn
 //! out to be the start of a stop string.
 
+/// Hidden tokens stand in the held text as private-use characters, from this one on.
+const FIRST_MARK: char = '\u{100000}';
+
 pub struct Detokenizer {
     drop_space: bool,
+    /// The stop strings, and then the same with marks for hidden tokens.
     stop: Vec<String>,
+    include_stop: bool,
+    /// Each hidden token that is part of a stop string, with its mark.
+    marks: Vec<(char, String)>,
     /// The start of a character whose last byte hasn't come.
     partial: Vec<u8>,
     held: String,
@@ -16,27 +23,72 @@ impl Detokenizer {
         Self {
             drop_space,
             stop,
+            include_stop: false,
+            marks: Vec::new(),
             partial: Vec::new(),
             held: String::new(),
         }
     }
 
-    /// Gives the text that is now final, and whether a stop string came right after it.
+    /// Has the text keep the stop string that ends it.
+    pub fn including_stop(self, include_stop: bool) -> Self {
+        Self {
+            include_stop,
+            ..self
+        }
+    }
+
+    /// Gives the text that is now final, and whether it has reached a stop string.
     pub fn push(&mut self, mut bytes: &[u8], may_stop: bool) -> (String, bool) {
         if !bytes.is_empty() && std::mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.take_characters(bytes);
+        self.release(may_stop)
+    }
 
-        let found = self
-            .stop
-            .iter()
-            .filter_map(|stop| self.held.find(stop))
-            .min();
-        if let Some(start) = found.filter(|_| may_stop) {
-            self.held.truncate(start);
+    /// For a special token. It adds no text, but it counts in a stop string that spells it out.
+    pub fn push_hidden(&mut self, spelling: &[u8], may_stop: bool) -> (String, bool) {
+        let spelling = &*String::from_utf8_lossy(spelling);
+        let known = self.marks.iter().find(|(_, known)| known == spelling);
+        let mark = known.map(|&(mark, _)| mark).or_else(|| self.mark(spelling));
+        self.held.extend(mark);
+        self.release(may_stop)
+    }
+
+    /// Gives a hidden token a mark, if a stop string has it.
+    fn mark(&mut self, spelling: &str) -> Option<char> {
+        if spelling.is_empty() || !self.stop.iter().any(|stop| stop.contains(spelling)) {
+            return None;
+        }
+        let mark = (FIRST_MARK..=char::MAX).nth(self.marks.len())?;
+        if self.marks.is_empty() {
+            self.stop.extend_from_within(..);
+        }
+        let count = self.stop.len() / 2;
+        for stop in &mut self.stop[count..] {
+            *stop = stop.replace(spelling, &mark.to_string());
+        }
+        self.marks.push((mark, spelling.into()));
+        Some(mark)
+    }
+
+    fn without_marks(&self, mut text: String) -> String {
+        (self.marks.iter()).for_each(|(mark, _)| text.retain(|c| c != *mark));
+        text
+    }
+
+    fn release(&mut self, may_stop: bool) -> (String, bool) {
+        let place = |stop: &String| Some((self.held.find(stop)?, stop.len()));
+        let found = self.stop.iter().filter_map(place).min();
+        if let Some((start, length)) = found.filter(|_| may_stop) {
+            let held = std::mem::take(&mut self.held);
             self.partial.clear();
-            return (std::mem::take(&mut self.held), true);
+            let stop = &held[start..][..if self.include_stop { length } else { 0 }];
+            let spell =
+                |stop: String, (mark, spelling): &(char, String)| stop.replace(*mark, spelling);
+            let stop = self.marks.iter().fold(stop.into(), spell);
+            return (self.without_marks(held[..start].into()) + &stop, true);
         }
         let may_begin_stop = |&start: &usize| {
             let tail = &self.held[start..];
@@ -48,13 +100,15 @@ impl Detokenizer {
         let kept = self
             .held
             .split_off(starts.find(may_begin_stop).unwrap_or(self.held.len()));
-        (std::mem::replace(&mut self.held, kept), false)
+        let text = std::mem::replace(&mut self.held, kept);
+        (self.without_marks(text), false)
     }
 
     /// Whatever was held back when the output ended.
     pub fn flush(&mut self) -> String {
         let partial = std::mem::take(&mut self.partial);
-        std::mem::take(&mut self.held) + &String::from_utf8_lossy(&partial)
+        let held = std::mem::take(&mut self.held);
+        self.without_marks(held) + &String::from_utf8_lossy(&partial)
     }
 
     fn take_characters(&mut self, bytes: &[u8]) {

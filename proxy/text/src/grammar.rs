@@ -1,16 +1,25 @@
 //! Structured output: masks that allow only the tokens which keep an answer within its grammar.
 
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, ensure};
 use brim_backend::{Error, MAX_SCHEMA_BYTES, OutputFormat, TokenId};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, TokenParser};
 
-use crate::lark;
+use crate::lark::{self, Filter, Framing};
 use crate::markup::Reasoning;
-use crate::size::schema_bytes;
+use crate::size::enforced_bytes;
 use crate::tokenizer::Tokenizer;
+
+/// The lexer keeps each state that it works out, so its fuel also bounds its memory. An answer
+/// starts with this much, and gets more with each token.
+const ANSWER_FUEL: u64 = 10_000_000;
+const TOKEN_FUEL: u64 = 10_000;
+/// How long to look for the parts of a request's tools that can't be compiled.
+const SEARCH_TIME: Duration = Duration::from_secs(1);
 
 /// One bit for each token, set if it may come next.
 type Mask = Arc<[u32]>;
@@ -31,6 +40,7 @@ pub struct GrammarMatcher {
     words: usize,
     /// The request's field that an error names.
     field: &'static str,
+    fuel: u64,
 }
 
 impl GrammarCompiler {
@@ -49,12 +59,11 @@ impl GrammarCompiler {
         output: &OutputFormat,
         reasoning: Reasoning,
     ) -> Result<(GrammarMatcher, Mask), Error> {
-        let field = if output.schema.is_some() && !output.must_call {
-            "response_format"
-        } else {
-            "tools"
+        let field = match output.constraint.is_some() && !output.must_call {
+            true => output.constraint_field.unwrap_or("response_format"),
+            false => "tools",
         };
-        if schema_bytes(output) > MAX_SCHEMA_BYTES {
+        if enforced_bytes(output) > MAX_SCHEMA_BYTES {
             let problem = format!("the schemas are over the limit of {MAX_SCHEMA_BYTES} bytes");
             return Err(Error::invalid(field, problem));
         }
@@ -63,20 +72,35 @@ impl GrammarCompiler {
             .get_or_init(|| self.build())
             .as_ref()
             .map_err(|problem| Error::invalid(field, problem))?;
-        let format = self.tokenizer.call_format();
-        let marker = (format.marker())
+        let calls = self.tokenizer.call_format();
+        let marker = (calls.marker())
             .and_then(|marker| self.tokenizer.inner.as_ref()?.token_to_id(marker))
             .filter(|&token| self.tokenizer.shown_bytes(token).is_empty());
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(lark::grammar(
-            output, reasoning, format, marker,
-        )));
-        let mut matcher = GrammarMatcher {
-            matcher: Matcher::new(parser),
-            words: self.vocabulary.div_ceil(32),
-            field,
+        let framing = Framing {
+            reasoning,
+            calls,
+            marker,
         };
-        let mask = matcher.mask()?;
-        Ok((matcher, mask))
+        let attempt = |filter: Filter| -> Result<(GrammarMatcher, Mask)> {
+            let parser = parser(factory, lark::grammar(output, framing, filter)?)?;
+            let mut matcher = GrammarMatcher {
+                matcher: Matcher::new(Ok(parser)),
+                words: self.vocabulary.div_ceil(32),
+                field,
+                fuel: ANSWER_FUEL,
+            };
+            let mask = matcher.mask()?;
+            Ok((matcher, mask))
+        };
+        let mut compiled = attempt(&|_| true);
+        // A tool that is not strict is never refused. Loosen its parts that fail, and then all of them.
+        if compiled.is_err() && output.tools.iter().any(|tool| !tool.strict) {
+            let deadline = Instant::now() + SEARCH_TIME;
+            let works =
+                |part: &str| Instant::now() < deadline && parser(factory, part.into()).is_ok();
+            compiled = attempt(&works).or_else(|_| attempt(&|_| false));
+        }
+        compiled.map_err(|error| refusal(field, &error))
     }
 
     fn build(&self) -> Result<ParserFactory, String> {
@@ -99,44 +123,61 @@ impl GrammarCompiler {
             .with_eos_tokens(&end_tokens);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        let limits = factory.quiet().limits_mut();
         // Logs and verbose errors would both quote the client's schema and the answer so far.
-        factory.quiet().limits_mut().verbose_errors = false;
+        limits.verbose_errors = false;
+        // Room for the widest schema that is let through.
+        (limits.max_items_in_row, limits.step_max_items) = (10_000, 300_000);
+        limits.step_lexer_fuel = TOKEN_FUEL * 100;
         Ok(factory)
     }
+}
+
+fn parser(factory: &ParserFactory, grammar: String) -> Result<TokenParser> {
+    let mut parser = factory.create_parser(TopLevelGrammar::from_lark(grammar))?;
+    // The parser would walk up to a lexeme that matches nothing, and only then find no token to allow.
+    let all_match = parser.parser.with_recognizer(|recognizer| {
+        let lexer = recognizer.lexer_mut();
+        let all = lexer.lexer_spec().all_lexemes();
+        let start = lexer.start_state(&all);
+        let (possible, skipped) = (
+            lexer.possible_lexemes(start),
+            &lexer.lexer_spec().skip_by_class,
+        );
+        (all.iter()).all(|lexeme| possible.contains(lexeme) || skipped.contains(&lexeme))
+    });
+    ensure!(
+        all_match,
+        "it has a key, a number or a pattern that no text can match"
+    );
+    Ok(parser)
 }
 
 impl GrammarMatcher {
     /// Takes the token that was sampled, and gives the mask for the next.
     pub fn advance(&mut self, token: TokenId) -> Result<Mask, Error> {
-        self.matcher
-            .consume_token(token)
-            .map_err(|error| self.refusal(&error))?;
-        self.mask()
+        (self.matcher.consume_token(token))
+            .and_then(|()| self.mask())
+            .map_err(|error| refusal(self.field, &error))
     }
 
-    fn mask(&mut self) -> Result<Mask, Error> {
-        let allowed = self
-            .matcher
-            .compute_mask_or_eos()
-            .map_err(|error| self.refusal(&error))?;
+    fn mask(&mut self) -> Result<Mask> {
+        let allowed = self.matcher.compute_mask_or_eos()?;
+        let spent = self.matcher.last_step_stats()?.lexer_cost;
+        self.fuel = ((self.fuel + TOKEN_FUEL).checked_sub(spent))
+            .context("its patterns take too much memory to follow any further")?;
         Ok(allowed.as_slice()[..self.words].into())
     }
+}
 
-    fn refusal(&self, error: &anyhow::Error) -> Error {
-        // Later lines quote the grammar, which the caller never saw.
-        let error = error.to_string();
-        let cause = error.lines().next().unwrap_or_default();
-        let cause = cause
-            .split_once("): ")
-            .filter(|(place, _)| place.starts_with("at "))
-            .map_or(cause, |(_, cause)| cause);
-        let in_pattern = (error.lines().find_map(|line| line.strip_prefix("error:")))
-            .filter(|_| cause.ends_with("regex parse error:"))
-            .map(|reason| format!(" in a pattern,{reason:.200}"))
-            .unwrap_or_default();
-        Error::invalid(
-            self.field,
-            format!("the schema can't be enforced: {cause:.300}{in_pattern}"),
-        )
-    }
+fn refusal(field: &str, error: &anyhow::Error) -> Error {
+    // Later lines quote the grammar, which the caller never saw.
+    let error = error.to_string();
+    let cause = error.lines().next().unwrap_or_default();
+    let cause = match cause.split_once("): ") {
+        Some((place, cause)) if place.starts_with("at ") => cause,
+        _ if cause.starts_with("panic") => "it is too large or complex",
+        _ => cause,
+    };
+    Error::invalid(field, format!("can't be enforced: {cause:.300}"))
 }

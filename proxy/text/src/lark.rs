@@ -1,88 +1,289 @@
 //! Writes an [`OutputFormat`] as a grammar, in llguidance's dialect of Lark.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
-use brim_backend::{OutputFormat, Schema, TokenId, Tool};
+use anyhow::{Result, ensure};
+use brim_backend::{Constraint, OutputFormat, Schema, TokenId, Tool};
 use serde_json::{Value, json};
 
-use crate::markup::{CALL, Reasoning, THINK, ToolCallFormat};
+use crate::budget::Budget;
+use crate::ebnf;
+use crate::markup::{ARGUMENTS, CALL, CALL_ID, CALLS, Reasoning, THINK, ToolCallFormat};
+use crate::pattern::{self, Span};
+use crate::references::References;
+use crate::schema::{self, Level};
 
-/// `marker` is the special token that may come before a tool call.
-pub fn grammar(
-    output: &OutputFormat,
-    reasoning: Reasoning,
-    format: ToolCallFormat,
-    marker: Option<TokenId>,
-) -> String {
-    let marker = marker
+/// The work of starting on a schema, however small it is.
+const SCHEMA_WORK: usize = 20;
+/// A rule's parameter has one bit for each.
+const MAX_UNORDERED: usize = 63;
+
+/// How the model frames its answer.
+#[derive(Clone, Copy)]
+pub struct Framing {
+    pub reasoning: Reasoning,
+    pub calls: ToolCallFormat,
+    /// The special token that may come before a tool call.
+    pub marker: Option<TokenId>,
+}
+
+/// Whether to use a part of a tool that is not strict, given as a grammar. If not, a looser one is tried.
+pub type Filter<'a> = &'a dyn Fn(&str) -> bool;
+
+/// Fails only for the constraint or for a strict tool.
+pub fn grammar(output: &OutputFormat, framing: Framing, filter: Filter) -> Result<String> {
+    let mut writer = Writer {
+        text: frame(output, framing),
+        budget: Budget::default(),
+        rules: HashMap::new(),
+        filter,
+    };
+    if let Some(constraint) = &output.constraint {
+        let answer = writer.constraint(constraint)?;
+        writeln!(writer.text, "answer: {answer}")?;
+    }
+    // Strict tools have the first claim on the budget.
+    let mut tools: Vec<_> = output.tools.iter().enumerate().collect();
+    tools.sort_by_key(|(_, tool)| !tool.strict);
+    for (number, tool) in tools {
+        let arguments = match tool.strict {
+            true => (writer.strict(&tool.parameters))
+                .map_err(|error| anyhow::anyhow!("in {}, {error}", tool.name))?,
+            false => writer.arguments(number, tool)?,
+        };
+        writeln!(writer.text, "arguments{number}: {arguments}")?;
+    }
+    Ok(writer.text)
+}
+
+/// The rules around `answer` and each tool's `arguments`.
+fn frame(output: &OutputFormat, framing: Framing) -> String {
+    let marker = (framing.marker)
         .map(|token| format!("<[{token}]>?"))
         .unwrap_or_default();
     let ([think, thought], [open, close]) = (THINK, CALL);
-    let (key, calls) = match format {
-        ToolCallFormat::Tagged if output.at_most_one_call => {
-            ("arguments", format!(r#""{open}" tagged"#))
+    let more = |rule: &str| match output.at_most_one_call {
+        true => String::new(),
+        false => format!("({rule})*"),
+    };
+    let calls = match framing.calls {
+        ToolCallFormat::Tagged => {
+            format!(
+                r#""{open}" tagged {}"#,
+                more(&format!(r#""\n{open}" tagged"#))
+            )
         }
-        ToolCallFormat::Tagged => (
-            "arguments",
-            format!(r#""{open}" tagged ("\n{open}" tagged)*"#),
-        ),
-        ToolCallFormat::Bare => ("parameters", format!("{marker} call")),
-        ToolCallFormat::Listed => {
-            let more = if output.at_most_one_call {
-                ""
-            } else {
-                r#"(", " call)*"#
-            };
-            ("arguments", format!(r#"{marker} " "? "[" call {more} "]""#))
+        ToolCallFormat::Bare => format!("{marker} call"),
+        ToolCallFormat::Listed => format!(r#"{marker} " "? "[" call {} "]""#, more(r#"", " call"#)),
+        ToolCallFormat::Named => {
+            format!(r#""{CALLS}" call {}"#, more(&format!(r#""{CALLS}" call"#)))
         }
     };
-    let opening = match reasoning {
+    let opening = match framing.reasoning {
         Reasoning::Never => String::new(),
         Reasoning::Maybe => format!(r#"("{think}" thought GAP?)?"#),
         Reasoning::Begun => "thought GAP?".into(),
     };
-    let start = match (&output.schema, format) {
+    let start = match (&output.constraint, framing.calls) {
         _ if output.must_call => format!("{opening} {calls}"),
         (Some(_), _) if output.tools.is_empty() => format!("{opening} answer"),
         (Some(_), _) => format!("{opening} (answer | {calls})"),
-        (None, ToolCallFormat::Tagged) => "(until_call tagged)* TEXT".into(),
+        (None, ToolCallFormat::Tagged) => "(until_tagged tagged)* TEXT".into(),
+        (None, ToolCallFormat::Named) => "(until_named call)* TEXT".into(),
         (None, _) => format!(r"{opening} (/ ?[^{{\[\s](.|\n)*/ | {calls})"),
     };
-    let mut grammar = format!(
-        "start: {start}\nTEXT: /(.|\\n)*/\nGAP: /\\n{{1,2}}/\nthought[lazy]: TEXT \"{thought}\"\n"
-    );
-    if let Some(schema) = &output.schema {
-        let _ = writeln!(grammar, "answer: {}", json_rule(schema, true));
-    }
-    if !output.tools.is_empty() {
-        let named = |tool: &Tool| {
-            let (name, arguments) = (
-                Value::from(Value::from(&*tool.name).to_string()),
-                json_rule(&tool.parameters, tool.strict),
-            );
-            format!(r#"{name} /, ?/ "\"{key}\"" /: ?/ {arguments}"#)
-        };
-        let tools = output
-            .tools
-            .iter()
-            .map(named)
-            .collect::<Vec<_>>()
-            .join(" | ");
+    let key = match framing.calls {
+        ToolCallFormat::Bare => "parameters",
+        _ => "arguments",
+    };
+    let named = |(number, tool): (usize, &Tool)| match framing.calls {
+        ToolCallFormat::Named => {
+            let name = literal(&tool.name);
+            format!(r#"{name} ("{CALL_ID}" /[a-zA-Z0-9]{{9}}/)? "{ARGUMENTS}" arguments{number}"#)
+        }
+        _ => format!(
+            r#"{} /, ?/ "\"{key}\"" /: ?/ arguments{number}"#,
+            quoted(&tool.name)
+        ),
+    };
+    let tools: Vec<_> = output.tools.iter().enumerate().map(named).collect();
+    let call = match framing.calls {
+        ToolCallFormat::Named => tools.join(" | "),
         // Split into JSON's own lexemes: a call and an answer can start alike, and the lexer can't backtrack.
-        let _ = writeln!(grammar, r#"call: "{{" "\"name\"" /: ?/ ({tools}) "}}""#);
-        let _ = writeln!(
-            grammar,
-            "tagged: \"\\n\" call \"\\n{close}\"\nuntil_call[lazy]: TEXT \"{open}\""
-        );
-    }
-    grammar
+        _ => format!(r#""{{" "\"name\"" /: ?/ ({}) "}}""#, tools.join(" | ")),
+    };
+    format!(
+        r#"start: {start}
+TEXT: /(.|\n)*/
+GAP: /\n{{1,2}}/
+thought[lazy]: TEXT "{thought}"
+until_tagged[lazy]: TEXT "{open}"
+until_named[lazy]: TEXT "{CALLS}"
+tagged: "\n" call "\n{close}"
+call: {call}
+"#
+    )
 }
 
-/// Allows no free white space, since a model can write that for ever. Unless `strict`, keywords that
-/// can't be enforced are skipped.
-fn json_rule(schema: &Schema, strict: bool) -> String {
-    let mut schema = schema.clone();
-    let options = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": !strict, "coerce_one_of": !strict});
-    schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::Object(schema))
+struct Writer<'a> {
+    text: String,
+    budget: Budget,
+    /// The name of the rule for each schema so far, or `None` if the filter refused it.
+    rules: HashMap<String, Option<String>>,
+    filter: Filter<'a>,
+}
+
+impl Writer<'_> {
+    fn constraint(&mut self, constraint: &Constraint) -> Result<String> {
+        match constraint {
+            Constraint::Json(schema) => self.strict(schema),
+            Constraint::Regex(text) => Ok(pattern::as_lark(&pattern::check(
+                text,
+                Span::Whole,
+                &mut self.budget,
+            )?)),
+            Constraint::Choice(choices) => {
+                ensure!(!choices.is_empty(), "it has no choices");
+                self.budget.spend(choices.len())?;
+                let each: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
+                writeln!(self.text, "CHOICE: {}", each.join(" | "))?;
+                Ok("CHOICE".into())
+            }
+            Constraint::Grammar(text) => ebnf::as_lark(text, &mut self.budget),
+        }
+    }
+
+    fn strict(&mut self, schema: &Schema) -> Result<String> {
+        let root = Value::Object(schema.clone());
+        let references = References::new(&root);
+        let schema = schema::rewrite(&root, &references, Level::Strict, &mut self.budget)?;
+        Ok(json_rule(schema, Level::Strict))
+    }
+
+    /// For a tool that is not strict. Where it lists all of its arguments, they can come in any
+    /// order: in a fixed one, a model that passes over an optional argument could never give it.
+    fn arguments(&mut self, tool_number: usize, tool: &Tool) -> Result<String> {
+        let root = Value::Object(tool.parameters.clone());
+        let references = References::new(&root);
+        let Some(arguments) = listed_arguments(&root) else {
+            return self.loose(&root, &references, json!({"type": "object"}));
+        };
+        // The parameter has a bit set for each argument that was given. Required ones come first.
+        let (next, after) = (format!("next{tool_number}"), format!("after{tool_number}"));
+        let mut each = Vec::new();
+        for (bit, (name, schema, _)) in arguments.iter().enumerate() {
+            let (name, value) = (quoted(name), self.loose(schema, &references, json!({}))?);
+            each.push(format!(
+                "{name} /: ?/ {value} {after}::set_bit({bit}) %if bit_clear({bit})"
+            ));
+        }
+        let (count, required) = (each.len(), arguments.iter().filter(|one| one.2).count());
+        let (if_whole, or_none) = match required {
+            0 => (String::new(), r#"| "}""#),
+            _ => (format!("%if is_ones([0:{required}])"), ""),
+        };
+        writeln!(self.text, "{next}::_ : {}", each.join("\n | "))?;
+        writeln!(
+            self.text,
+            r#"{after}::_ : "}}" {if_whole} | /, ?/ {next}::_ %if not(is_ones([0:{count}]))"#
+        )?;
+        Ok(format!(r#""{{" ({next}::0x0 {or_none})"#))
+    }
+
+    /// Names a rule that enforces as much of the schema as can be, or else `fallback`.
+    fn loose<'a>(
+        &mut self,
+        schema: &'a Value,
+        references: &References<'a>,
+        fallback: Value,
+    ) -> Result<String> {
+        for level in [Level::Lenient, Level::Shape] {
+            let rewrite = |half: &mut _| schema::rewrite(schema, references, level, half);
+            let Ok(rewritten) = self.budget.with_half(rewrite) else {
+                continue;
+            };
+            let rule = json_rule(rewritten, level);
+            if !self.rules.contains_key(&rule) {
+                let is_usable = self.budget.spend(SCHEMA_WORK).is_ok()
+                    && (self.filter)(&format!("start: {rule}"));
+                let name = is_usable.then(|| self.add(&rule)).transpose()?;
+                self.rules.insert(rule.clone(), name);
+            }
+            if let Some(name) = &self.rules[&rule] {
+                return Ok(name.clone());
+            }
+        }
+        let rule = json_rule(fallback, Level::Shape);
+        if let Some(Some(name)) = self.rules.get(&rule) {
+            return Ok(name.clone());
+        }
+        let name = self.add(&rule)?;
+        self.rules.insert(rule, Some(name.clone()));
+        Ok(name)
+    }
+
+    fn add(&mut self, rule: &str) -> Result<String> {
+        let name = format!("value{}", self.rules.len());
+        writeln!(self.text, "{name}: {rule}")?;
+        Ok(name)
+    }
+}
+
+/// Each one's name and schema, and whether it is required. `None` unless the list is the whole schema.
+fn listed_arguments(root: &Value) -> Option<Vec<(&String, &Value, bool)>> {
+    const MORE: [&str; 9] = [
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "const",
+        "enum",
+        "patternProperties",
+        "minProperties",
+        "maxProperties",
+    ];
+    let properties = root["properties"].as_object()?;
+    let required = root["required"].as_array().map_or(&[][..], Vec::as_slice);
+    let is_listed = |name: &Value| {
+        name.as_str()
+            .is_some_and(|name| properties.contains_key(name))
+    };
+    let is_whole = (1..=MAX_UNORDERED).contains(&properties.len())
+        && properties.keys().all(|name| name.len() <= 128)
+        && root["additionalProperties"] == false
+        && required.iter().all(is_listed)
+        && MORE.iter().all(|keyword| root.get(keyword).is_none());
+    is_whole.then(|| {
+        let is_required = |name: &String| required.iter().any(|one| one == name);
+        let each = properties
+            .iter()
+            .map(|(name, schema)| (name, schema, is_required(name)));
+        let mut arguments: Vec<_> = each.collect();
+        arguments.sort_by_key(|argument| !argument.2);
+        arguments
+    })
+}
+
+/// Allows no free white space, since a model can write that for ever.
+fn json_rule(mut schema: Value, level: Level) -> String {
+    let is_loose = level != Level::Strict;
+    schema["x-guidance"] = json!({
+        "whitespace_flexible": false,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "lenient": is_loose,
+        "coerce_one_of": is_loose,
+        "json_allow_general_unicode_escapes": is_loose,
+    });
+    format!("%json {schema}")
+}
+
+fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}
+
+/// The text as a JSON string.
+fn quoted(text: &str) -> String {
+    literal(&Value::from(text).to_string())
 }

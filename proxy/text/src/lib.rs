@@ -1,12 +1,18 @@
 //! Text to tokens and back: chat templates, tokenizers, grammars, stop strings, and the parser for
 //! reasoning and tool calls. Nothing here is async.
 
+mod budget;
 mod detokenizer;
+mod ebnf;
+mod expansion;
 mod grammar;
 mod lark;
 mod markup;
 mod parser;
+mod pattern;
 mod python;
+mod references;
+mod schema;
 mod size;
 mod template;
 mod tokenizer;
@@ -16,5 +22,5 @@ pub use detokenizer::Detokenizer;
 pub use grammar::{GrammarCompiler, GrammarMatcher};
 pub use markup::{Reasoning, ToolCallFormat};
 pub use parser::OutputParser;
-pub use size::{chat_bytes, schema_bytes};
+pub use size::chat_bytes;
 pub use tokenizer::Tokenizer;

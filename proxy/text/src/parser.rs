@@ -8,12 +8,18 @@ use brim_backend::{Delta, OutputFormat, ToolCallDelta};
 use regex::Regex;
 use serde_json::Value;
 
-use crate::markup::{CALL, Reasoning, THINK, ToolCallFormat};
+use crate::markup::{CALL, CALLS, Reasoning, THINK, ToolCallFormat};
 
 /// A call as far as the opening brace of its arguments, from where it can be streamed.
 static HEAD: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(r#"^\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{"#).ok()
 });
+
+/// The same for a call that starts with its name.
+static NAME: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"^\s*([^\s\[{]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*\{").ok());
+/// No name and id are longer.
+const NAME_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub struct OutputParser {
@@ -40,6 +46,8 @@ enum State {
     Prose,
     /// A call before its arguments, with how much of the held text has been scanned.
     Head(Scanner, usize),
+    /// The same for a call that starts with its name.
+    Name,
     Arguments(Scanner),
     /// A call after its arguments.
     Tail(Scanner),
@@ -96,7 +104,7 @@ impl OutputParser {
             State::Reasoning => delta.reasoning += &self.held,
             State::Arguments(_) => return false,
             _ if self.must_call => {}
-            State::Start | State::Answer | State::Head(..) => {
+            State::Start | State::Answer | State::Head(..) | State::Name => {
                 delta.content += &(take(&mut self.opening) + &self.held)
             }
             State::Prose | State::Tail(_) | State::AfterCall => {}
@@ -129,6 +137,10 @@ impl OutputParser {
                 self.opening = self.pass_until(CALL[0], &mut delta.content)?;
                 Some(State::Head(Scanner::default(), 0))
             }
+            State::Answer if self.format == ToolCallFormat::Named => {
+                self.opening = self.pass_until(CALLS, &mut delta.content)?;
+                Some(State::Name)
+            }
             State::Answer => {
                 let start = self.held.find(|c: char| !c.is_whitespace() && c != '[')?;
                 self.opening = self.cut(start);
@@ -139,6 +151,7 @@ impl OutputParser {
                 None
             }
             State::Head(scanner, scanned) => self.read_head(scanner, scanned, delta),
+            State::Name => self.read_name(delta),
             State::Arguments(mut scanner) => {
                 let end = scanner.end_in(&self.held);
                 let arguments = self.cut(end.unwrap_or(self.held.len()));
@@ -147,12 +160,14 @@ impl OutputParser {
                     name: None,
                     arguments,
                 });
-                Some(end.map_or(State::Arguments(scanner), |_| {
-                    State::Tail(Scanner {
+                Some(match end {
+                    None => State::Arguments(scanner),
+                    Some(_) if self.format == ToolCallFormat::Named => State::AfterCall,
+                    Some(_) => State::Tail(Scanner {
                         depth: 1,
                         ..Scanner::default()
-                    })
-                }))
+                    }),
+                })
             }
             State::Tail(mut scanner) => {
                 let end = scanner.end_in(&self.held);
@@ -215,6 +230,22 @@ impl OutputParser {
         };
         self.begin_call(name.into(), arguments, delta);
         Some(State::AfterCall)
+    }
+
+    fn read_name(&mut self, delta: &mut Delta) -> Option<State> {
+        let start = &self.held[..self.held.floor_char_boundary(NAME_BYTES)];
+        if !start.contains('{') && self.held.len() <= NAME_BYTES {
+            return None;
+        }
+        let head = NAME.as_ref()?.captures(start);
+        let Some(head) = head.filter(|head| self.names.iter().any(|name| *name == head[1])) else {
+            delta.content += &take(&mut self.opening);
+            return Some(State::Answer);
+        };
+        let (name, brace) = (head[1].to_owned(), head[0].len() - 1);
+        self.cut(brace);
+        self.begin_call(name, String::new(), delta);
+        Some(State::Arguments(Scanner::default()))
     }
 
     fn begin_call(&mut self, name: String, arguments: String, delta: &mut Delta) {
@@ -282,6 +313,7 @@ mod tests {
     use super::*;
 
     const BARE: ToolCallFormat = ToolCallFormat::Bare;
+    const NAMED: ToolCallFormat = ToolCallFormat::Named;
 
     fn split(format: ToolCallFormat, pieces: impl IntoIterator<Item = String>) -> Delta {
         let tool = |name: &str| Tool {
@@ -347,6 +379,16 @@ mod tests {
             ),
             (BARE, r#"[{"name": "Ann"}, 2]"#, r#"|[{"name": "Ann"}, 2]|"#),
             (BARE, r#"Use {"name": "f"}"#, r#"|Use {"name": "f"}|"#),
+            (
+                NAMED,
+                r#"So.[TOOL_CALLS]f[ARGS]{"a": {}}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}"#,
+                r#"|So.|f{"a": {}}g{}"#,
+            ),
+            (
+                NAMED,
+                "f{} [TOOL_CALLS]h[ARGS]{}",
+                "|f{} [TOOL_CALLS]h[ARGS]{}|",
+            ),
         ] {
             let delta = split(format, text.chars().map(String::from));
             let calls: String = delta
@@ -372,9 +414,9 @@ mod tests {
         #[test]
         fn where_the_tokens_break_changes_nothing(
             parts in prop::collection::vec(prop::sample::select(vec![
-                THINK[0], THINK[1], CALL[0], CALL[1], r#"{"name": "f", "arguments": {"#, r#"{"name": "g"}"#, "{", "}", "\"", "\\", "[", " ", "\n", "é", "<",
+                THINK[0], THINK[1], CALL[0], CALL[1], r#"{"name": "f", "arguments": {"#, r#"{"name": "g"}"#, "{", "}", "\"", "\\", "[", " ", "\n", "é", "<", CALLS, "f[ARGS]",
             ]), 0..12),
-            format in prop::sample::select(vec![ToolCallFormat::Tagged, BARE]),
+            format in prop::sample::select(vec![ToolCallFormat::Tagged, BARE, NAMED]),
         ) {
             let text = parts.concat();
             prop_assert_eq!(split(format, text.chars().map(String::from)), split(format, [text.clone()]));

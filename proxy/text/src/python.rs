@@ -1,7 +1,21 @@
 //! Prints template values as Python does. Models were trained on prompts in that spelling.
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, Value};
+use minijinja::{Error, ErrorKind, Value};
+
+/// The most text that a template may make of one value, or of a whole chat.
+const MAX_BYTES: usize = 32 << 20;
+
+pub fn check_length(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_BYTES {
+        let problem = format!(
+            "they make over the limit of {} MiB of text",
+            MAX_BYTES >> 20
+        );
+        return Err(Error::new(ErrorKind::InvalidOperation, problem));
+    }
+    Ok(())
+}
 
 #[derive(Default)]
 struct Style {
@@ -14,10 +28,10 @@ struct Style {
 }
 
 /// Python's `str`.
-pub fn to_str(value: &Value) -> String {
+pub fn to_str(value: &Value) -> Result<String, Error> {
     match value.kind() {
-        ValueKind::Undefined | ValueKind::String => value.to_string(),
-        _ => Style::default().spell(value, 0),
+        ValueKind::Undefined | ValueKind::String => Ok(value.to_string()),
+        _ => Style::default().spell(value),
     }
 }
 
@@ -33,18 +47,29 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         separators: options.get("separators")?,
     };
     options.assert_all_used()?;
-    Ok(style.spell(value, 0))
+    style.spell(value)
+}
+
+/// `tojson` with no options.
+pub fn dumps(value: &Value) -> Result<String, Error> {
+    let style = Style {
+        json: true,
+        ..Style::default()
+    };
+    style.spell(value)
 }
 
 impl Style {
-    fn spell(&self, value: &Value, depth: usize) -> String {
-        let (comma, colon) = match (self.separators.as_deref(), self.indent) {
-            (Some([comma, colon]), _) => (comma.as_str(), colon.as_str()),
-            (_, Some(_)) => (",", ": "),
-            (_, None) => (", ", ": "),
-        };
-        let children = || value.try_iter().into_iter().flatten();
-        match (value.kind(), self.json) {
+    fn spell(&self, value: &Value) -> Result<String, Error> {
+        let mut text = String::new();
+        self.write(&mut text, value, 0).map(|()| text)
+    }
+
+    fn write(&self, text: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
+        let scalar = match (value.kind(), self.json) {
+            (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) => {
+                return self.write_items(text, value, depth);
+            }
             (ValueKind::None | ValueKind::Undefined, true) => "null".into(),
             (ValueKind::None | ValueKind::Undefined, false) => "None".into(),
             (ValueKind::Bool, true) => value.is_true().to_string(),
@@ -54,46 +79,56 @@ impl Style {
             }
             (ValueKind::String, true) => self.json_string(&value.to_string()),
             (ValueKind::String, false) => quoted(&value.to_string()),
-            (ValueKind::Seq | ValueKind::Iterable, _) => {
-                let items = children().map(|item| self.spell(&item, depth + 1));
-                format!("[{}]", self.join(items.collect(), comma, depth))
-            }
-            (ValueKind::Map, _) => {
-                let mut keys: Vec<_> = children().collect();
-                if self.sort_keys {
-                    keys.sort();
-                }
-                let entry = |key: &Value| {
-                    let item = self.spell(&value.get_item(key).unwrap_or_default(), depth + 1);
-                    let key = if self.json {
-                        &key.to_string().into()
-                    } else {
-                        key
-                    };
-                    self.spell(key, depth) + colon + &item
-                };
-                format!(
-                    "{{{}}}",
-                    self.join(keys.iter().map(entry).collect(), comma, depth)
-                )
-            }
             _ => value.to_string(),
-        }
+        };
+        *text += &scalar;
+        Ok(())
     }
 
-    fn join(&self, items: Vec<String>, comma: &str, depth: usize) -> String {
-        match self.indent {
-            Some(indent) if !items.is_empty() => {
-                let line = |depth: usize| format!("\n{}", " ".repeat(indent * depth));
-                let inner = line(depth + 1);
-                format!(
-                    "{inner}{}{}",
-                    items.join(&format!("{comma}{inner}")),
-                    line(depth)
-                )
-            }
-            _ => items.join(comma),
+    fn write_items(&self, text: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
+        let (comma, colon) = match (self.separators.as_deref(), self.indent) {
+            (Some([comma, colon]), _) => (comma.as_str(), colon.as_str()),
+            (_, Some(_)) => (",", ": "),
+            (_, None) => (", ", ": "),
+        };
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<_> = value.try_iter().into_iter().flatten().collect();
+        if is_map && self.sort_keys {
+            items.sort();
         }
+        text.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            *text += if index > 0 { comma } else { "" };
+            self.start_line(text, depth + 1)?;
+            if is_map {
+                let key = if self.json {
+                    &item.to_string().into()
+                } else {
+                    item
+                };
+                self.write(text, key, depth)?;
+                *text += colon;
+                self.write(text, &value.get_item(item).unwrap_or_default(), depth + 1)?;
+            } else {
+                self.write(text, item, depth + 1)?;
+            }
+        }
+        if !items.is_empty() {
+            self.start_line(text, depth)?;
+        }
+        text.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    /// Indenting makes a deep value hundreds of times longer, so the length is checked here.
+    fn start_line(&self, text: &mut String, depth: usize) -> Result<(), Error> {
+        let spaces = self.indent.unwrap_or(0).saturating_mul(depth);
+        check_length(text.len().saturating_add(spaces))?;
+        if self.indent.is_some() {
+            text.push('\n');
+            text.extend(std::iter::repeat_n(' ', spaces));
+        }
+        Ok(())
     }
 
     fn json_string(&self, text: &str) -> String {

@@ -1,7 +1,7 @@
 //! Rough sizes of a request's parts, for limits and for choosing a worker.
 
-use brim_backend::{Chat, Message, OutputFormat};
-use serde_json::{Map, Value};
+use brim_backend::{Chat, Constraint, Message, OutputFormat, Schema};
+use serde_json::Value;
 
 pub fn chat_bytes(chat: &Chat) -> usize {
     let of_message = |message: &Message| {
@@ -13,13 +13,21 @@ pub fn chat_bytes(chat: &Chat) -> usize {
         + tools.chain(kwargs).map(json_bytes).sum::<usize>()
 }
 
-pub fn schema_bytes(format: &OutputFormat) -> usize {
-    let of_tools = format.tools.iter().map(|tool| &tool.parameters);
-    let schemas = of_tools.chain(&format.schema);
-    schemas.flat_map(Map::values).map(json_bytes).sum()
+/// Of the parts that must be enforced in full.
+pub fn enforced_bytes(format: &OutputFormat) -> usize {
+    let of_schema = |schema: &Schema| schema.values().map(json_bytes).sum::<usize>();
+    let of_constraint = format.constraint.iter().map(|constraint| match constraint {
+        Constraint::Json(schema) => of_schema(schema),
+        Constraint::Regex(text) | Constraint::Grammar(text) => text.len(),
+        Constraint::Choice(choices) => choices.iter().map(|choice| choice.len() + 3).sum(),
+    });
+    let strict = format.tools.iter().filter(|tool| tool.strict);
+    (strict.map(|tool| of_schema(&tool.parameters)))
+        .chain(of_constraint)
+        .sum()
 }
 
-fn json_bytes(value: &Value) -> usize {
+pub fn json_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len() + 3,
         Value::Array(items) => 2 + items.iter().map(json_bytes).sum::<usize>(),

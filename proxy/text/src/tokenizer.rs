@@ -57,9 +57,12 @@ impl Tokenizer {
             .with_padding(None)
             .with_truncation(None)
             .map_err(|error| anyhow!(error))?;
+        let template = Template::load(folder)?;
+        let calls = template.as_ref().map(|template| template.call_format);
+        let vocabulary = Vocabulary::new(&tokenizer, &calls.unwrap_or_default().tags());
         Ok(Self {
-            vocabulary: Vocabulary::new(&tokenizer).with_context(|| format!("can't use {name}"))?,
-            template: Template::load(folder)?,
+            vocabulary: vocabulary.with_context(|| format!("can't use {name}"))?,
+            template,
             inner: Some(tokenizer),
         })
     }
@@ -74,9 +77,7 @@ impl Tokenizer {
     pub fn render(&self, chat: &Chat) -> Result<(String, Reasoning), Error> {
         let rendered = match &self.template {
             _ if chat.messages.is_empty() => Err("must not be empty".into()),
-            Some(template) => {
-                template.render(&chat.messages, chat.tools.as_deref(), &chat.template_kwargs)
-            }
+            Some(template) => template.prompt(chat),
             None => Err("this model has no chat template; send a prompt to /v1/completions".into()),
         };
         rendered.map_err(|problem| Error::invalid("messages", problem))
@@ -110,7 +111,7 @@ impl Tokenizer {
             }
             if fewest > most {
                 let problem = format!(
-                    "the text has {} bytes, and at least {fewest} tokens; the limit is this model's context of {most}",
+                    "this model's maximum context length is {most} tokens; the text has {} bytes, and at least {fewest} tokens, so it can't fit a context of {most}",
                     text.len()
                 );
                 return Err(Error::in_field(ErrorKind::PromptTooLong, field, problem));
@@ -150,6 +151,11 @@ impl Tokenizer {
             bytes: piece.bytes,
             is_special: piece.special,
         }
+    }
+
+    /// Special tokens are spelled out.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        self.vocabulary.get(token).map_or(&[], |piece| &piece.bytes)
     }
 
     /// What a token adds to an answer: nothing, if it is special.

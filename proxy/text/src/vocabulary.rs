@@ -11,8 +11,6 @@ use brim_backend::TokenId;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::markup::{CALL, THINK};
-
 #[derive(Clone, Default)]
 pub struct Piece {
     pub bytes: Arc<[u8]>,
@@ -38,7 +36,8 @@ struct Spelling {
 }
 
 impl Vocabulary {
-    pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
+    /// `tags` count as text, even where the tokenizer has them as special tokens.
+    pub fn new(tokenizer: &Tokenizer, tags: &[&str]) -> Result<Self> {
         let mut spelling = Spelling::default();
         spelling.learn(&serde_json::to_value(tokenizer.get_decoder())?)?;
         let vocabulary = tokenizer.get_vocab(true);
@@ -47,9 +46,8 @@ impl Vocabulary {
         for (token, id) in vocabulary {
             pieces[id as usize] = Piece {
                 bytes: spelling.bytes(&token).into(),
-                // The output parser needs these tags as text.
                 special: tokenizer.get_added_vocabulary().is_special_token(&token)
-                    && ![THINK, CALL].as_flattened().contains(&&*token),
+                    && !tags.contains(&&*token),
             };
         }
         Ok(Self {

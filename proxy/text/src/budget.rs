@@ -1,0 +1,40 @@
+//! Bounds the work of compiling one request's grammar.
+//!
+//! llguidance can't be stopped while it compiles, and a small schema can take it all the memory
+//! there is. So the work is counted first, in units of about what one enum value takes.
+
+use anyhow::{Result, anyhow};
+
+const MAX_WORK: usize = 100_000;
+
+pub struct Budget {
+    left: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { left: MAX_WORK }
+    }
+}
+
+impl Budget {
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
+    pub fn spend(&mut self, work: usize) -> Result<()> {
+        self.left = self.left.checked_sub(work).ok_or_else(|| {
+            anyhow!("it is too large or complex, at over the limit of {MAX_WORK} units of work")
+        })?;
+        Ok(())
+    }
+
+    /// For an attempt that may fail, and must leave something for the next.
+    pub fn with_half<T>(&mut self, attempt: impl FnOnce(&mut Self) -> T) -> T {
+        let kept = self.left / 2;
+        self.left -= kept;
+        let result = attempt(self);
+        self.left += kept;
+        result
+    }
+}
