@@ -5,8 +5,10 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'brim_ledger_failing{instance="a"}', values: 0x20 1x10}
-      - {series: 'brim_requests_total{instance="a", outcome="stop"}', values: 0+100x30}
-      - {series: 'brim_requests_total{instance="a", outcome="invalid"}', values: 0+900x30}
+      # Most requests are flex.
+      - {series: 'brim_requests_total{instance="a", outcome="stop"}', values: 0+500x30}
+      - {series: 'brim_requests_with_targets_total{instance="a", outcome="stop"}', values: 0+100x30}
+      - {series: 'brim_requests_with_targets_total{instance="a", outcome="invalid"}', values: 0+900x30}
       - {series: 'brim_requests_on_target_total{instance="a"}', values: 0+95x15 1475+50x15}
       - {series: 'brim_capacity_used_ratio{instance="a"}', values: 0.5x30}
     promql_expr_test:

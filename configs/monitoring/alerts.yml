@@ -24,7 +24,7 @@ groups:
       - alert: BrimMissingTargets
         expr: |
           sum by (instance, model) (rate(brim_requests_on_target_total[5m]))
-            / sum by (instance, model) (rate(brim_requests_total{outcome!~"invalid|cancelled|stalled"}[5m])) < 0.9
+            / sum by (instance, model) (rate(brim_requests_with_targets_total{outcome!~"invalid|cancelled|stalled"}[5m])) < 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

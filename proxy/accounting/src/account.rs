@@ -39,11 +39,17 @@ impl ServiceTier {
         ["priority", "default", "flex"][self as usize]
     }
 
-    /// OpenAI's other tiers count as the default one.
-    fn named(name: &str) -> Option<Self> {
+    /// From any of OpenAI's tiers. `None` for one that leaves the choice to the server.
+    fn named(name: &str) -> Result<Option<Self>, Error> {
         match &*name.trim().to_ascii_lowercase() {
-            "" | "auto" | "scale" => Some(Self::Default),
-            name => Self::ALL.into_iter().find(|tier| tier.name() == name),
+            "" | "auto" | "scale" => Ok(None),
+            "priority" | "fast" | "ultrafast" => Ok(Some(Self::Priority)),
+            "default" => Ok(Some(Self::Default)),
+            "flex" => Ok(Some(Self::Flex)),
+            _ => Err(Error::invalid(
+                "service_tier",
+                format!("must be priority, default or flex, not {name:.40}"),
+            )),
         }
     }
 }
@@ -60,19 +66,18 @@ pub struct Quota {
 }
 
 impl Quota {
+    pub(crate) fn has_budget(&self) -> bool {
+        self.max_usd_per_day.or(self.max_usd_per_month).is_some()
+    }
+
     /// A request that names no tier gets the default one, or else the lowest that is allowed.
     pub(crate) fn service_tier(&self, tier: &str) -> Result<ServiceTier, Error> {
-        let asked = ServiceTier::named(tier).ok_or_else(|| {
-            Error::invalid(
-                "service_tier",
-                format!("must be priority, default or flex, not {tier:.40}"),
-            )
-        })?;
+        let named = ServiceTier::named(tier)?;
+        let asked = named.unwrap_or_default();
         let allowed = self.classes.as_deref().unwrap_or(&ServiceTier::ALL);
-        let is_named = tier.trim().eq_ignore_ascii_case(asked.name());
         match allowed.iter().max() {
             _ if allowed.contains(&asked) => Ok(asked),
-            Some(&lowest) if !is_named => Ok(lowest),
+            Some(&lowest) if named.is_none() => Ok(lowest),
             _ => {
                 let names: Vec<_> = allowed.iter().map(|class| class.name()).collect();
                 Err(Error::in_field(

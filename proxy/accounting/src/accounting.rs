@@ -4,7 +4,8 @@
 //! Whoever reads the totals first applies the step thread's waiting reports. A step is reported
 //! before any of its tokens leave, so a client never holds a token that the metrics lack.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -37,6 +38,8 @@ pub struct Accounting {
     ledger: Option<Arc<Recorder>>,
     histograms: Histograms,
     started: Instant,
+    /// It applies reports when nobody reads, and ends before this is dropped only by a panic.
+    thread: OnceLock<JoinHandle<()>>,
     /// Held while a scrape reads, so that its totals balance. The step thread never takes it.
     shared: Mutex<Shared>,
 }
@@ -86,6 +89,7 @@ impl Accounting {
             ledger: ledger.map(Arc::new),
             histograms,
             started: reporter.started,
+            thread: OnceLock::new(),
             shared: Mutex::new(Shared {
                 reports,
                 stats,
@@ -94,7 +98,7 @@ impl Accounting {
         });
         let weak = Arc::downgrade(&accounting);
         let thread = std::thread::Builder::new().name("brim-accounting".into());
-        thread.spawn(move || {
+        let thread = thread.spawn(move || {
             while let Some(accounting) = weak.upgrade() {
                 drop(accounting.catch_up());
                 accounting.histograms.run_upkeep();
@@ -102,6 +106,7 @@ impl Accounting {
                 std::thread::sleep(CATCH_UP_PERIOD);
             }
         })?;
+        accounting.thread.get_or_init(|| thread);
         Ok((accounting, reporter))
     }
 
@@ -125,6 +130,19 @@ impl Accounting {
         self.ledger.clone()
     }
 
+    /// Fails once a thread that keeps the books has died.
+    pub fn check_live(&self) -> Result<(), Error> {
+        if self.thread.get().is_some_and(JoinHandle::is_finished) {
+            let message = "the accounting thread has died; see the server's log";
+            return Err(Error::new(ErrorKind::Stopping, message));
+        }
+        if self.ledger.as_deref().is_some_and(Recorder::has_died) {
+            let message = "the ledger's thread has died; see the server's log";
+            return Err(Error::new(ErrorKind::Stopping, message));
+        }
+        Ok(())
+    }
+
     /// Fails while requests must be refused because their receipts can't be stored.
     pub fn check_ledger(&self) -> Result<(), Error> {
         if self.settings().needs_ledger && self.ledger_is_failing() {
@@ -146,6 +164,12 @@ impl Accounting {
         let histograms = self.histograms.render();
         drop(shared);
         page.render(&histograms)
+    }
+
+    /// Only the gauges that routers poll. They say nothing of tenants or money.
+    pub fn router_metrics(&self) -> String {
+        let scheduler = self.catch_up().stats.scheduler;
+        metrics::router_page(&self.deployment, scheduler).render("")
     }
 
     /// The requests that are not booked yet.
@@ -192,6 +216,12 @@ impl Accounting {
 
     pub(crate) fn step_time(&self) -> StepTime {
         self.catch_up().stats.estimates.step_time
+    }
+
+    pub(crate) fn busy_usd_per_second(&self) -> f64 {
+        let stats = &self.catch_up().stats;
+        let power = stats.energy.power(State::Busy, &stats.prices);
+        power.usd_per_second
     }
 
     pub(crate) fn snapshot(&self) -> Stats {

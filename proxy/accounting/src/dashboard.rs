@@ -6,7 +6,7 @@ use anyhow::Result;
 use brim_display::{
     Bar, Bars, Chart, Drawing, Page, Table, number, percent, roofline, scaled, usd,
 };
-use brim_ledger::{Entry, Sums};
+use brim_ledger::Entry;
 use brim_meter::{
     Basis, Diagnosis, MINUTE, Receipt, Targets, TokenKind, Totals, percentile, ratio,
 };
@@ -14,7 +14,7 @@ use brim_step::{Ceilings, Counter};
 
 use crate::accounting::Accounting;
 use crate::settings::Deployment;
-use crate::stats::Stats;
+use crate::stats::{Stats, TenantTotals, has_targets};
 
 /// Each point of a history stands for this long.
 const SPAN: Duration = Duration::from_secs(3);
@@ -109,13 +109,12 @@ fn limits(deployment: &Deployment, stats: &Stats, now: Duration, minute: &Totals
 
 fn latency(stats: &Stats, targets: Targets) -> Bars {
     let since = jiff::Timestamp::now().as_millisecond() - MINUTE.as_millis() as i64;
-    // Flex waits by design.
     let judged = || {
         (stats
             .latest
             .iter()
             .take_while(|entry| entry.ended_ms > since))
-        .filter(|entry| &*entry.labels.class != "flex")
+        .filter(|entry| has_targets(entry))
         .map(|entry| &entry.bill)
     };
     let bars = |name: &str, target: Duration, fewest_tokens: usize, time: fn(&Receipt) -> f64| {
@@ -185,12 +184,14 @@ fn charts(
 }
 
 fn tenants(stats: &Stats, price: &str) -> Table {
-    let row = |(name, sums): (&std::sync::Arc<str>, &Sums)| {
+    let row = |(name, totals): (&std::sync::Arc<str>, &TenantTotals)| {
+        let sums = &totals.sums;
+        let on_target = ratio(totals.on_target, totals.with_targets.iter().sum());
         let charge = (sums.charge > 0.0).then(|| usd(sums.charge));
         [
             name.to_string(),
             sums.requests.to_string(),
-            percent(sums.targets_met / sums.requests),
+            on_target.map_or("no targets".into(), percent),
             sums.prompt_tokens.to_string(),
             sums.cached_tokens.to_string(),
             sums.completion_tokens.to_string(),
@@ -210,8 +211,7 @@ fn tenants(stats: &Stats, price: &str) -> Table {
         "Cost",
         "Charge",
     ];
-    let sums = (stats.tenants.iter()).map(|(name, totals)| (name, &totals.sums));
-    let seen = sums.filter(|(_, sums)| sums.requests > 0.0);
+    let seen = (stats.tenants.iter()).filter(|(_, totals)| totals.sums.requests > 0.0);
     Table::new(&format!("Tenants since start-up ({price})"), 1, &header).with(seen.map(row))
 }
 

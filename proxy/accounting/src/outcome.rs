@@ -30,6 +30,11 @@ impl Outcome {
         matches!(self, Self::Stop | Self::Length)
     }
 
+    /// Whether the caller gave the request up.
+    pub(crate) fn is_callers_doing(self) -> bool {
+        matches!(self, Self::Cancelled | Self::Stalled)
+    }
+
     pub(crate) fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }

@@ -1,4 +1,6 @@
 //! How much of its quota each tenant has used: requests in flight, their rate, and dollars.
+//!
+//! It keeps only what was used. The limits come with each call, so a reload applies at once.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,18 +8,82 @@ use std::time::Duration;
 
 use anyhow::Result;
 use brim_backend::{Error, ErrorKind};
+use brim_display::usd;
 use brim_ledger::Recorder;
 use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
+use uuid::Uuid;
 
-use crate::account::Account;
+use crate::account::{Account, Quota};
+
+/// Rounding must not refuse what fits exactly.
+const ROUNDING: f64 = 1.0 + 1e-9;
 
 #[derive(Default)]
 struct Used {
-    open: usize,
-    /// When the requests so far would have ended, had they come at exactly the rate.
-    paced_until: Duration,
+    /// The open requests, each with the dollars that are reserved for it.
+    open: HashMap<Uuid, f64>,
+    /// Their sum.
+    reserved: f64,
+    /// A leaky bucket: the requests in it, and when that was.
+    bucket: (f64, Duration),
     /// For the day and the month: its first date, and the dollars.
     spent: [(Date, f64); 2],
+}
+
+/// One of a tenant's budgets, as it stands.
+struct Budget {
+    key: &'static str,
+    most: f64,
+    spent: f64,
+    renews: Date,
+}
+
+impl Budget {
+    fn refusal(&self, problem: String, now: Timestamp) -> Error {
+        let Self {
+            key, most, renews, ..
+        } = self;
+        let wait = TimeZone::UTC
+            .to_datetime(now)
+            .duration_until((*renews).into());
+        Error::new(
+            ErrorKind::OverBudget(wait.as_secs() as u64 + 1),
+            format!("{problem} its {key} of ${most}, which starts again on {renews} (UTC)"),
+        )
+    }
+}
+
+impl Used {
+    /// The month's comes first, since a refusal should give the longer wait.
+    fn budgets(&self, quota: &Quota, now: Timestamp) -> impl Iterator<Item = Budget> + use<> {
+        let limits = [
+            ("max_usd_per_day", quota.max_usd_per_day),
+            ("max_usd_per_month", quota.max_usd_per_month),
+        ];
+        let all = limits.into_iter().zip(periods(now)).zip(self.spent).rev();
+        all.filter_map(|(((key, most), (first, renews)), (since, spent))| {
+            Some(Budget {
+                key,
+                most: most?,
+                spent: if since == first { spent } else { 0.0 },
+                renews,
+            })
+        })
+    }
+
+    /// The bucket holds a minute's requests, so that many may come at once.
+    fn count_request(&mut self, per_minute: f64, uptime: Duration) -> Result<(), Error> {
+        let ((level, then), size) = (self.bucket, per_minute.max(1.0));
+        let leaked = uptime.saturating_sub(then).as_secs_f64() * per_minute / 60.0;
+        let level = (level.min(size) - leaked).max(0.0) + 1.0;
+        if level > size * ROUNDING {
+            let wait = ((level - size) * 60.0 / per_minute).ceil() as u64;
+            let problem = format!("this tenant is over its requests_per_minute of {per_minute}");
+            return Err(Error::new(ErrorKind::RateLimited(wait), problem));
+        }
+        self.bucket = (level, uptime.max(then));
+        Ok(())
+    }
 }
 
 /// By tenant. Days and months are UTC's.
@@ -49,56 +115,67 @@ impl QuotaUsage {
     pub fn begin(
         &self,
         Account { tenant, quota, .. }: &Account,
+        id: Uuid,
         uptime: Duration,
         now: Timestamp,
     ) -> Result<(), Error> {
         let mut all = self.lock();
         let used = all.entry(tenant.clone()).or_default();
-        let budgets = [
-            ("max_usd_per_day", quota.max_usd_per_day),
-            ("max_usd_per_month", quota.max_usd_per_month),
-        ];
-        for (((key, most), (first, next)), (since, usd)) in
-            budgets.into_iter().zip(periods(now)).zip(used.spent).rev()
-        {
-            if let Some(most) = most.filter(|&most| most <= if since == first { usd } else { 0.0 })
-            {
-                let left = TimeZone::UTC
-                    .to_datetime(now)
-                    .duration_until(next.into())
-                    .as_secs() as u64;
-                return Err(Error::new(
-                    ErrorKind::OverBudget(left + 1),
-                    format!(
-                        "this tenant has spent its {key} of ${most}, which starts again on {next} (UTC)"
-                    ),
-                ));
-            }
+        if let Some(budget) = used.budgets(quota, now).find(|one| one.spent >= one.most) {
+            return Err(budget.refusal("this tenant has spent".into(), now));
         }
-        if let Some(most) = quota.max_concurrent.filter(|&most| used.open >= most) {
+        if let Some(most) = quota.max_concurrent.filter(|&most| used.open.len() >= most) {
             let problem = format!("this tenant is at its max_concurrent of {most} requests");
             return Err(Error::new(ErrorKind::RateLimited(1), problem));
         }
-        if let Some(rate) = quota.requests_per_minute {
-            // A minute's worth may come at once.
-            let gap = Duration::from_secs_f64(60.0 / rate);
-            let paced_until = used.paced_until.max(uptime) + gap;
-            let early = paced_until
-                .saturating_sub(uptime + gap.max(brim_meter::MINUTE) + Duration::from_micros(1));
-            if !early.is_zero() {
-                let wait = early.as_secs() + 1;
-                let problem = format!("this tenant is over its requests_per_minute of {rate}");
-                return Err(Error::new(ErrorKind::RateLimited(wait), problem));
-            }
-            used.paced_until = paced_until;
+        if let Some(per_minute) = quota.requests_per_minute {
+            used.count_request(per_minute, uptime)?;
         }
-        used.open += 1;
+        used.open.insert(id, 0.0);
         Ok(())
     }
 
-    pub fn end(&self, tenant: &str, usd: f64, now: Timestamp) {
+    /// Makes an open request's reservation `needed` dollars in all, if every budget has room for that.
+    pub fn reserve(
+        &self,
+        Account { tenant, quota, .. }: &Account,
+        id: Uuid,
+        needed: f64,
+        now: Timestamp,
+    ) -> Result<(), Error> {
+        let mut all = self.lock();
+        let used = all.entry(tenant.clone()).or_default();
+        let for_others = used.reserved - used.open.get(&id).unwrap_or(&0.0);
+        let without_room_for = |amount: f64| {
+            (used.budgets(quota, now)).find(|one| one.spent + amount > one.most * ROUNDING)
+        };
+        if let Some(budget) = without_room_for(needed) {
+            let (needed, left) = (usd(needed), usd((budget.most - budget.spent).max(0.0)));
+            let problem = format!(
+                "this request could cost {needed}; lower max_tokens or n, or shorten the prompt. This tenant has {left} left of"
+            );
+            return Err(budget.refusal(problem, now));
+        }
+        if let Some(Budget { key, .. }) = without_room_for(needed + for_others) {
+            let problem = format!(
+                "this tenant's open requests could spend the rest of its {key}; try again when they end, or lower max_tokens"
+            );
+            return Err(Error::new(ErrorKind::RateLimited(1), problem));
+        }
+        if let Some(reserved) = used.open.get_mut(&id) {
+            (*reserved, used.reserved) = (needed, needed + for_others);
+        }
+        Ok(())
+    }
+
+    /// Replaces a request's reservation with what it spent.
+    pub fn end(&self, tenant: &str, id: Uuid, usd: f64, now: Timestamp) {
         if let Some(used) = self.lock().get_mut(tenant) {
-            used.open -= 1;
+            used.reserved -= used.open.remove(&id).unwrap_or(0.0);
+            // So that rounding errors don't add up.
+            if used.open.is_empty() {
+                used.reserved = 0.0;
+            }
             for (spent, (first, _)) in used.spent.iter_mut().zip(periods(now)) {
                 *spent = (first, usd + if spent.0 == first { spent.1 } else { 0.0 });
             }
@@ -113,7 +190,6 @@ impl QuotaUsage {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::account::Quota;
 
     fn account(quota: Quota) -> Account {
         Account {
@@ -122,23 +198,36 @@ mod tests {
         }
     }
 
+    fn begin(usage: &QuotaUsage, per_minute: f64, second: u64) -> Result<(), ErrorKind> {
+        let account = account(Quota {
+            requests_per_minute: Some(per_minute),
+            ..Quota::default()
+        });
+        let uptime = Duration::from_secs(second);
+        let begun = usage.begin(&account, Uuid::now_v7(), uptime, Timestamp::UNIX_EPOCH);
+        begun.map_err(|error| error.kind)
+    }
+
     #[test]
     fn a_minutes_requests_may_come_at_once_and_then_only_at_the_rate() {
-        let (usage, account) = (
-            QuotaUsage::default(),
-            account(Quota {
-                requests_per_minute: Some(7.0),
-                ..Quota::default()
-            }),
-        );
-        let begin =
-            |second| usage.begin(&account, Duration::from_secs(second), Timestamp::UNIX_EPOCH);
+        let usage = QuotaUsage::default();
+        let begin = |second| begin(&usage, 7.0, second);
         assert_eq!((0..20).filter(|_| begin(0).is_ok()).count(), 7);
-        assert_eq!(begin(0).unwrap_err().kind, ErrorKind::RateLimited(9));
+        assert_eq!(begin(0), Err(ErrorKind::RateLimited(9)));
         assert_eq!(
             (1..=600).filter(|&second| begin(second).is_ok()).count(),
             70
         );
+    }
+
+    #[test]
+    fn a_rate_that_is_raised_or_lowered_applies_from_the_next_request() {
+        let usage = QuotaUsage::default();
+        let admitted = |rate| (0..7000).filter(|_| begin(&usage, rate, 0).is_ok()).count();
+        assert_eq!([0.1, 6000.0].map(admitted), [1, 5999]);
+        assert_eq!(begin(&usage, 2.0, 0), Err(ErrorKind::RateLimited(30)));
+        assert_eq!(begin(&usage, 2.0, 30), Ok(()));
+        assert!(begin(&usage, 1e-300, 30).is_err());
     }
 
     #[test]
@@ -150,11 +239,11 @@ mod tests {
         };
         let (usage, account) = (QuotaUsage::default(), account(quota));
         let spend = |time: &str| {
-            let now = time.parse().unwrap();
-            usage
-                .begin(&account, Duration::ZERO, now)
+            let (id, now) = (Uuid::now_v7(), time.parse().unwrap());
+            (usage.begin(&account, id, Duration::ZERO, now))
+                .and_then(|()| usage.reserve(&account, id, 1.0, now))
                 .map_err(|error| error.kind)?;
-            usage.end("default", 1.0, now);
+            usage.end("default", id, 1.0, now);
             Ok(())
         };
         assert_eq!(spend("2026-12-29T10:00Z"), Ok(()));

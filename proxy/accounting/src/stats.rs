@@ -8,7 +8,7 @@ use brim_ledger::{Entry, Sums};
 use brim_meter::{EnergyMeter, MINUTE, Prices, Profile, Recent, State, Totals};
 use brim_step::{Counters, DeviceKind, Handshake};
 
-use crate::account::Account;
+use crate::account::{Account, ServiceTier};
 use crate::outcome::Outcome;
 use crate::reporter::{Estimates, SchedulerStats};
 use crate::settings::{Deployment, Settings};
@@ -21,6 +21,10 @@ pub struct TenantTotals {
     /// Over its requests that have ended.
     pub sums: Sums,
     pub outcomes: [f64; Outcome::NAMES.len()],
+    /// The same without flex requests, which have no targets to miss.
+    pub with_targets: [f64; Outcome::NAMES.len()],
+    /// How many of those met both targets.
+    pub on_target: f64,
     /// Its share of the steps so far, open requests included.
     pub busy_usd: f64,
 }
@@ -47,6 +51,11 @@ pub struct Stats {
     pub reload_failed: bool,
     pub engine_is_up: bool,
     pub engine_restarts: f64,
+}
+
+/// Flex waits by design.
+pub fn has_targets(entry: &Entry) -> bool {
+    &*entry.labels.class != ServiceTier::Flex.name()
 }
 
 impl Stats {
@@ -91,6 +100,10 @@ impl Stats {
         let tenant = self.tenants.entry(entry.labels.tenant.clone()).or_default();
         tenant.sums += sums;
         tenant.outcomes[outcome as usize] += 1.0;
+        if has_targets(entry) {
+            tenant.with_targets[outcome as usize] += 1.0;
+            tenant.on_target += f64::from(entry.bill.receipt.targets_met);
+        }
         self.latest.truncate(LATEST - 1);
         self.latest.push_front(entry.clone());
         let waste = Totals {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result};
-use brim_backend::{Input, Request};
+use brim_backend::{Constraint, FinishReason, Request};
 use brim_ledger::Entry;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
@@ -26,36 +26,55 @@ pub struct Traces {
 
 /// What a trace needs beside the ledger's entry.
 pub struct PendingSpan {
+    /// One for each choice, in order.
+    pub finish_reasons: Vec<FinishReason>,
     parent: Context,
     operation: &'static str,
+    is_streamed: bool,
     attributes: Vec<KeyValue>,
 }
 
 impl PendingSpan {
-    pub fn new(headers: &HashMap<String, String>) -> Self {
+    pub fn new(headers: &HashMap<String, String>, is_chat: bool, response_id: String) -> Self {
         Self {
+            finish_reasons: Vec::new(),
             parent: TraceContextPropagator::new().extract(headers),
-            operation: "text_completion",
-            attributes: Vec::new(),
+            operation: if is_chat { "chat" } else { "text_completion" },
+            is_streamed: false,
+            attributes: vec![KeyValue::new("gen_ai.response.id", response_id)],
         }
     }
 
+    /// Stop strings are left out, since they are the caller's text.
     pub fn describe(&mut self, request: &Request) {
-        if matches!(request.inputs[..], [Input::Chat(_)]) {
-            self.operation = "chat";
-        }
-        let attributes = [
-            ("max_tokens", request.max_tokens.map(Into::into)),
-            ("choice.count", request.n.map(Into::into)),
-            ("temperature", request.sampling.temperature.map(Into::into)),
-            ("top_p", request.sampling.top_p.map(Into::into)),
+        let sampling = &request.sampling;
+        let wholes = [
+            ("max_tokens", request.max_tokens),
+            ("choice.count", request.n.filter(|&n| n != 1)),
+            ("seed", sampling.seed.map(|seed| seed as i64)),
         ];
-        let named = |(name, value): (&str, Option<opentelemetry::Value>)| {
-            Some(KeyValue::new(format!("gen_ai.request.{name}"), value?))
-        };
-        self.attributes
-            .extend(attributes.into_iter().filter_map(named));
+        let doubles = [
+            ("temperature", sampling.temperature),
+            ("top_p", sampling.top_p),
+            ("top_k", sampling.top_k.map(|k| k as f64)),
+            ("frequency_penalty", sampling.frequency_penalty),
+            ("presence_penalty", sampling.presence_penalty),
+        ];
+        self.is_streamed = request.streamed;
+        self.attributes.extend(parameters(wholes));
+        self.attributes.extend(parameters(doubles));
+        (self.attributes).extend(parameters([("stream", request.streamed.then_some(true))]));
+        if matches!(request.format.constraint, Some(Constraint::Json(_))) {
+            (self.attributes).push(KeyValue::new("gen_ai.output.type", "json"));
+        }
     }
+}
+
+fn parameters<T: Into<opentelemetry::Value>>(
+    given: impl IntoIterator<Item = (&'static str, Option<T>)>,
+) -> impl Iterator<Item = KeyValue> {
+    (given.into_iter())
+        .filter_map(|(name, value)| Some(KeyValue::new(format!("gen_ai.request.{name}"), value?)))
 }
 
 impl Traces {
@@ -100,22 +119,27 @@ impl Traces {
         let (now, bill) = (SystemTime::now(), &entry.bill);
         let starts = ages.map(|age| age.map(|age| now - age));
         let (mut attributes, cached) = (span.attributes, bill.tokens.cached as i64);
+        let reasons = span.finish_reasons.iter().map(|one| one.name().into());
+        if span.is_streamed && bill.tokens.output > 0 {
+            let (name, ms) = ("gen_ai.response.time_to_first_chunk", bill.receipt.ttft_ms);
+            attributes.push(KeyValue::new(name, ms / 1e3));
+        }
         attributes.extend([
             KeyValue::new("gen_ai.operation.name", span.operation),
             KeyValue::new("gen_ai.provider.name", "brim"),
             KeyValue::new("gen_ai.request.model", model.to_owned()),
             KeyValue::new("gen_ai.response.model", model.to_owned()),
-            KeyValue::new("gen_ai.response.id", entry.id.simple().to_string()),
             KeyValue::new("gen_ai.usage.input_tokens", bill.tokens.prompt as i64),
             KeyValue::new("gen_ai.usage.cache_read.input_tokens", cached),
             KeyValue::new("gen_ai.usage.output_tokens", bill.tokens.output as i64),
+            KeyValue::new("brim.request_id", entry.id.simple().to_string()),
             KeyValue::new("brim.tenant", entry.labels.tenant.clone()),
             KeyValue::new("brim.class", entry.labels.class.clone()),
             KeyValue::new("brim.cost", bill.cost),
             match outcome.is_answer() {
                 true => KeyValue::new(
                     "gen_ai.response.finish_reasons",
-                    opentelemetry::Value::Array(Array::String(vec![outcome.name().into()])),
+                    opentelemetry::Value::Array(Array::String(reasons.collect())),
                 ),
                 false => KeyValue::new("error.type", outcome.name()),
             },

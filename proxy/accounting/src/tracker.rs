@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brim_backend::{Error, ErrorKind, Request, Usage};
+use brim_backend::{Error, ErrorKind, FinishReason, Request, Usage};
 use brim_ledger::{Entry, Labels};
 use brim_meter::{Bill, Biller, Pace, PricedUsage, Targets, Tokens};
 use tokio::sync::{oneshot, watch};
@@ -14,6 +14,7 @@ use crate::account::{Account, ServiceTier};
 use crate::accounting::Accounting;
 use crate::labels;
 use crate::outcome::Outcome;
+use crate::reservation::{PromptSize, Reservation};
 use crate::settings::Settings;
 use crate::traces::PendingSpan;
 
@@ -23,6 +24,9 @@ const COMMIT_TIME_OUT: Duration = Duration::from_secs(2);
 /// Where a request comes from.
 pub struct Origin {
     pub id: Uuid,
+    /// The id as its API writes it in a response.
+    pub response_id: String,
+    pub is_chat: bool,
     pub account: Account,
     /// The client's own id for the request, for the log.
     pub caller_id: Option<String>,
@@ -31,7 +35,7 @@ pub struct Origin {
 }
 
 /// What was done for one choice.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct ChoiceUsage {
     /// `output` counts only what was delivered.
     pub tokens: Tokens,
@@ -39,6 +43,34 @@ pub struct ChoiceUsage {
     pub priced: PricedUsage,
     /// Whether another choice pays for its prompt.
     pub is_sibling: bool,
+    pub finish_reason: Option<FinishReason>,
+    /// Only for a choice that reserves its tokens one at a time.
+    reservation: Option<Arc<Reservation>>,
+}
+
+impl ChoiceUsage {
+    /// Whether the tenant's budgets have room for one more token. If not, the choice must end.
+    pub fn reserve_next_token(&self) -> bool {
+        let size = PromptSize {
+            prompt_tokens: self.tokens.prompt,
+            choices: 1,
+            output_tokens: self.tokens.output + 1,
+        };
+        (self.reservation.as_ref()).is_none_or(|reservation| reservation.cover(&[size]).is_ok())
+    }
+
+    /// Prompt, cached and output tokens that the device got through, whether delivered or not.
+    fn computed_tokens(&self) -> [f64; 3] {
+        let (usage, prompt) = (&self.priced.usage, self.tokens.prompt);
+        let sampled = (usage.computed_tokens + 1).saturating_sub(prompt.max(1));
+        let output = sampled.max(self.tokens.output);
+        let prompt = match (self.is_sibling, output) {
+            (true, _) => 0,
+            (false, 0) => usage.computed_tokens,
+            (false, _) => prompt,
+        };
+        [prompt, usage.cached_tokens.min(prompt), output].map(|count| count as f64)
+    }
 }
 
 /// Dropping it before [`RequestTracker::finish`] books the request as cancelled, or as refused.
@@ -60,6 +92,8 @@ pub struct RequestTracker {
     span: Option<PendingSpan>,
     /// Whether it counts against its tenant's quota.
     is_admitted: bool,
+    /// Only if it reserves its tokens one at a time.
+    reservation: Option<Arc<Reservation>>,
     /// The log gets only the kind of an error, since its message may quote the client.
     refusal: Option<ErrorKind>,
     caller_id: Option<String>,
@@ -69,6 +103,8 @@ pub struct RequestTracker {
 impl RequestTracker {
     pub fn new(accounting: &Arc<Accounting>, origin: Origin) -> Self {
         let settings = accounting.settings();
+        let span = (accounting.traces.as_ref())
+            .map(|_| PendingSpan::new(&origin.trace_headers, origin.is_chat, origin.response_id));
         Self {
             targets: settings.targets,
             prompt_tokens: 0,
@@ -84,8 +120,9 @@ impl RequestTracker {
             settings,
             closing: accounting.closing.subscribe(),
             outcome: Some(Outcome::Cancelled),
-            span: (accounting.traces.as_ref()).map(|_| PendingSpan::new(&origin.trace_headers)),
+            span,
             is_admitted: false,
+            reservation: None,
             refusal: None,
             caller_id: origin.caller_id,
             accounting: accounting.clone(),
@@ -108,9 +145,39 @@ impl RequestTracker {
     /// Counts the request against its tenant's quota, unless that is used up.
     pub fn admit(&mut self) -> Result<(), Error> {
         let (quotas, now) = (&self.accounting.quotas, jiff::Timestamp::now());
-        quotas.begin(&self.account, self.arrived(), now)?;
+        quotas.begin(&self.account, self.id, self.arrived(), now)?;
         self.is_admitted = true;
         Ok(())
+    }
+
+    /// Keeps the most that `prompts` could cost out of the tenant's budgets until the request ends,
+    /// unless they have no room for it.
+    pub fn reserve(&self, prompts: &[PromptSize]) -> Result<(), Error> {
+        (self.new_reservation()).map_or(Ok(()), |reservation| reservation.cover(prompts))
+    }
+
+    /// For a request of one choice whose length is left open. It reserves its prompt and first token
+    /// now, and each later token with [`ChoiceUsage::reserve_next_token`].
+    pub fn reserve_by_token(&mut self) -> Result<(), Error> {
+        self.reservation = self.new_reservation().map(Arc::new);
+        let size = PromptSize {
+            prompt_tokens: self.prompt_tokens,
+            choices: 1,
+            output_tokens: 1,
+        };
+        (self.reservation.as_ref()).map_or(Ok(()), |reservation| reservation.cover(&[size]))
+    }
+
+    fn new_reservation(&self) -> Option<Reservation> {
+        self.account.quota.has_budget().then(|| Reservation {
+            accounting: self.accounting.clone(),
+            settings: self.settings.clone(),
+            account: self.account.clone(),
+            id: self.id,
+            service_tier: self.service_tier,
+            step_time: self.accounting.step_time(),
+            busy_usd_per_second: self.accounting.busy_usd_per_second(),
+        })
     }
 
     /// Checks the request's user and tags, and keeps them for the ledger.
@@ -152,6 +219,8 @@ impl RequestTracker {
             pace: self.pace,
             priced: PricedUsage::default(),
             is_sibling: false,
+            finish_reason: None,
+            reservation: self.reservation.clone(),
         }
     }
 
@@ -198,6 +267,14 @@ impl RequestTracker {
         let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
         let (tokens, ChoiceUsage { pace, priced, .. }) = (bill.tokens, &choices[0]);
         bill.receipt.targets_met &= outcome.is_answer();
+        // Or a caller could use the device for nothing, by leaving before each answer.
+        if outcome.is_callers_doing() {
+            bill.receipt.charge = prices.rates.map(|rates| {
+                let charge =
+                    |one: &ChoiceUsage| rates.charge(one.computed_tokens(), &self.labels.class);
+                choices.iter().map(charge).sum()
+            });
+        }
         tracing::info!(
             id = %self.id.simple(),
             caller_id = self.caller_id,
@@ -215,7 +292,9 @@ impl RequestTracker {
         let now = jiff::Timestamp::now();
         if self.is_admitted {
             let usd = bill.receipt.charge.unwrap_or(bill.cost);
-            accounting.quotas.end(&self.labels.tenant, usd, now);
+            accounting
+                .quotas
+                .end(&self.labels.tenant, self.id, usd, now);
         }
         let ended_ms = now.as_millisecond();
         let entry = Entry {
@@ -227,7 +306,8 @@ impl RequestTracker {
             prices: *prices,
             bill,
         };
-        if let Some((traces, span)) = accounting.traces.as_ref().zip(self.span.take()) {
+        if let Some((traces, mut span)) = accounting.traces.as_ref().zip(self.span.take()) {
+            span.finish_reasons = choices.iter().flat_map(|one| one.finish_reason).collect();
             let (arrived, now) = (self.pace.arrived(), accounting.now());
             let first_token = pace.ttft().map(|ttft| arrived + ttft);
             let moments = [Some(arrived), priced.usage.admitted, first_token];

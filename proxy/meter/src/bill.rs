@@ -9,6 +9,7 @@ use crate::energy::EnergySource;
 use crate::latency::{Pace, Targets};
 use crate::prices::{PriceSource, Prices};
 use crate::step_time::{BatchLimits, StepTime};
+use crate::totals::ratio;
 use crate::usage::PricedUsage;
 use crate::work::{Tokens, Work};
 
@@ -198,21 +199,19 @@ impl Biller<'_> {
                 limits,
             )
         };
-        let serial_seconds =
-            step_time.serial_seconds(tokens, limits) + step_time.beside_rows(scores);
+        // The model knows only the usual speed. The request's own steps bound what batching gave it.
+        let (own, unbatched) = (usage.device_seconds, usage.unbatched_seconds);
+        let modelled = step_time.serial_seconds(tokens, limits) + step_time.beside_rows(scores);
+        let serial_seconds = modelled.max(own.min(unbatched)).min(own.max(unbatched));
         let full_batch_seconds = in_full_batches(
             needed,
             tokens.prompt - tokens.cached,
             tokens.output.saturating_sub(1),
         )
-        .min(serial_seconds);
+        .min(serial_seconds.min(own));
         let saved_seconds = in_full_batches(saved, tokens.cached, 0);
         // Estimates are priced as its own time was, so that they compare with its cost.
-        let usd_per_second = if usage.device_seconds > 0.0 {
-            priced.cost / usage.device_seconds
-        } else {
-            0.0
-        };
+        let usd = |seconds| priced.cost * ratio(seconds, own).unwrap_or(0.0);
 
         let wasted_flops = usage.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
@@ -236,9 +235,9 @@ impl Biller<'_> {
             } else {
                 EnergySource::Measured
             },
-            serial_cost: serial_seconds * usd_per_second,
-            full_batch_cost: full_batch_seconds * usd_per_second,
-            saved_cost: saved_seconds * usd_per_second,
+            serial_cost: usd(serial_seconds),
+            full_batch_cost: usd(full_batch_seconds),
+            saved_cost: usd(saved_seconds),
             charge: None,
             price_source: prices.source,
             queue_ms: ms(usage.admitted.map(|at| at.saturating_sub(pace.arrived()))),

@@ -14,6 +14,8 @@ pub struct RequestUsage {
     /// When it first joined a batch.
     pub admitted: Option<Duration>,
     pub cached_tokens: usize,
+    /// The positions that have been computed or found in the cache, the output's included.
+    pub computed_tokens: usize,
     /// Prompt tokens whose log-probabilities were asked for.
     pub scored_tokens: usize,
     /// Everything executed for it, the next three included.
@@ -22,6 +24,8 @@ pub struct RequestUsage {
     pub recomputed_flops: u64,
     pub rejected_flops: u64,
     pub device_seconds: f64,
+    /// What its part of each step would have taken as a step of its own, at that step's speed.
+    pub unbatched_seconds: f64,
 }
 
 /// A request's usage, with the energy and the money that its device time took.

@@ -14,10 +14,12 @@ use std::time::Duration;
 
 use brim_ledger::Recorder;
 
+use crate::reporter::SchedulerStats;
 use crate::settings::{Deployment, Settings};
 use crate::stats::Stats;
 pub use histograms::Histograms;
 use page::Page;
+pub use server::LOG_LINES_DROPPED;
 
 pub const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4";
 
@@ -36,5 +38,11 @@ pub fn page<'a>(
     requests::write(&page, stats);
     money::write_totals(&page, stats);
     money::write_rates(&page, &stats.recent.last_minute(now), &device.peaks().0);
+    page
+}
+
+pub fn router_page(deployment: &Deployment, now: SchedulerStats) -> Page<'_> {
+    let page = Page::new(&deployment.model);
+    scheduler::write_for_routers(&page, deployment, now);
     page
 }

@@ -6,6 +6,8 @@ use crate::stats::Stats;
 
 pub fn write(page: &Page, stats: &Stats) {
     let requests = page.family("requests_total", "Requests that ended.");
+    let help = "Requests that ended, but for flex ones, which have no targets.";
+    let with_targets = page.family("requests_with_targets_total", help);
     let help = "Answers that met both latency targets.";
     let on_target = page.family("requests_on_target_total", help);
     let help = "Tokens of answered requests. Cached tokens are not counted as prompt.";
@@ -25,7 +27,10 @@ pub fn write(page: &Page, stats: &Stats) {
         for (outcome, count) in Outcome::NAMES.into_iter().zip(totals.outcomes) {
             requests.set(&[("outcome", outcome), tenant], count);
         }
-        on_target.set(&[tenant], sums.targets_met);
+        for (outcome, count) in Outcome::NAMES.into_iter().zip(totals.with_targets) {
+            with_targets.set(&[("outcome", outcome), tenant], count);
+        }
+        on_target.set(&[tenant], totals.on_target);
         let uncached = sums.prompt_tokens - sums.cached_tokens;
         tokens.set(&[("kind", "prompt"), tenant], uncached);
         tokens.set(&[("kind", "cached"), tenant], sums.cached_tokens);

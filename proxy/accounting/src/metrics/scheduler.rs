@@ -3,6 +3,7 @@
 use brim_step::BLOCK_TOKENS;
 
 use super::page::Page;
+use crate::reporter::SchedulerStats;
 use crate::settings::Deployment;
 use crate::stats::Stats;
 
@@ -26,8 +27,14 @@ pub fn write(page: &Page, deployment: &Deployment, stats: &Stats) {
     for (&(limit, _), &(ever, _)) in deployment.step_limits.iter().zip(&stats.limits) {
         steps.set(&[("limit", limit)], ever);
     }
+    write_for_routers(page, deployment, now);
+}
 
-    // llm-d and the Kubernetes inference gateway poll these, under vLLM's names.
+/// llm-d and the Kubernetes inference gateway poll these, under vLLM's names.
+pub fn write_for_routers(page: &Page, deployment: &Deployment, now: SchedulerStats) {
+    let kv_blocks = deployment.engine.capacity.kv_blocks;
+    let (running, waiting) = (now.running as f64, now.waiting as f64);
+    let kv_usage = now.held_blocks as f64 / kv_blocks as f64;
     let vllm = |name, help| page.family_named(format!("vllm:{name}"), help);
     let model = ("model_name", page.model);
     vllm("num_requests_waiting", "The same as brim_requests_waiting.")

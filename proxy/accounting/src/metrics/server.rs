@@ -1,10 +1,15 @@
 //! The server's settings and health.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use brim_ledger::Recorder;
 
 use super::page::Page;
 use crate::settings::{Deployment, Settings};
 use crate::stats::Stats;
+
+/// A process has one log, whose writer adds to this.
+pub static LOG_LINES_DROPPED: AtomicU64 = AtomicU64::new(0);
 
 pub fn write(
     page: &Page,
@@ -37,4 +42,7 @@ pub fn write(
     let unwritten = ledger.map_or(0.0, Recorder::unwritten_requests);
     let help = "Requests that are booked only in memory.";
     page.set("ledger_unwritten_requests", help, unwritten);
+    let help = "Log lines that standard error did not take.";
+    let dropped = LOG_LINES_DROPPED.load(Relaxed) as f64;
+    page.set("log_lines_dropped_total", help, dropped);
 }

@@ -1,4 +1,5 @@
 mod diagnosis;
+mod estimates;
 mod money;
 mod rig;
 mod step_time;
