@@ -1,6 +1,7 @@
 # Replicas that each keep a ledger on a volume of their own, scaled on capacity used.
 # Set the image, and add [[tenants]] from `brim key` to the config: it reloads with no restart.
 # Port 9000 shows every tenant's totals to any pod, until you add an admin key or a network policy.
+# Port 8000 shows only the four vllm: gauges at /metrics, with no key, which is where llm-d polls them.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: brim}

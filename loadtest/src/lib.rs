@@ -3,6 +3,7 @@
 //! A [`Workload`] becomes a stream of planned requests, a [`Session`] sends them to each [`Target`]
 //! and records what came back, and a [`Report`] shows the runs side by side.
 
+mod chat;
 mod client;
 mod prompt;
 mod report;
@@ -12,8 +13,9 @@ mod summary;
 mod trace;
 mod workload;
 
+pub use chat::Chat;
 pub use client::{Api, Connection, ErrorKind, Failure, Usage};
-pub use prompt::Content;
+pub use prompt::{BYTES_A_TOKEN, Content};
 pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};
 pub use session::{Session, Target, name_and_url};

@@ -5,8 +5,11 @@ use std::ops::Range;
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use serde::{Deserialize, Serialize};
 
+use crate::chat::Chat;
+
+/// Where there is no tokenizer, this much text stands for a token.
+pub const BYTES_A_TOKEN: usize = 4;
 /// Ordinary word pieces in the vocabularies of current models, past control and byte tokens.
 const TOKEN_IDS: Range<u32> = 300..1000;
 /// Each is one token, with the space before it, in current vocabularies.
@@ -25,13 +28,7 @@ pub enum Prompt {
 pub enum Content {
     Tokens(Vec<u32>),
     Text(String),
-    Chat(Vec<Message>),
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
+    Chat(Chat),
 }
 
 impl Prompt {
@@ -50,7 +47,7 @@ impl Prompt {
         let mut content = content.clone();
         let start = match &mut content {
             Content::Text(text) => Some(text),
-            Content::Chat(messages) => messages.first_mut().map(|message| &mut message.content),
+            Content::Chat(chat) => chat.first_text(),
             Content::Tokens(_) => None,
         };
         if let Some(start) = start {
@@ -68,12 +65,7 @@ impl Prompt {
 
     /// A chat takes no token ids, so there each token becomes a word.
     pub fn into_content(self, as_chat: bool) -> Content {
-        let user = |content| {
-            Content::Chat(vec![Message {
-                role: "user".into(),
-                content,
-            }])
-        };
+        let user = |text| Content::Chat(Chat::of([("user", text)]));
         match self {
             Self::Real(Content::Text(text)) if as_chat => user(text),
             Self::Real(content) => content,

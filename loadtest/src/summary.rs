@@ -44,7 +44,7 @@ pub struct Summary {
     pub tpot_ms: Option<Spread>,
     pub longest_gap_ms: Option<Spread>,
     pub latency_ms: Option<Spread>,
-    /// The share of all requests that met both targets. A failure is a miss.
+    /// Of the requests that have targets, the share that met both. A failure is a miss.
     pub attainment: Option<f64>,
     pub attainment_by_prompt_tokens: Vec<Attainment>,
     pub attainment_by_group: Vec<Attainment>,
@@ -132,7 +132,7 @@ impl Summary {
         let attainment = |name: String, member: &dyn Fn(&Record) -> bool| {
             let met: Vec<_> = records
                 .iter()
-                .filter(|r| member(r))
+                .filter(|r| groups[r.group].has_targets() && member(r))
                 .map(|r| r.met(groups))
                 .collect();
             let attainment = met.iter().filter(|&&met| met).count() as f64 / met.len() as f64;

@@ -23,14 +23,24 @@ pub fn read<T: DeserializeOwned + Keys>(path: &Path) -> Result<T> {
 
 pub fn text(path: &Path) -> Result<String> {
     let name = path.display();
-    let text = std::fs::File::open(path)
-        .and_then(|file| std::io::read_to_string(file.take(MAX_BYTES + 1)))
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("can't read {name}"))?;
     ensure!(
-        text.len() as u64 <= MAX_BYTES,
+        bytes.len() as u64 <= MAX_BYTES,
         "{name} is over the limit of 1 MiB"
     );
-    Ok(text)
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(
+        !is_damaged,
+        "{name}: line {} is not UTF-8; save the file as UTF-8",
+        1 + text
+            .lines()
+            .take_while(|line| !line.contains('\u{fffd}'))
+            .count()
+    );
+    Ok(text.into())
 }
 
 pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
@@ -43,11 +53,14 @@ pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
             .count()
     };
     let document = toml::Deserializer::parse(text).map_err(|error| {
-        let typed = text
-            .lines()
-            .nth(line(&error) - 1)
-            .unwrap_or_default()
-            .trim();
+        let whole = text.lines().nth(line(&error) - 1).unwrap_or_default();
+        let advice = match whole {
+            _ if whole.contains('\r') => "; save the file with LF or CRLF line ends",
+            _ if whole.contains('\u{a0}') => "; the line holds a no-break space, so retype it",
+            _ if whole.contains(['“', '”', '‘', '’']) => "; use straight quotes",
+            _ => "",
+        };
+        let typed = whole.trim().split('\r').next().unwrap_or_default();
         // A key may have been pasted in place of its hash.
         let typed = typed
             .split_inclusive("sha256")
@@ -56,7 +69,11 @@ pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
             .split("brim-")
             .next()
             .unwrap_or_default();
-        anyhow!("line {}: {typed:.80}: {}", line(&error), error.message())
+        anyhow!(
+            "line {}: {typed:.80}: {}{advice}",
+            line(&error),
+            error.message()
+        )
     })?;
     serde_path_to_error::deserialize(document).map_err(|error| {
         let (key, error) = (error.path().to_string(), error.inner());
@@ -86,6 +103,27 @@ pub fn keys<T: Keys>() -> Vec<String> {
                 .flatten()
                 .map(|(key, _)| format!("{section}.{key}")),
         );
+    }
+    keys
+}
+
+/// Each key that a file sets, as `section.key`.
+pub fn given_keys(file: &impl Serialize) -> Vec<String> {
+    let (file, mut keys) = (serde_json::to_value(file).unwrap_or_default(), Vec::new());
+    for (section, inner) in file.as_object().into_iter().flatten() {
+        let tables = inner
+            .as_array()
+            .map_or(std::slice::from_ref(inner), Vec::as_slice);
+        for (key, value) in tables
+            .iter()
+            .filter_map(|table| table.as_object())
+            .flatten()
+        {
+            let key = format!("{section}.{key}");
+            if !value.is_null() && !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
     }
     keys
 }

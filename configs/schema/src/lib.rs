@@ -7,6 +7,7 @@ pub mod access;
 pub mod audited;
 pub mod devices;
 mod file;
+mod key;
 mod ledger;
 pub mod prices;
 pub mod reload;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use file::text;
+pub use key::NewKey;
 pub use values::{
     Amount, Card, Class, Device, Instructions, Kernels, KeyHash, Milliseconds, Occupancy,
     OnFailure, Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
@@ -50,12 +52,14 @@ pub struct Config {
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Server {
     pub model: Option<String>,
+    pub revision: Option<String>,
     pub served_model_name: Option<String>,
     pub http: Option<String>,
     pub grpc: Option<String>,
     pub admin: Option<String>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
+    pub cors_origins: Option<Vec<String>>,
     pub max_connections: Option<Within<1, 1_000_000>>,
     pub header_timeout_ms: Option<Milliseconds>,
     pub body_timeout_ms: Option<Milliseconds>,
@@ -132,6 +136,7 @@ pub struct Ledger {
     pub path: Option<PathBuf>,
     pub replica: Option<String>,
     pub keep_days: Option<Positive>,
+    pub keep_user_days: Option<Positive>,
     pub on_failure: Option<OnFailure>,
 }
 

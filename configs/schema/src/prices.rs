@@ -1,8 +1,11 @@
 //! From `[cost]` and `[rates]` to prices.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 use brim_meter::{Ownership, PriceSource, Prices, Rates};
-use brim_step::DeviceKind;
+use brim_planner::Spec;
+use brim_step::{DeviceInfo, DeviceKind, RatedCard};
 
 use crate::{Config, Cost};
 
@@ -13,15 +16,18 @@ pub fn or<T: Into<f64>>(given: Option<T>, default: f64) -> f64 {
 }
 
 /// The config's figures, with an example for each that it leaves out.
-pub fn prices(config: &Config, device: &DeviceKind) -> Result<Prices> {
-    let [usd_per_hour, idle_watts, busy_watts] = match device {
-        DeviceKind::Cpu { threads } => [0.05, 3.0, 10.0].map(|each| each * *threads as f64),
-        DeviceKind::Gpu { .. } => [2.5, 100.0, 500.0],
+pub fn of_device(config: &Config, device: &DeviceInfo) -> Result<Prices> {
+    over(config, example(&device.name, &device.kind))
+}
+
+/// A card that brim knows has the same example in a server as in a plan.
+pub fn example(name: &str, kind: &DeviceKind) -> Prices {
+    let [usd_per_hour, idle_watts, busy_watts] = match (kind, RatedCard::named(name)) {
+        (DeviceKind::Cpu { threads }, _) => [0.05, 3.0, 10.0].map(|each| each * *threads as f64),
+        (DeviceKind::Gpu { .. }, Some(card)) => return Spec::from(card).example_prices(),
+        (DeviceKind::Gpu { .. }, None) => [2.5, 100.0, 500.0],
     };
-    over(
-        config,
-        Prices::rented(usd_per_hour, PriceSource::Example, [idle_watts, busy_watts]),
-    )
+    Prices::rented(usd_per_hour, PriceSource::Example, [idle_watts, busy_watts])
 }
 
 /// The config's figures, with `base`'s for those that it leaves out.
@@ -37,6 +43,22 @@ pub fn over(config: &Config, base: Prices) -> Result<Prices> {
         rates: rates(config)?,
         ..configured(cost)?.unwrap_or(base)
     })
+}
+
+/// The prices of another config, for a report's `--reprice`.
+pub fn repriced(path: &Path) -> Result<(Option<Prices>, Option<Rates>)> {
+    let config = Config::read_or_default(Some(path))?;
+    let (prices, rates) = (configured(&config.cost)?, rates(&config)?);
+    if config.cost.busy_watts.or(config.cost.idle_watts).is_some() {
+        tracing::warn!(
+            "--reprice keeps the joules that were booked, whatever its busy_watts and idle_watts"
+        );
+    }
+    ensure!(
+        prices.is_some() || rates.is_some(),
+        "the config for --reprice sets no price in [cost] or [rates]"
+    );
+    Ok((prices, rates))
 }
 
 /// With no watts and no rates.
@@ -70,20 +92,23 @@ pub fn configured(cost: &Cost) -> Result<Option<Prices>> {
             (None, Some((key, _)), None) => bail!(
                 "cost.{key} is for a device that you own, so set cost.capital_usd too; 0 if it is paid off"
             ),
-            (None, Some(_), Some(capital)) => {
-                let owned = Ownership {
-                    capital_usd: capital.into(),
-                    lifetime_years: or(cost.lifetime_years, LIFETIME_YEARS),
-                    cost_of_capital: or(cost.cost_of_capital, 0.0),
-                    ops_usd_per_year: or(cost.ops_usd_per_year, 0.0),
-                    usd_per_kwh: or(cost.usd_per_kwh, 0.0),
-                    pue: or(cost.pue, 1.0),
-                    host_watts: or(cost.host_watts, 0.0),
-                };
-                Some(Prices::owned(owned, [0.0; 2]))
-            }
+            (None, Some(_), Some(capital)) => Some(owned(capital.into(), cost)),
         },
     )
+}
+
+/// For a server and a plan alike. A cost that is not given is not counted.
+pub fn owned(capital_usd: f64, terms: &Cost) -> Prices {
+    let owned = Ownership {
+        capital_usd,
+        lifetime_years: or(terms.lifetime_years, LIFETIME_YEARS),
+        cost_of_capital: or(terms.cost_of_capital, 0.0),
+        ops_usd_per_year: or(terms.ops_usd_per_year, 0.0),
+        usd_per_kwh: or(terms.usd_per_kwh, 0.0),
+        pue: or(terms.pue, 1.0),
+        host_watts: or(terms.host_watts, 0.0),
+    };
+    Prices::owned(owned, [0.0; 2])
 }
 
 pub fn rates(Config { rates, .. }: &Config) -> Result<Option<Rates>> {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use brim_engine::{Options, Target};
-use brim_gateway::{Access, Limits, Tls};
+use brim_gateway::{Access, CorsOrigin, Limits, Tls};
 use brim_meter::{Prices, Targets};
 use brim_step::{Capacity, DeviceKind, Handshake};
 
@@ -32,7 +32,7 @@ impl Settings {
     pub fn gateway(&self) -> brim_gateway::Settings {
         brim_gateway::Settings {
             access: self.access.clone(),
-            limits: self.limits,
+            limits: self.limits.clone(),
             tls: self.tls.clone(),
         }
     }
@@ -134,9 +134,12 @@ pub fn step_timeout(Config { engine, .. }: &Config) -> Duration {
     (engine.step_timeout_ms).map_or(Duration::from_secs(60), Into::into)
 }
 
-pub fn limits(Config { server, .. }: &Config) -> Limits {
+pub fn limits(Config { server, .. }: &Config) -> Result<Limits> {
     let defaults = Limits::default();
-    Limits {
+    let origins = server.cors_origins.iter().flatten();
+    let origins: Result<_> = origins.map(|text| CorsOrigin::parse(text)).collect();
+    Ok(Limits {
+        cors_origins: origins.context("server.cors_origins")?,
         connections: server
             .max_connections
             .map_or(defaults.connections, Into::into),
@@ -150,7 +153,7 @@ pub fn limits(Config { server, .. }: &Config) -> Limits {
             .reader_timeout_ms
             .map_or(defaults.reader_timeout, Into::into),
         drain: server.drain_ms.map_or(defaults.drain, Into::into),
-    }
+    })
 }
 
 pub fn tls(Config { server, .. }: &Config) -> Result<Option<Tls>> {
@@ -183,6 +186,15 @@ pub fn check_room(batching: &brim_batcher::Settings, capacity: Capacity) -> Resu
     Ok(())
 }
 
+/// Finds the errors that need no engine, so that they come before a model loads.
+pub fn check(config: &Config) -> Result<()> {
+    access::access(config)
+        .and(tls(config))
+        .and(limits(config))?;
+    prices::configured(&config.cost).and(prices::rates(config))?;
+    Ok(())
+}
+
 pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
     let batching = batching(config, matches!(engine.device.kind, DeviceKind::Gpu { .. }));
     check_room(&batching, engine.capacity)?;
@@ -195,14 +207,14 @@ pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
             .into(),
         batching,
         step_timeout: step_timeout(config),
-        prices: prices::prices(config, &engine.device.kind)?,
+        prices: prices::of_device(config, &engine.device)?,
         ledger: None,
         needs_ledger: config
             .ledger
             .on_failure
             .is_some_and(|choice| choice.refuses),
         access: access::access(config)?,
-        limits: limits(config),
+        limits: limits(config)?,
         tls: tls(config)?,
     })
 }

@@ -42,8 +42,13 @@ pub struct Traffic {
     pub prefixes: Option<Requests>,
     pub ttft_ms: Option<Milliseconds>,
     pub tpot_ms: Option<Milliseconds>,
+    #[serde(default, deserialize_with = "lower_case")]
     pub service_tier: Option<String>,
     pub api_key_env: Option<String>,
+}
+
+fn lower_case<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    Ok(Some(String::deserialize(from)?.trim().to_lowercase()))
 }
 
 impl Default for WorkloadFile {
@@ -82,6 +87,11 @@ impl WorkloadFile {
             .map(|(number, traffic)| traffic.group(number, targets));
         let mut groups = groups.collect::<Result<Vec<_>>>()?;
         ensure!(!groups.is_empty(), "the workload has no [[traffic]]");
+
+        ensure!(
+            !sweep || groups.iter().any(Group::has_targets),
+            "a sweep needs targets, and flex traffic has none; give it --ttft-ms and --tpot-ms"
+        );
 
         let burstiness = self.burstiness.map(f64::from);
         let timed = trace.as_ref().is_some_and(Trace::is_timed);
@@ -137,6 +147,21 @@ impl WorkloadFile {
         Ok(self
             .rate
             .map_or(workload.clone(), |rate| workload.at_rate(rate.into())))
+    }
+
+    /// Beside other traffic, `flex` work that has no targets gets none.
+    pub fn set_targets(&mut self, ttft_ms: Option<Milliseconds>, tpot_ms: Option<Milliseconds>) {
+        let has_none = |traffic: &Traffic| {
+            traffic.service_tier.as_deref() == Some("flex")
+                && traffic.ttft_ms.or(traffic.tpot_ms).is_none()
+        };
+        let is_all_flex = self.traffic.iter().all(has_none);
+        for traffic in &mut self.traffic {
+            if is_all_flex || !has_none(traffic) {
+                traffic.ttft_ms = ttft_ms.or(traffic.ttft_ms);
+                traffic.tpot_ms = tpot_ms.or(traffic.tpot_ms);
+            }
+        }
     }
 }
 

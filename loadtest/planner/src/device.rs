@@ -10,6 +10,8 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand_distr::{Distribution, StandardNormal};
 
+use crate::spec::{Loading, MOST_KV_BLOCKS, Spec};
+
 /// The shares of a card's rated arithmetic and bandwidth that the roofline model takes as reachable.
 const ARITHMETIC_REACHED: f64 = 0.7;
 const BANDWIDTH_REACHED: f64 = 0.8;
@@ -17,91 +19,10 @@ const BANDWIDTH_REACHED: f64 = 0.8;
 const SECONDS_A_LAYER: f64 = 25e-6;
 const GPU_STALL_SECONDS: f64 = 200e-6;
 const GPU_STEP_ERROR: f64 = 0.02;
-/// Activations, cuBLAS and graphs.
-const GPU_RESERVE_BYTES: f64 = 3e9;
-/// A simulated pool takes real memory for each block.
-const MOST_KV_BLOCKS: usize = 1 << 20;
 /// How long a spell of slowness lasts.
 const DRIFT_SECONDS: f64 = 2.0;
 /// The median size of a normal distribution's deviations.
 const NORMAL_MEDIAN_DEVIATION: f64 = 0.6745;
-
-/// A device as its maker rates it.
-#[derive(Clone, Debug)]
-pub struct Spec {
-    pub name: String,
-    pub ceilings: Ceilings,
-    pub memory_bytes: f64,
-    pub watts: f64,
-    pub example_usd_per_hour: f64,
-    pub example_capital_usd: Option<f64>,
-}
-
-impl From<RatedCard> for Spec {
-    fn from(
-        RatedCard {
-            name,
-            ceilings,
-            memory_bytes,
-            watts,
-            ..
-        }: RatedCard,
-    ) -> Self {
-        // Round figures in the range of on-demand rents, and of a card with its share of a server.
-        let (example_usd_per_hour, capital) = match name {
-            "L4" => (0.7, 4e3),
-            "L40S" => (1.2, 11e3),
-            "A100" => (1.6, 18e3),
-            "H100-PCIe" => (2.2, 28e3),
-            "H200" => (3.5, 40e3),
-            "B200" => (5.5, 55e3),
-            _ => (2.5, 33e3),
-        };
-        Self {
-            name: name.into(),
-            ceilings,
-            memory_bytes,
-            watts,
-            example_usd_per_hour,
-            example_capital_usd: Some(capital),
-        }
-    }
-}
-
-impl Spec {
-    /// Of which only the speed is known.
-    pub fn of_ceilings(name: String, ceilings: Ceilings) -> Self {
-        Self {
-            name,
-            ceilings,
-            memory_bytes: 1e12,
-            watts: 0.0,
-            example_usd_per_hour: 0.0,
-            example_capital_usd: None,
-        }
-    }
-
-    /// The speed and memory of several, if nothing were lost between them.
-    pub fn times(self, count: f64) -> Self {
-        let Ceilings {
-            flops_per_second,
-            bytes_per_second,
-        } = self.ceilings;
-        Self {
-            name: if count > 1.0 {
-                format!("{count} × {}", self.name)
-            } else {
-                self.name
-            },
-            ceilings: Ceilings {
-                flops_per_second: count * flops_per_second,
-                bytes_per_second: count * bytes_per_second,
-            },
-            memory_bytes: count * self.memory_bytes,
-            ..self
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -118,12 +39,12 @@ pub struct Device {
 
 impl Device {
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || Self::parse(&std::fs::read_to_string(path)?);
+        let read = || Self::parse(&encoding_rs::UTF_8.decode(&std::fs::read(path)?).0);
         read().with_context(|| format!("can't use the profile {}", path.display()))
     }
 
     pub fn parse(json: &str) -> Result<Self> {
-        let json: serde_json::Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
+        let json: serde_json::Value = serde_json::from_str(json)?;
         let version = json["format_version"].as_u64().unwrap_or(0);
         ensure!(
             version <= Profile::FORMAT_VERSION.into(),
@@ -143,6 +64,7 @@ impl Device {
             capacity.step_sequences,
             shape.context,
             shape.vocabulary,
+            shape.window.unwrap_or(1),
         ];
         let sizes = [
             (shape.layers, 1 << 10),
@@ -221,38 +143,55 @@ impl Device {
         })
     }
 
+    /// Gives a measured device the KV pool that `loading` asks for, if it asks for one.
+    pub fn resize_pool(&mut self, loading: Loading) -> Result<()> {
+        let Handshake {
+            shape, capacity, ..
+        } = &mut self.handshake;
+        capacity.kv_blocks = loading.given_blocks(shape)?.unwrap_or(capacity.kv_blocks);
+        Ok(())
+    }
+
     /// Fails if the weights leave no room for a KV pool.
     pub fn roofline(card: &Spec, model: &str, shape: ModelShape) -> Result<Self> {
-        let name = &card.name;
-        // A GPU holds every checkpoint in 16 bits.
+        Self::loaded(card, model, shape, Loading::default())
+    }
+
+    /// The roofline model of an engine that was started with those options.
+    pub fn loaded(card: &Spec, model: &str, shape: ModelShape, loading: Loading) -> Result<Self> {
+        let (name, mut rated) = (&card.name, card.ceilings);
+        // A GPU holds every checkpoint in 16 bits, and widens int8 weights to multiply them.
+        let weight_bytes = match loading.precision {
+            Precision::Exact => 2,
+            Precision::Int8 => 1,
+            Precision::Fp8 => {
+                ensure!(
+                    name != "A100",
+                    "engine.precision is fp8, and an A100 has no FP8 arithmetic"
+                );
+                rated.flops_per_second *= 2.0;
+                1
+            }
+        };
         let shape = ModelShape {
-            weight_bytes: 2,
+            weight_bytes,
             ..shape
         };
-        let weights =
-            ((shape.layer_weights() + 2 * shape.head_weights()) * shape.weight_bytes) as f64;
-        let block_bytes = (BLOCK_TOKENS * shape.kv_bytes_per_position()) as f64;
-        let kv_blocks = ((card.memory_bytes - weights - GPU_RESERVE_BYTES) / block_bytes) as usize;
-        ensure!(
-            kv_blocks > 0,
-            "{model} needs {:.0} GB before its KV pool, and {name} has {:.0} GB",
-            (weights + GPU_RESERVE_BYTES) / 1e9,
-            card.memory_bytes / 1e9
-        );
+        let kv_blocks = loading.kv_blocks(card, model, &shape)?;
         let device = DeviceInfo {
             name: name.clone(),
             kind: DeviceKind::Gpu {
                 uuid: String::new(),
             },
             measured: Ceilings {
-                flops_per_second: ARITHMETIC_REACHED * card.ceilings.flops_per_second,
-                bytes_per_second: BANDWIDTH_REACHED * card.ceilings.bytes_per_second,
+                flops_per_second: ARITHMETIC_REACHED * rated.flops_per_second,
+                bytes_per_second: BANDWIDTH_REACHED * rated.bytes_per_second,
             },
-            rated: Some(card.ceilings),
+            rated: Some(rated),
             execution: Default::default(),
         };
         let capacity = Capacity {
-            kv_blocks: kv_blocks.min(MOST_KV_BLOCKS),
+            kv_blocks,
             step_tokens: 1 << 16,
             step_sequences: 4096,
         };
@@ -264,11 +203,7 @@ impl Device {
                 capacity,
                 device,
             },
-            prices: Prices::rented(
-                card.example_usd_per_hour,
-                PriceSource::Example,
-                [0.15 * card.watts, 0.85 * card.watts],
-            ),
+            prices: card.example_prices(),
             nameplate_watts: Some(card.watts),
             measured: None,
             stall_seconds: GPU_STALL_SECONDS,
@@ -326,13 +261,15 @@ impl Device {
         self.measured.is_some()
     }
 
-    /// A profile's step times hold for one shape of model only.
+    /// A profile's step times hold for one shape of model only. The context and the window limit
+    /// the work in a step, and not how long that work takes.
     pub fn check_model(&self, model: &str, shape: ModelShape) -> Result<()> {
         let own = self.handshake.shape;
         ensure!(
             own == ModelShape {
                 weight_bytes: own.weight_bytes,
                 context: own.context,
+                window: own.window,
                 ..shape
             },
             "the profile was measured with {}, which has another shape than {model}",

@@ -5,9 +5,11 @@ mod device;
 mod grid;
 mod plan;
 mod simulator;
+mod spec;
 
 pub use audit::{Audit, Counted, Watch};
-pub use device::{Device, Spec};
+pub use device::Device;
 pub use grid::grid;
 pub use plan::{Candidate, Plan, Traffic};
 pub use simulator::{Simulated, Simulator};
+pub use spec::{Loading, Spec};

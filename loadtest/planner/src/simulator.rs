@@ -8,7 +8,8 @@ use brim_batcher::{
     Batcher, Class, Ending, Event, Limit, Refusal, Request, RequestId, Settings, Tenant, calibrate,
 };
 use brim_loadtest::{
-    Content, ErrorKind, Extent, Failure, Planned, Record, Run, Target, Usage, Valuation, Workload,
+    BYTES_A_TOKEN, Content, ErrorKind, Extent, Failure, Planned, Record, Run, Target, Usage,
+    Valuation, Workload,
 };
 use brim_meter::{Biller, CostMeter, EnergyMeter, Pace, RequestUsage, State, Tokens, Totals};
 use brim_step::{Counters, Engine, Sampling, Step, StepResult};
@@ -159,12 +160,8 @@ impl World<'_> {
         self.next_id += 1;
         let prompt = match planned.prompt.into_content(false) {
             Content::Tokens(tokens) => tokens,
-            // With no tokenizer, four bytes of text stand for a token.
             Content::Text(text) => pieces(&text).collect(),
-            Content::Chat(messages) => messages
-                .iter()
-                .flat_map(|message| pieces(&message.content))
-                .collect(),
+            Content::Chat(chat) => chat.texts().iter().flat_map(|text| pieces(text)).collect(),
         };
         let tokens = Tokens {
             prompt: prompt.len(),
@@ -291,5 +288,5 @@ fn pieces(text: &str) -> impl Iterator<Item = u32> {
             .iter()
             .fold(0, |piece: u32, &byte| piece << 8 | u32::from(byte))
     };
-    text.as_bytes().chunks(4).map(piece)
+    text.as_bytes().chunks(BYTES_A_TOKEN).map(piece)
 }

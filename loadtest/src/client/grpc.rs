@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
-use super::{Ask, Connection, ErrorKind, Failure, PromptDetails, Receipt, Usage};
+use super::{Ask, Connection, ErrorKind, Failure, PromptDetails, Receipt, Usage, grpc_chat};
 use crate::prompt::Content;
 
 pub struct GrpcClient {
@@ -42,15 +42,9 @@ impl GrpcClient {
         match ask.content {
             Content::Tokens(tokens) => message.prompt_token_ids = tokens,
             Content::Text(text) => message.prompt = text,
-            Content::Chat(chat) => {
-                message.messages = chat
-                    .into_iter()
-                    .map(|m| brim_grpc::Message {
-                        role: m.role,
-                        content: m.content,
-                    })
-                    .collect();
-            }
+            Content::Chat(chat) => grpc_chat::fill(message, &chat).map_err(|problem| {
+                ErrorKind::Rejected.because(format!("{problem}; give the server's http:// URL"))
+            })?,
         }
         Ok(request)
     }

@@ -10,11 +10,14 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{Ask, Connection, ErrorKind, Failure, Usage};
 use crate::prompt::Content;
 
 const LOOK_UP_TIME: Duration = Duration::from_secs(30);
+/// Finish reasons by which a server gives up on a request, in a stream that otherwise ends well.
+const GAVE_UP: [&str; 4] = ["abort", "aborted", "cancelled", "error"];
 
 pub struct HttpClient {
     http: reqwest::Client,
@@ -29,6 +32,8 @@ struct Chunk<'a> {
     choices: Option<Vec<Choice<'a>>>,
     usage: Option<Usage>,
     error: Option<Value>,
+    /// `error` where the chunk is itself the error, as in older versions of vLLM and SGLang.
+    object: Option<Cow<'a, str>>,
 }
 
 #[derive(Deserialize)]
@@ -37,7 +42,7 @@ struct Choice<'a> {
     text: Option<Cow<'a, str>>,
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
-    finish_reason: Option<IgnoredAny>,
+    finish_reason: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -46,6 +51,8 @@ struct Delta<'a> {
     content: Option<Cow<'a, str>>,
     reasoning_content: Option<Cow<'a, str>>,
     reasoning: Option<Cow<'a, str>>,
+    refusal: Option<Cow<'a, str>>,
+    function_call: Option<IgnoredAny>,
     tool_calls: Option<Vec<IgnoredAny>>,
 }
 
@@ -55,9 +62,15 @@ impl Choice<'_> {
         let filled = |text: &Option<Cow<str>>| text.as_ref().is_some_and(|text| !text.is_empty());
         filled(&self.text)
             || self.delta.as_ref().is_some_and(|delta| {
-                [&delta.content, &delta.reasoning_content, &delta.reasoning]
-                    .into_iter()
-                    .any(filled)
+                [
+                    &delta.content,
+                    &delta.reasoning_content,
+                    &delta.reasoning,
+                    &delta.refusal,
+                ]
+                .into_iter()
+                .any(filled)
+                    || delta.function_call.is_some()
                     || delta
                         .tool_calls
                         .as_ref()
@@ -151,7 +164,12 @@ impl HttpClient {
         let (route, field, prompt) = match ask.content {
             Content::Tokens(tokens) => ("completions", "prompt", json!(tokens)),
             Content::Text(text) => ("completions", "prompt", text.into()),
-            Content::Chat(messages) => ("chat/completions", "messages", json!(messages)),
+            Content::Chat(chat) => {
+                for (name, value) in chat.fields {
+                    body[name] = value;
+                }
+                ("chat/completions", "messages", json!(chat.messages))
+            }
         };
         body[field] = prompt;
         let request = self.http.post(self.url(route)).json(&body);
@@ -170,16 +188,20 @@ impl HttpClient {
             .bytes_stream()
             .eventsource();
         let (mut usage, mut finished): (Option<Usage>, _) = (None, false);
-        while let Some(event) = events.next().await {
+        // Comments are no events, so keep-alives don't put off the time-out.
+        let silence = self.connection.silence;
+        let silent = |_| ErrorKind::Timeout.because(format!("nothing came for {silence:?}"));
+        while let Some(event) = timeout(silence, events.next()).await.map_err(silent)? {
             let event = event.map_err(|error| match error {
                 EventStreamError::Transport(error) => failure(error, ErrorKind::BrokenStream),
                 other => ErrorKind::BrokenStream.because(other),
             })?;
             match event.data.trim() {
                 "" => continue,
+                data if event.event == "error" => return Err(server_error(data)),
                 "[DONE]" => {
                     // Reading to the end lets the connection be used again.
-                    tokio::spawn(tokio::time::timeout(Duration::from_secs(1), events.count()));
+                    tokio::spawn(timeout(Duration::from_secs(1), events.count()));
                     return Ok(usage);
                 }
                 _ => {}
@@ -187,20 +209,26 @@ impl HttpClient {
             let chunk: Chunk = serde_json::from_str(&event.data).map_err(|error| {
                 ErrorKind::BrokenStream.because(format!("a chunk is not a completion: {error}"))
             })?;
-            if let Some(error) = chunk.error {
-                return Err(ErrorKind::ServerError
-                    .because(error["message"].as_str().unwrap_or(&error.to_string())));
+            if chunk.error.is_some() || chunk.object.as_deref() == Some("error") {
+                return Err(server_error(&event.data));
             }
             if let Some(choice) = chunk.choices.iter().flatten().next() {
+                let reason = choice.finish_reason.as_ref().filter(|reason| *reason != "");
+                if let Some(reason) =
+                    reason.filter(|reason| GAVE_UP.iter().any(|word| *reason == word))
+                {
+                    return Err(ErrorKind::ServerError
+                        .because(format!("the answer's finish_reason is {reason}")));
+                }
                 // A token with no text shows only in a running count.
                 let count = |usage: &Option<Usage>| {
                     usage.as_ref().map_or(0, |usage| usage.completion_tokens)
                 };
-                let counted = choice.finish_reason.is_none() && count(&chunk.usage) > count(&usage);
+                let counted = reason.is_none() && count(&chunk.usage) > count(&usage);
                 if counted || choice.has_output() {
                     on_token();
                 }
-                finished |= choice.finish_reason.is_some();
+                finished |= reason.is_some();
             }
             usage = chunk.usage.or(usage);
         }
@@ -209,6 +237,19 @@ impl HttpClient {
             false => Err(ErrorKind::BrokenStream.because("the stream ended before its answer did")),
         }
     }
+}
+
+fn server_error(body: &str) -> Failure {
+    ErrorKind::ServerError.because(message(body))
+}
+
+/// An error's own words, wherever the server puts them.
+fn message(body: &str) -> String {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    let places = [&json["error"]["message"], &json["error"], &json["message"]];
+    (places.into_iter().find_map(Value::as_str))
+        .unwrap_or(body)
+        .into()
 }
 
 /// Without the URL, which may hold a password.
@@ -234,9 +275,5 @@ async fn checked(request: RequestBuilder) -> Result<Response, Failure> {
         _ => ErrorKind::ServerError,
     };
     let body = response.text().await.unwrap_or_default();
-    let json: Value = serde_json::from_str(&body).unwrap_or_default();
-    Err(kind.because(format!(
-        "HTTP {status}: {}",
-        json["error"]["message"].as_str().unwrap_or(&body)
-    )))
+    Err(kind.because(format!("HTTP {status}: {}", message(&body))))
 }

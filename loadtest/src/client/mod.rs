@@ -1,6 +1,7 @@
 //! Sends one request, and says when each of its tokens comes.
 
 mod grpc;
+mod grpc_chat;
 mod http;
 
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub struct Connection {
     pub api: Api,
     /// Leaves out `ignore_eos` and the other fields that OpenAI's own API refuses.
     pub standard_fields_only: bool,
-    /// A server that sends nothing for this long has failed the request.
+    /// A server that sends nothing but keep-alives for this long has failed the request.
     pub silence: Duration,
 }
 
@@ -136,7 +137,7 @@ pub enum ErrorKind {
     ServerError,
     Connection,
     Timeout,
-    /// The stream ended early, or was not understood.
+    /// The stream ended early, had no token, or was not understood.
     BrokenStream,
 }
 
@@ -203,10 +204,14 @@ impl Client {
             Transport::Http(client) => client.send(ask, on_token).await?,
             Transport::Grpc(client) => client.send(ask, on_token).await?,
         };
-        usage.ok_or_else(|| {
-            ErrorKind::BrokenStream
-                .because("the stream ended with no usage, so its tokens can't be counted")
-        })
+        match usage {
+            None => Err(ErrorKind::BrokenStream
+                .because("the stream ended with no usage, so its tokens can't be counted")),
+            Some(usage) if usage.completion_tokens == 0 => {
+                Err(ErrorKind::BrokenStream.because("the answer has no token"))
+            }
+            Some(usage) => Ok(usage),
+        }
     }
 }
 

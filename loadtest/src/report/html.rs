@@ -11,7 +11,7 @@ use crate::run::Record;
 use crate::summary::{Summary, ms, sorted_ms};
 
 const TERMS: &str = "TTFT is the time to the first token, counted from when a request was due. TPOT is the mean time between \
-    tokens. Attainment is the share of all requests that met both targets; a failed request is a miss. Goodput is the \
+    tokens. Attainment is the share of requests that met both their targets; a failed request is a miss. Goodput is the \
     highest rate with 90% attainment. Cost is the device's price for the whole run, prompts and idle time included, \
     over the output tokens. MFU is useful arithmetic as a share of the device's peak.";
 

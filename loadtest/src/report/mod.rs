@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::run::Record;
 use crate::summary::Summary;
-use crate::workload::Workload;
+use crate::workload::{Group, Workload};
 use figures::FIGURES;
 pub use threshold::Threshold;
 
@@ -204,6 +204,7 @@ impl Report {
             .as_ref()
             .map_or(String::new(), |device| format!(" on {device}"));
         let mut targets: Vec<_> = (self.workload.groups().iter())
+            .filter(|group| group.has_targets())
             .map(|group| {
                 format!(
                     "TTFT {:?} and TPOT {:?}",
@@ -212,6 +213,9 @@ impl Report {
             })
             .collect();
         targets.dedup();
+        if !self.workload.groups().iter().all(Group::has_targets) {
+            targets.push("none for flex".into());
+        }
         let model = (!models.is_empty()).then(|| format!("{}{device}", models.join(", ")));
         model
             .into_iter()

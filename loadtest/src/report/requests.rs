@@ -24,7 +24,7 @@ struct Row {
     tpot_ms: Option<f64>,
     longest_gap_ms: f64,
     latency_ms: f64,
-    targets_met: bool,
+    targets_met: Option<bool>,
     cost: Option<f64>,
     error: Option<String>,
 }
@@ -53,7 +53,9 @@ impl Report {
                         tpot_ms: record.tpot().map(ms),
                         longest_gap_ms: ms(record.pace.longest_gap()),
                         latency_ms: ms(record.latency()),
-                        targets_met: record.met(groups),
+                        targets_met: groups[record.group]
+                            .has_targets()
+                            .then(|| record.met(groups)),
                         cost: usage.and_then(|usage| usage.cost),
                         error: failure.map(|failure| inert(&failure.message)),
                     })?;

@@ -1,7 +1,9 @@
-//! Recorded traffic: Azure's CSV, Mooncake's JSON Lines, or JSON Lines of real prompts.
+//! Recorded traffic: a CSV of times and lengths, or JSON of lengths or of real prompts.
 
 mod dates;
-mod json_lines;
+mod json;
+mod numbers;
+mod sharegpt;
 mod table;
 
 use std::io::Read;
@@ -25,6 +27,14 @@ pub struct Trace {
     entries: Vec<Entry>,
     timed: bool,
     length_scale: f64,
+    /// What a replay leaves out of the file.
+    pub warnings: Vec<String>,
+}
+
+struct Parsed {
+    entries: Vec<Entry>,
+    timed: bool,
+    warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,20 +94,33 @@ impl Trace {
             );
             let mut bytes = Vec::new();
             file.take(MAX_BYTES).read_to_end(&mut bytes)?;
-            Self::parse(&name, &encoding_rs::UTF_8.decode(&bytes).0)
+            let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+            // A table's words are never sent, but prompts are.
+            ensure!(
+                !is_damaged || !json::is_json(&text),
+                "line {} is not UTF-8; save the file as UTF-8",
+                1 + text
+                    .lines()
+                    .take_while(|line| !line.contains('\u{fffd}'))
+                    .count()
+            );
+            Self::parse(&name, &text)
         };
         read().with_context(|| format!("can't use the trace {}", path.display()))
     }
 
     pub fn parse(name: &str, text: &str) -> Result<Self> {
-        let is_json = text
-            .lines()
-            .take(20)
-            .any(|line| line.trim_start().starts_with('{'));
-        let (mut entries, timed) = if is_json {
-            json_lines::parse(text)?
-        } else {
-            (table::parse(text)?, true)
+        let Parsed {
+            mut entries,
+            timed,
+            warnings,
+        } = match json::is_json(text) {
+            true => json::parse(text)?,
+            false => Parsed {
+                entries: table::parse(text)?,
+                timed: true,
+                warnings: Vec::new(),
+            },
         };
         ensure!(!entries.is_empty(), "it holds no requests");
         if timed {
@@ -116,6 +139,7 @@ impl Trace {
             entries,
             timed,
             length_scale: 1.0,
+            warnings,
         }
         .starting_at_zero())
     }
@@ -134,6 +158,7 @@ impl Trace {
             entries,
             timed: true,
             length_scale: 1.0,
+            warnings: Vec::new(),
         }
         .starting_at_zero()
     }
@@ -172,6 +197,7 @@ impl Trace {
         Self {
             name: self.name.clone(),
             entries,
+            warnings: self.warnings.clone(),
             ..*self
         }
         .starting_at_zero()

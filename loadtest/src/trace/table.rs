@@ -1,11 +1,13 @@
-//! Azure's CSV, as published or as a spreadsheet saves it.
+//! Azure's and BurstGPT's CSV, as published or as a spreadsheet saves them.
 
-use anyhow::{Context, Result, bail, ensure};
-use regex::Regex;
+use anyhow::{Result, bail, ensure};
 
-use super::{Asked, Entry, MAX_TOKENS, dates};
+use super::{Asked, Entry, dates, numbers};
 
-const COLUMNS: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
+/// The columns of a request's time, its prompt's tokens and its answer's.
+type Layout = [&'static str; 3];
+const AZURE: Layout = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
+const BURST_GPT: Layout = ["Timestamp", "Request tokens", "Response tokens"];
 /// Lines that may come before the header.
 const MOST_PREAMBLE: usize = 50;
 
@@ -13,9 +15,13 @@ const MOST_PREAMBLE: usize = 50;
 pub type Cell = (u64, String);
 
 pub fn parse(text: &str) -> Result<Vec<Entry>> {
-    let [times, prompts, outputs] = columns(text)?;
-    let times = dates::seconds(&times)?;
-    let (prompts, outputs) = (counts(&prompts, COLUMNS[1])?, counts(&outputs, COLUMNS[2])?);
+    let (layout, delimiter, [times, prompts, outputs]) = columns(text)?;
+    let times = match layout {
+        BURST_GPT => numbers::seconds(&times, layout[0], delimiter)?,
+        _ => dates::seconds(&times)?,
+    };
+    let prompts = numbers::counts(&prompts, layout[1])?;
+    let outputs = numbers::counts(&outputs, layout[2])?;
     let entry = |(at, (prompt, output))| Entry {
         at,
         output_tokens: Some(output),
@@ -28,15 +34,19 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
         .collect())
 }
 
-fn columns(text: &str) -> Result<[Vec<Cell>; 3]> {
+fn columns(text: &str) -> Result<(Layout, u8, [Vec<Cell>; 3])> {
     let plain = |name: &str| {
         name.to_lowercase()
             .replace(|c: char| !c.is_alphanumeric(), "")
     };
     let places = |record: &csv::StringRecord| {
-        let [a, b, c] =
-            COLUMNS.map(|name| record.iter().position(|cell| plain(cell) == plain(name)));
-        Some([a?, b?, c?])
+        let names = Vec::from_iter(record.iter().map(plain));
+        [AZURE, BURST_GPT].into_iter().find_map(|layout| {
+            let [a, b, c] = layout
+                .map(plain)
+                .map(|name| names.iter().position(|own| *own == name));
+            Some((layout, [a?, b?, c?]))
+        })
     };
     for delimiter in *b",;\t|" {
         let mut reader = csv::ReaderBuilder::new();
@@ -51,7 +61,7 @@ fn columns(text: &str) -> Result<[Vec<Cell>; 3]> {
             .take(MOST_PREAMBLE)
             .flatten()
             .find_map(|record| Some((places(&record)?, record.len())));
-        let Some((wanted, width)) = header else {
+        let Some(((layout, wanted), width)) = header else {
             continue;
         };
 
@@ -66,7 +76,9 @@ fn columns(text: &str) -> Result<[Vec<Cell>; 3]> {
             let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
             line += text[counted..start].matches('\n').count() as u64;
             counted = start;
-            if record.iter().all(str::is_empty) || places(&record).is_some() {
+            // Files that were joined repeat their header.
+            let time = record.get(wanted[0]).unwrap_or_default();
+            if record.iter().all(str::is_empty) || plain(time) == "timestamp" {
                 continue;
             }
             ensure!(
@@ -77,49 +89,11 @@ fn columns(text: &str) -> Result<[Vec<Cell>; 3]> {
                 column.push((line, record.get(place).unwrap_or_default().into()));
             }
         }
-        return Ok(columns);
+        return Ok((layout, delimiter, columns));
     }
     bail!(
-        "none of its first {MOST_PREAMBLE} lines is a JSON object, or a header with the columns {}",
-        COLUMNS.join(", ")
+        "none of its first {MOST_PREAMBLE} lines is a JSON object, or a header with Azure's columns ({}) or BurstGPT's ({})",
+        AZURE.join(", "),
+        BURST_GPT.join(", ")
     )
-}
-
-/// Token counts are whole, so a separator before three digits can only group thousands.
-fn counts(cells: &[Cell], column: &str) -> Result<Vec<usize>> {
-    let number = Regex::new(r"^\+?([0-9]+|[0-9]{1,3}(?:[,.'’\s][0-9]{3})+)(?:[.,]0{1,2})?$")?;
-    if let Some((line, cell)) = cells.first()
-        && cells
-            .iter()
-            .all(|(_, cell)| cell.ends_with(".000") || cell.ends_with(",000"))
-    {
-        bail!(
-            "line {line}: {column} is {cell}, which could be thousands or decimals; save it as a plain whole number"
-        );
-    }
-    let count = |(line, cell): &Cell| {
-        let digits = || Some(number.captures(cell)?[1].replace(|c: char| !c.is_ascii_digit(), ""));
-        let scientific = || {
-            let number = cell
-                .replace(',', ".")
-                .parse::<f64>()
-                .ok()
-                .filter(|_| cell.contains(['e', 'E']))?;
-            (number >= 0.0 && number.fract() == 0.0).then_some(number as usize)
-        };
-        let count = cell
-            .parse::<usize>()
-            .ok()
-            .or_else(|| digits()?.parse().ok())
-            .or_else(scientific);
-        (count
-            .filter(|&count| count <= MAX_TOKENS)
-            .map(|count| count.max(1)))
-        .with_context(|| {
-            format!(
-                "line {line}: {column} is \"{cell:.40}\", not a whole number from 0 to {MAX_TOKENS}"
-            )
-        })
-    };
-    cells.iter().map(count).collect()
 }

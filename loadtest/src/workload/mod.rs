@@ -105,6 +105,13 @@ pub struct Totals {
     pub span_seconds: f64,
 }
 
+impl Group {
+    /// `flex` work has no targets unless it is given its own, so it can't miss them.
+    pub fn has_targets(&self) -> bool {
+        self.sends_targets || self.service_tier.as_deref() != Some("flex")
+    }
+}
+
 impl Length {
     pub fn fixed(tokens: usize) -> Self {
         Self::Uniform {

@@ -2,7 +2,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod endings;
 mod measuring;
 mod mock;
+mod prompts;
 mod reports;
 mod traces;

@@ -2,9 +2,9 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
-use axum::response::sse::{Event, Sse};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use brim_loadtest::*;
@@ -15,6 +15,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
 /// Chunks, each with its milliseconds from the start of the answer; or a status to fail with.
+/// A string that ends in an empty line is sent as it is.
 pub type Reply = Result<Vec<(u64, Value)>, u16>;
 
 pub const MODEL: &str = "<script>alert(1)</script>";
@@ -59,12 +60,18 @@ impl Mock {
                 let _held = &seat;
                 async move {
                     sleep_until(start + Duration::from_millis(ms)).await;
-                    Ok::<_, Infallible>(
-                        Event::default().data(chunk.as_str().map_or(chunk.to_string(), Into::into)),
-                    )
+                    Ok::<_, Infallible>(match chunk {
+                        Value::String(whole) if whole.ends_with("\n\n") => whole,
+                        Value::String(data) => format!("data: {data}\n\n"),
+                        data => format!("data: {data}\n\n"),
+                    })
                 }
             });
-            Sse::new(events).into_response()
+            (
+                [("content-type", "text/event-stream")],
+                Body::from_stream(events),
+            )
+                .into_response()
         };
         let routes = Router::new()
             .route("/v1/completions", post(complete.clone()))

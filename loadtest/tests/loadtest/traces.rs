@@ -188,3 +188,54 @@ async fn real_prompts_are_sent_as_they_are_behind_a_fresh_tag() {
     );
     assert!(text["max_tokens"] == 7 && chat["max_tokens"] == 4 && chat["ignore_eos"] == false);
 }
+
+#[test]
+fn a_burstgpt_trace_counts_its_time_in_seconds() {
+    let clean = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+5,ChatGPT,472,18,490,Conversation log
+45.5,GPT-4,1087,0,1087,API log
+1205,ChatGPT,417,276,693,API log
+";
+    let totals = replay(parse(clean), 1.0).totals().unwrap();
+    assert_eq!(
+        (
+            totals.prompt_tokens,
+            totals.output_tokens,
+            totals.span_seconds
+        ),
+        (1976, 295, 1200.0)
+    );
+    let semicolons = clean.replace(',', ";");
+    for saved in [
+        clean.replace("1205", "\"1,205\""),
+        clean.replace("1205", "1.205E+03"),
+        format!("[Draft] January\n{clean}"),
+        semicolons.replace('.', ",").replace("1205", "1.205"),
+        semicolons.replace("1205", "1 205"),
+    ] {
+        assert_eq!(parse(&saved), parse(clean), "{saved}");
+    }
+    for (saved, words) in [
+        (
+            semicolons.replace("45.5", "45").replace("1205", "1.205"),
+            "line 4: Timestamp is 1.205, which could be",
+        ),
+        (
+            clean.replace("45.5", "noon"),
+            "line 3: Timestamp is \"noon\"",
+        ),
+    ] {
+        let error = Trace::parse("trace", &saved).unwrap_err().to_string();
+        assert!(error.starts_with(words), "{error}");
+    }
+}
+
+#[test]
+fn hash_ids_may_be_text_or_have_a_point() {
+    let with = |ids| {
+        let line = format!(r#"{{"input_length": 1024, "output_length": 1, "hash_ids": {ids}}}"#);
+        Trace::parse("trace", &line).map_err(|error| format!("{error:#}"))
+    };
+    assert_eq!(with(r#"[7.0, "8"]"#).unwrap(), with("[7, 8]").unwrap());
+    assert!(with("[7.5]").unwrap_err().contains("hash_ids holds 7.5"));
+}

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use brim_scrape::Sample;
-use regex::Regex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Quantity {
@@ -17,6 +16,8 @@ pub enum Quantity {
     Preemptions,
     /// The most tokens that a request has had, prompt and answer together.
     Longest,
+    /// Rises with every step, where the counts of tokens rise only when a request ends.
+    Progress,
 }
 
 use Quantity::*;
@@ -25,7 +26,7 @@ impl Quantity {
     pub fn is_counter(self) -> bool {
         matches!(
             self,
-            PromptTokens | OutputTokens | CachedTokens | Requests | Preemptions
+            PromptTokens | OutputTokens | CachedTokens | Requests | Preemptions | Progress
         )
     }
 
@@ -36,6 +37,7 @@ impl Quantity {
             Waiting => Some("no request is taken to have waited"),
             CachedTokens => Some("no token is taken to have come from the cache"),
             Requests | Longest => Some("lengths are guessed from how often the counters moved"),
+            Progress => Some("busy time comes from a gauge that reads low"),
             KvUsage | Preemptions => Some("a full KV pool may be taken for a batch limit"),
         }
     }
@@ -46,14 +48,22 @@ pub struct Dialect {
     pub server: &'static str,
     pub prefix: &'static str,
     pub prompts_include_cached: bool,
+    /// The label that tells data-parallel engines apart.
+    pub engine_label: Option<&'static str>,
+    /// Whether a counter is on the page only once it has risen.
+    pub omits_zeros: bool,
     /// The first of each quantity's names that a page has is used.
     pub names: &'static [(Quantity, &'static [&'static str])],
 }
+
+pub const OLD_CACHE_HITS: &str = "gpu_prefix_cache_hits_total";
 
 pub const DIALECTS: [Dialect; 3] = [
     Dialect {
         server: "vLLM",
         prefix: "vllm",
+        engine_label: Some("engine"),
+        omits_zeros: false,
         prompts_include_cached: true,
         names: &[
             (PromptTokens, &["prompt_tokens_total"]),
@@ -65,7 +75,7 @@ pub const DIALECTS: [Dialect; 3] = [
                 &[
                     "prompt_tokens_cached_total",
                     "prefix_cache_hits_total",
-                    "gpu_prefix_cache_hits_total",
+                    OLD_CACHE_HITS,
                 ],
             ),
             (Requests, &["request_success_total"]),
@@ -76,6 +86,8 @@ pub const DIALECTS: [Dialect; 3] = [
     Dialect {
         server: "SGLang",
         prefix: "sglang",
+        engine_label: Some("dp_rank"),
+        omits_zeros: true,
         prompts_include_cached: true,
         names: &[
             (PromptTokens, &["prompt_tokens_total"]),
@@ -85,11 +97,15 @@ pub const DIALECTS: [Dialect; 3] = [
             (CachedTokens, &["cached_tokens_total"]),
             (Requests, &["num_requests_total"]),
             (KvUsage, &["token_usage"]),
+            (Preemptions, &["num_retracted_requests_total"]),
+            (Progress, &["realtime_tokens_total"]),
         ],
     },
     Dialect {
         server: "llama.cpp",
         prefix: "llamacpp",
+        engine_label: None,
+        omits_zeros: false,
         prompts_include_cached: false,
         names: &[
             (PromptTokens, &["prompt_tokens_total"]),
@@ -102,44 +118,70 @@ pub const DIALECTS: [Dialect; 3] = [
     },
 ];
 
-/// By quantity, then by the labels that tell one engine or model from another.
-pub type Readings = HashMap<Quantity, HashMap<String, f64>>;
+/// The ranks of one model-parallel engine each report the same requests.
+const RANKS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "ep_rank"];
 
-pub struct Parser {
-    /// The ranks of one model-parallel engine each report the same requests.
-    rank: Regex,
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Series {
+    pub engine: String,
+    labels: String,
 }
 
-impl Parser {
-    pub fn new() -> Result<Self, regex::Error> {
-        Ok(Self {
-            rank: Regex::new(r#"\b(?:tp|pp|moe_ep|ep)_rank="[^"]*""#)?,
-        })
-    }
+pub type Readings = HashMap<Quantity, HashMap<Series, f64>>;
 
-    pub fn read(&self, dialect: &Dialect, samples: &[Sample]) -> Readings {
+impl Dialect {
+    /// A quantity whose unit is not known is left out.
+    pub fn read(&self, page: &str, samples: &[Sample]) -> Readings {
         let mut readings = Readings::new();
-        for &(quantity, names) in dialect.names {
-            let of = |wanted: &'static str| {
-                samples
-                    .iter()
-                    .filter(move |sample| dialect.own_name(sample.name) == Some(wanted))
+        for &(quantity, names) in self.names {
+            let mut found = names.iter().map(|name| self.named(name, samples));
+            let Some(mut found) = found.find(|found| !found.is_empty()) else {
+                continue;
             };
-            let found = names.iter().find(|name| of(name).next().is_some());
-            for Sample { labels, value, .. } in found.into_iter().flat_map(|name| of(name)) {
-                let series = readings
+            // SGLang gives a gauge's total, and then its parts by priority. Counters have only parts.
+            let is_total = |sample: &Sample| sample.label("priority").is_none();
+            if !quantity.is_counter() && found.iter().any(is_total) {
+                found.retain(is_total);
+            }
+            let unit = match quantity {
+                CachedTokens => self.tokens_in_a_hit(found[0].name, page, samples),
+                _ => Some(1.0),
+            };
+            let Some(unit) = unit else { continue };
+            for sample in found {
+                let engine = self.engine_label.and_then(|label| sample.label(label));
+                let labels = sample.pairs().filter(|(name, _)| !RANKS.contains(name));
+                let series = Series {
+                    engine: engine.unwrap_or_default().into(),
+                    labels: format!("{:?}", Vec::from_iter(labels)),
+                };
+                let value = readings
                     .entry(quantity)
                     .or_default()
-                    .entry(self.rank.replace_all(labels, "").into())
+                    .entry(series)
                     .or_default();
-                *series = value.max(*series);
+                *value = value.max(unit * sample.value);
             }
         }
         readings
     }
-}
 
-impl Dialect {
+    pub fn named<'a>(&self, name: &str, samples: &[Sample<'a>]) -> Vec<Sample<'a>> {
+        let is_it = |sample: &&Sample| self.own_name(sample.name) == Some(name);
+        samples.iter().filter(is_it).copied().collect()
+    }
+
+    /// vLLM's `gpu_prefix_cache_hits` counted blocks and later tokens. Only its description says which.
+    fn tokens_in_a_hit(&self, metric: &str, page: &str, samples: &[Sample]) -> Option<f64> {
+        let help = brim_scrape::help(page, metric).unwrap_or_default();
+        if self.own_name(metric) != Some(OLD_CACHE_HITS) || help.contains("tokens") {
+            return Some(1.0);
+        }
+        let pool = self.named("cache_config_info", samples);
+        let block_size: u32 = pool.first()?.label("block_size")?.parse().ok()?;
+        help.contains("blocks").then_some(block_size.into())
+    }
+
     /// Some proxies and versions turn the colon into an underscore.
     pub fn own_name<'a>(&self, name: &'a str) -> Option<&'a str> {
         name.strip_prefix(self.prefix)?.strip_prefix([':', '_'])

@@ -1,5 +1,7 @@
 //! Estimates for another server, from its counters. Its steps can't be seen, so they are taken to
 //! be those of equal requests at its mean batch size, stretched to fill the time that it was busy.
+//!
+//! Each data-parallel engine is a device, so the totals' seconds are summed over the engines.
 
 mod dialect;
 mod polling;
@@ -28,7 +30,8 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// `joules` and `occupancy` are from the device's own counters, where there are any.
+    /// `device` is one engine's. `joules`, for all engines, and `occupancy` are from the devices' own
+    /// counters, where there are any.
     pub fn new(
         counted: Counted,
         device: Device,
@@ -38,10 +41,11 @@ impl Audit {
     ) -> Result<Self> {
         let mut totals = steps(&counted, &device, settings)?;
         let busy = totals.prompt_seconds + totals.output_seconds;
-        for (state, seconds) in [(State::Busy, busy), (State::Idle, counted.seconds - busy)] {
+        let all = counted.engine_seconds();
+        for (state, seconds) in [(State::Busy, busy), (State::Idle, all - busy)] {
             let mut power = EnergyMeter::default().power(state, &device.prices);
             if let Some(joules) = joules {
-                (power.watts, power.source) = (joules / counted.seconds, EnergySource::Measured);
+                (power.watts, power.source) = (joules / all, EnergySource::Measured);
                 power.usd_per_second = device.prices.usd(1.0, power.watts);
             }
             totals += Totals::of_time(state, seconds, power, device.prices.source);
@@ -78,6 +82,7 @@ impl Audit {
                 "cached_tokens": counted.cached_tokens as u64,
                 "completion_tokens": counted.output_tokens as u64,
                 "restarts": counted.restarts,
+                "engines": counted.engines,
                 "sm_occupancy": self.occupancy,
             },
             "estimates": {
@@ -121,6 +126,13 @@ impl Audit {
                 scaled(totals.useful_flops(), "FLOP"),
             )),
             Some(("MFU", "estimate", percent(totals.mfu(&peaks)))),
+            (counted.engines > 1).then(|| {
+                (
+                    "Data-parallel engines",
+                    "counted",
+                    counted.engines.to_string(),
+                )
+            }),
             self.mean_batch()
                 .map(|batch| ("Mean batch", "estimate", number(batch))),
             Some(("Busy", "estimate", percent(totals.busy_share()))),
@@ -130,7 +142,7 @@ impl Audit {
             Some((
                 "Mean watts",
                 totals.energy_source().name(),
-                number(totals.per_second(totals.joules())),
+                number(totals.joules() / counted.seconds),
             )),
         ];
         let figures = figures
@@ -231,7 +243,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
     let busy = if counted.busy_seconds > 0.0 {
         counted.busy_seconds
     } else {
-        predicted.min(counted.seconds)
+        predicted.min(counted.engine_seconds())
     };
     let scale = ratio(busy, predicted).unwrap_or(0.0);
 

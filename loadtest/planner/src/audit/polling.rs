@@ -63,12 +63,23 @@ impl Watch {
 }
 
 impl Watched {
+    pub fn engines(&self) -> usize {
+        self.counted.engines
+    }
+
     /// What was counted, the joules of so many devices, and their occupancy.
     pub fn of_devices(mut self, count: usize) -> (Counted, Option<f64>, Option<f64>) {
         if self.watts.is_some() && count > 1 {
             let caveat =
                 "power was measured on one device, and the others are taken to draw the same";
             self.counted.warnings.push(caveat.into());
+        }
+        if count < self.engines() {
+            let caveat = format!(
+                "its {} engines are taken to share {count} device(s)",
+                self.engines()
+            );
+            self.counted.warnings.push(caveat);
         }
         let joules = self
             .watts

@@ -1,11 +1,11 @@
 //! Adds up another server's metrics from one reading to the next.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::dialect::{DIALECTS, Dialect, Parser, Quantity, Readings};
+use super::dialect::{DIALECTS, Dialect, OLD_CACHE_HITS, Quantity, Readings, Series};
 
 /// Far above a page with many engines and histograms.
 const MAX_PAGE_BYTES: usize = 32 << 20;
@@ -21,7 +21,9 @@ const EXACT_IN_LLAMA_CPP: f64 = 1e6;
 pub struct Counted {
     pub server: &'static str,
     pub seconds: f64,
-    /// In which a request was running.
+    /// Data-parallel engines, each with batches of its own. There is at least one.
+    pub engines: usize,
+    /// In which a request was running, summed over the engines.
     pub busy_seconds: f64,
     /// Summed over time.
     pub running_seconds: f64,
@@ -37,11 +39,21 @@ pub struct Counted {
     pub warnings: Vec<String>,
 }
 
+impl Counted {
+    pub fn engine_seconds(&self) -> f64 {
+        self.seconds * self.engines as f64
+    }
+}
+
 pub struct Watch {
     url: reqwest::Url,
     api_key: Option<String>,
     client: reqwest::Client,
-    parser: Parser,
+    engines: BTreeSet<String>,
+    /// Whether a page had cache hits, but not their unit.
+    lacks_unit: bool,
+    /// Whether an engine took steps while its gauge showed no request.
+    gauge_read_low: bool,
     dialect: Option<&'static Dialect>,
     last: Option<Reading>,
     sums: HashMap<Quantity, f64>,
@@ -64,6 +76,12 @@ impl Reading {
             .into_iter()
             .flat_map(|series| series.values().copied())
     }
+
+    fn of_engine(&self, quantity: Quantity, engine: &str) -> f64 {
+        let all = self.values.get(&quantity).into_iter().flatten();
+        let own = all.filter(|(series, _)| series.engine == engine);
+        own.map(|(_, value)| value).sum()
+    }
 }
 
 impl Watch {
@@ -82,7 +100,9 @@ impl Watch {
             url,
             api_key,
             client: reqwest::Client::builder().timeout(TIME_OUT).build()?,
-            parser: Parser::new()?,
+            engines: BTreeSet::new(),
+            lacks_unit: false,
+            gauge_read_low: false,
             dialect: None,
             last: None,
             sums: HashMap::new(),
@@ -143,10 +163,38 @@ impl Watch {
         })
     }
 
+    /// Fails now for a server that could never be audited.
+    pub async fn check(&mut self) -> Result<()> {
+        let page = self.fetch().await?;
+        self.read(Duration::ZERO, page).map(drop)
+    }
+
     /// Takes a page that was read `at` some time from the start.
-    pub fn take(&mut self, at: Duration, (page, started): (String, Option<String>)) -> Result<()> {
+    pub fn take(&mut self, at: Duration, page: (String, Option<String>)) -> Result<()> {
+        let mut now = self.read(at, page)?;
+        for (&quantity, series) in &now.values {
+            self.sums.entry(quantity).or_default();
+            if matches!(quantity, Quantity::Running | Quantity::Progress) {
+                (self.engines).extend(series.keys().map(|series| series.engine.clone()));
+            }
+        }
+        if let Some(before) = self.last.take() {
+            self.add(before, &mut now);
+        }
+        self.last = Some(now);
+        Ok(())
+    }
+
+    fn read(&mut self, at: Duration, (page, started): (String, Option<String>)) -> Result<Reading> {
         let mut samples = Vec::from_iter(brim_scrape::samples(&page));
         samples.retain(|sample| sample.value.is_finite() && sample.value >= 0.0);
+        ensure!(
+            !samples
+                .iter()
+                .any(|sample| sample.name.starts_with("brim_")),
+            "the server is brim, which measures what an audit would estimate; run brim report on its ledger"
+        );
+        let is_first = self.dialect.is_none();
         let speaks = |dialect: &&Dialect| {
             samples
                 .iter()
@@ -160,32 +208,45 @@ impl Watch {
             .iter()
             .find(|sample| sample.name == "process_start_time_seconds");
         let started = started.or(process_start.map(|time| format!("{:.0}", time.value)));
-        let mut now = Reading {
+        let values = dialect.read(&page, &samples);
+        let has = |quantity| values.contains_key(&quantity);
+        // brim's API port has a few gauges under vLLM's names, for routers.
+        ensure!(
+            !is_first
+                || dialect.omits_zeros
+                || !has(Quantity::Running)
+                || has(Quantity::PromptTokens),
+            "{} gave no {}:prompt_tokens_total, which an audit needs; if the server is brim, run brim report on its ledger",
+            dialect.server,
+            dialect.prefix
+        );
+        self.lacks_unit |=
+            !has(Quantity::CachedTokens) && !dialect.named(OLD_CACHE_HITS, &samples).is_empty();
+        Ok(Reading {
             at,
-            values: self.parser.read(dialect, &samples),
+            values,
             started,
-        };
-        now.values
-            .keys()
-            .for_each(|&quantity| *self.sums.entry(quantity).or_default() += 0.0);
-        if let Some(before) = self.last.take() {
-            self.add(before, &mut now);
-        }
-        self.last = Some(now);
-        Ok(())
+        })
     }
 
     fn add(&mut self, mut before: Reading, now: &mut Reading) {
         let seconds = (now.at - before.at).as_secs_f64();
-        let mean = |value: &dyn Fn(&Reading) -> f64| seconds * value(&before).midpoint(value(now));
-        let total = |quantity| move |reading: &Reading| reading.series(quantity).sum::<f64>();
-        let (busy, running) = (
-            mean(&|r| total(Quantity::Running)(r).min(1.0).ceil()),
-            mean(&total(Quantity::Running)),
-        );
-        let waiting = mean(&total(Quantity::Waiting));
+        let (mut busy, mut running, mut waiting) = (0.0, 0.0, 0.0);
+        for engine in &self.engines {
+            let ends =
+                |quantity| [&before, &*now].map(|reading| reading.of_engine(quantity, engine));
+            let mean = |[from, to]: [f64; 2]| seconds * from.midpoint(to);
+            // SGLang's gauge leaves out the requests that a step starts, and is then seldom set again.
+            let [from, to] = ends(Quantity::Progress);
+            let least = f64::from(to > from);
+            let gauge = ends(Quantity::Running);
+            self.gauge_read_low |= to > from && gauge == [0.0; 2];
+            busy += mean(gauge.map(|count| count.max(least).min(1.0).ceil()));
+            running += mean(gauge.map(|count| count.max(least)));
+            waiting += mean(ends(Quantity::Waiting));
+        }
 
-        let was = |quantity: &Quantity, labels: &String| {
+        let was = |quantity: &Quantity, labels: &Series| {
             before.values.get(quantity)?.get(labels).copied()
         };
         let counters = || {
@@ -205,7 +266,7 @@ impl Watch {
             .is_some_and(|(before, now)| before != now);
         let mut was_preempted = false;
         for (&quantity, series) in counters() {
-            let rise = |(labels, &value): (&String, &f64)| {
+            let rise = |(labels, &value): (&Series, &f64)| {
                 value
                     - was(&quantity, labels)
                         .filter(|&was| was <= value && !is_new)
@@ -249,6 +310,7 @@ impl Watch {
             .context("the server answered only once")?;
         let mut counted = Counted {
             server: dialect.server,
+            engines: self.engines.len().max(1),
             ..self.counted
         };
         for (quantity, names) in dialect
@@ -256,7 +318,13 @@ impl Watch {
             .iter()
             .filter(|(quantity, _)| !self.sums.contains_key(quantity))
         {
-            let missing = format!("{} gave no {}:{}", dialect.server, dialect.prefix, names[0]);
+            let missing = match quantity {
+                Quantity::Preemptions if dialect.omits_zeros => continue,
+                Quantity::CachedTokens if self.lacks_unit => {
+                    format!("vllm:{OLD_CACHE_HITS} may count blocks, and their size is not known")
+                }
+                _ => format!("{} gave no {}:{}", dialect.server, dialect.prefix, names[0]),
+            };
             let so = quantity.without_it().with_context(|| {
                 format!("{missing}, which an audit needs; it may appear after the first request")
             })?;
@@ -284,8 +352,13 @@ impl Watch {
             "requests were running, but {} counts tokens only when one ends; watch for longer",
             dialect.server
         );
-        if counted.requests < batch {
-            counted.requests = batch;
+        if self.gauge_read_low {
+            let caveat = "it took steps while its gauge showed no running request, so the mean batch may read low";
+            counted.warnings.push(caveat.into());
+        }
+        let mean_running = batch.max(counted.running_seconds / counted.seconds);
+        if counted.requests < mean_running {
+            counted.requests = mean_running;
             counted
                 .warnings
                 .push("few requests ended, so their lengths are guessed; watch for longer".into());

@@ -10,7 +10,7 @@ const FOOTER: &str = "* An example price; give yours with --devices. All figures
     from a roofline model of a device that was never run. Goodput and the sustained rate are requests a second on one \
     device. Replicas carry the peak hour at the second, with one to spare. Power is \
     modelled, for the devices alone. Owning is cheaper than renting if a device is needed for more than that share of all hours, on the terms under [owning] in \
-    --devices; by default 4 years at 8%, 5% a year for operations, $0.12 a kWh and a PUE of 1.3.";
+    --devices; with none, as in a server's [cost], owning costs only the capital over 4 years, and no interest, operations or energy.";
 
 impl Plan {
     pub fn page(&self) -> Page {

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod audits;
+mod devices;
 mod diagnoses;
 mod plans;
 mod rig;

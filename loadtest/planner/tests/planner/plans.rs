@@ -170,6 +170,6 @@ fn no_modelled_card_passes_its_roofline_and_one_that_is_too_small_says_so() {
             && too_small["problem"]
                 .as_str()
                 .unwrap()
-                .contains("L4 has 24 GB")
+                .contains("L4 has 23034 MiB")
     );
 }

@@ -1,15 +1,19 @@
 //! A file of candidate devices and their prices.
 
+pub mod simulated;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use brim_meter::{Ownership, PriceSource, Prices, Targets};
-use brim_planner::{Candidate, Device, Spec};
+use brim_meter::{PriceSource, Prices, Targets};
+use brim_planner::{Candidate, Device, Loading, Spec};
 use brim_step::{Ceilings, ModelShape};
 use serde::{Deserialize, Serialize};
 
-use crate::prices::or;
-use crate::{Amount, Card, Config, Positive, Pue, YearlyRate, file, prices, settings};
+use crate::{Amount, Card, Config, Cost, Positive, Pue, YearlyRate, file, prices, settings};
+
+/// A card's maker counts memory in binary units.
+const GB: f64 = (1 << 30) as f64;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -106,13 +110,14 @@ impl DevicesFile {
         };
         let mut candidates = Vec::new();
         let mut today = measured.as_ref().map(|_| 0);
+        let first_listed = usize::from(measured.is_some());
         candidates.extend(
             measured
                 .map(|device| candidate(device.handshake.device.name.clone(), Ok(device), None)),
         );
         for (number, listed) in (1..).zip(&self.devices) {
             let (name, device, owned) = listed
-                .resolve(&self.owning, model)
+                .resolve(&self.owning, model, Loading::default())
                 .with_context(|| format!("[[devices]] number {number}"))?;
             candidates.push(candidate(name, device, owned));
         }
@@ -129,9 +134,16 @@ impl DevicesFile {
                 format!("--today must be one of the candidates, {names}; not {name}")
             })?);
         }
-        if let Some(today) = today.map(|index| &mut candidates[index]) {
+        if let Some(index) = today {
+            let (today, loading) = (&mut candidates[index], simulated::loading(config));
             today.in_use = Some(replicas);
+            if let Some(listed) = index.checked_sub(first_listed) {
+                today.device = self.devices[listed]
+                    .resolve(&self.owning, model, loading)?
+                    .1;
+            }
             if let Ok(device) = &mut today.device {
+                device.resize_pool(loading)?;
                 device.prices = prices::over(config, device.prices)?;
                 today.settings = brim_batcher::Settings {
                     targets,
@@ -139,6 +151,8 @@ impl DevicesFile {
                 };
             }
         }
+        let today = today.and_then(|index| candidates[index].device.as_ref().ok());
+        simulated::warn_of_plan(config, today);
         Ok(candidates)
     }
 }
@@ -149,7 +163,7 @@ pub struct Today<'a> {
     /// Or the name of a candidate.
     pub name: Option<&'a str>,
     pub replicas: usize,
-    /// For its batching and its cost.
+    /// For its precision, KV pool, batching and cost.
     pub config: &'a Config,
 }
 
@@ -177,7 +191,7 @@ impl Listed {
                             flops_per_second: tflops * 1e12,
                             bytes_per_second: bandwidth * 1e9,
                         },
-                        memory_bytes: memory * 1e9,
+                        memory_bytes: memory * GB,
                         watts,
                         example_usd_per_hour: self
                             .usd_per_hour
@@ -198,12 +212,13 @@ impl Listed {
         &self,
         owning: &Owning,
         (model, shape): (&str, ModelShape),
+        loading: Loading,
     ) -> Result<(String, Result<Device, String>, Option<Prices>)> {
         let spec = self.spec()?;
         let (name, mut device) = match &spec {
             Some(spec) => (
                 spec.name.clone(),
-                Device::roofline(spec, model, shape).map_err(|error| error.to_string()),
+                Device::loaded(spec, model, shape, loading).map_err(|error| error.to_string()),
             ),
             None => {
                 let device = Device::read(&self.profile.clone().unwrap_or_default())?;
@@ -221,21 +236,21 @@ impl Listed {
             .map(f64::from)
             .or(spec.and_then(|spec| spec.example_capital_usd));
         let owned = capital.map(|capital_usd| {
-            let owned = Ownership {
-                capital_usd,
-                lifetime_years: or(owning.lifetime_years, 4.0),
-                cost_of_capital: or(owning.cost_of_capital, 0.08),
-                ops_usd_per_year: or(owning.ops_usd_per_year, 0.05 * capital_usd),
-                usd_per_kwh: or(owning.usd_per_kwh, 0.12),
-                pue: or(owning.pue, 1.3),
-                host_watts: or(owning.host_watts, 150.0),
+            let terms = Cost {
+                lifetime_years: owning.lifetime_years,
+                cost_of_capital: owning.cost_of_capital,
+                ops_usd_per_year: owning.ops_usd_per_year,
+                usd_per_kwh: owning.usd_per_kwh,
+                pue: owning.pue,
+                host_watts: owning.host_watts,
+                ..Cost::default()
             };
             let source = self
                 .capital_usd
                 .map_or(PriceSource::Example, |_| PriceSource::Configured);
             Prices {
                 source,
-                ..Prices::owned(owned, [0.0; 2])
+                ..prices::owned(capital_usd, &terms)
             }
         });
         Ok((self.name.clone().unwrap_or(name), device, owned))

@@ -1,0 +1,153 @@
+//! A device as its maker rates it, and how an engine loads a model onto it.
+
+use anyhow::{Result, ensure};
+use brim_meter::{PriceSource, Prices};
+use brim_step::{BLOCK_TOKENS, Ceilings, ModelShape, Precision, RatedCard};
+
+const MIB: f64 = (1 << 20) as f64;
+/// A simulated pool takes real memory for each block.
+pub const MOST_KV_BLOCKS: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub name: String,
+    pub ceilings: Ceilings,
+    pub memory_bytes: f64,
+    pub watts: f64,
+    pub example_usd_per_hour: f64,
+    pub example_capital_usd: Option<f64>,
+}
+
+impl From<RatedCard> for Spec {
+    fn from(
+        RatedCard {
+            name,
+            ceilings,
+            memory_bytes,
+            watts,
+            ..
+        }: RatedCard,
+    ) -> Self {
+        // Round figures in the range of on-demand rents, and of a card with its share of a server.
+        let (example_usd_per_hour, capital) = match name {
+            "L4" => (0.7, 4e3),
+            "L40S" => (1.2, 11e3),
+            "A100" => (1.6, 18e3),
+            "H100-PCIe" => (2.2, 28e3),
+            "H200" => (3.5, 40e3),
+            "B200" => (5.5, 55e3),
+            _ => (2.5, 33e3),
+        };
+        Self {
+            name: name.into(),
+            ceilings,
+            memory_bytes,
+            watts,
+            example_usd_per_hour,
+            example_capital_usd: Some(capital),
+        }
+    }
+}
+
+impl Spec {
+    /// Of which only the speed is known.
+    pub fn of_ceilings(name: String, ceilings: Ceilings) -> Self {
+        Self {
+            name,
+            ceilings,
+            memory_bytes: 1e12,
+            watts: 0.0,
+            example_usd_per_hour: 0.0,
+            example_capital_usd: None,
+        }
+    }
+
+    pub fn example_prices(&self) -> Prices {
+        let watts = [0.15, 0.85].map(|share| share * self.watts);
+        Prices::rented(self.example_usd_per_hour, PriceSource::Example, watts)
+    }
+
+    /// The speed and memory of several, if nothing were lost between them.
+    pub fn times(self, count: f64) -> Self {
+        let Ceilings {
+            flops_per_second,
+            bytes_per_second,
+        } = self.ceilings;
+        Self {
+            ceilings: Ceilings {
+                flops_per_second: count * flops_per_second,
+                bytes_per_second: count * bytes_per_second,
+            },
+            // Engines that share a device are each given all of its memory.
+            memory_bytes: count.max(1.0) * self.memory_bytes,
+            ..self
+        }
+    }
+}
+
+/// The engine's options that bear on its memory and its speed.
+#[derive(Clone, Copy, Debug)]
+pub struct Loading {
+    pub precision: Precision,
+    /// By default the pool takes the memory that is left.
+    pub kv_cache_mib: Option<usize>,
+    /// What its buffers hold.
+    pub step_tokens: usize,
+    pub sequences: usize,
+}
+
+impl Default for Loading {
+    fn default() -> Self {
+        Self {
+            precision: Precision::Exact,
+            kv_cache_mib: None,
+            step_tokens: 2048,
+            sequences: 256,
+        }
+    }
+}
+
+impl Loading {
+    /// By the engine's own rules, but that embeddings are never taken to be tied.
+    pub(crate) fn kv_blocks(&self, card: &Spec, model: &str, shape: &ModelShape) -> Result<usize> {
+        let taken = shape.bytes_of_weights(false)
+            + shape.bytes_of_buffers(self.step_tokens, self.sequences);
+        let needed = (taken + RatedCard::RESERVE_BYTES) as f64;
+        let (name, free) = (&card.name, card.memory_bytes - needed);
+        ensure!(
+            free >= block_bytes(shape),
+            "{model} needs {:.0} MiB before its KV pool, and {name} has {:.0} MiB",
+            needed / MIB,
+            card.memory_bytes / MIB
+        );
+        if let Some(mib) = self.kv_cache_mib {
+            ensure!(
+                mib as f64 * MIB <= card.memory_bytes - taken as f64,
+                "engine.kv_cache_mib is {mib}, but {name} has {:.0} MiB free beside the model; lower it",
+                free / MIB
+            );
+        }
+        Ok(self.given_blocks(shape)?.unwrap_or(blocks_in(free, shape)))
+    }
+
+    pub(crate) fn given_blocks(&self, shape: &ModelShape) -> Result<Option<usize>> {
+        let Some(mib) = self.kv_cache_mib else {
+            return Ok(None);
+        };
+        let blocks = blocks_in(mib as f64 * MIB, shape);
+        ensure!(
+            blocks > 0,
+            "engine.kv_cache_mib is {mib}, but one KV block of this model takes {} MiB; raise it",
+            (block_bytes(shape) / MIB).ceil()
+        );
+        Ok(Some(blocks))
+    }
+}
+
+fn block_bytes(shape: &ModelShape) -> f64 {
+    (BLOCK_TOKENS * shape.kv_bytes_per_position()) as f64
+}
+
+fn blocks_in(bytes: f64, shape: &ModelShape) -> usize {
+    ((bytes / block_bytes(shape)) as usize).min(MOST_KV_BLOCKS)
+}
