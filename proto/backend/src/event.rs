@@ -21,7 +21,7 @@ pub struct Generation {
 pub type ChoiceEvent = Result<(usize, Event), Error>;
 
 pub enum Event {
-    /// The prompt, before the first token, if the request asked for it.
+    /// The prompt, before the first token, if the request asked for it or for its log-probabilities.
     Echo(Arc<Echo>),
     /// A token, and the text that became final with it, which may be none.
     Token(SampledToken, Delta),
@@ -106,6 +106,7 @@ pub struct SampledToken {
 }
 
 pub struct Echo {
+    /// Empty unless the request asked for an echo.
     pub text: String,
     pub tokens: Vec<Token>,
     /// For each token but the first, if the request asked for log-probabilities.

@@ -6,6 +6,7 @@
 
 mod error;
 mod event;
+mod format;
 mod receipt;
 mod request;
 
@@ -18,10 +19,11 @@ pub use event::{
     ChoiceEvent, Delta, Echo, Event, FinishReason, Generation, Logprob, SampledToken, Token,
     ToolCallDelta,
 };
+pub use format::{Constraint, MAX_SCHEMA_BYTES, OutputFormat, Schema, Tool};
 pub use receipt::Usage;
 pub use request::{
-    Chat, Input, MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS,
-    Message, OutputFormat, Request, SamplingParams, Schema, TokenId, Tool, check_top_logprobs,
+    Chat, ChatEnding, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
+    MAX_TOP_LOGPROBS, Message, Request, SamplingParams, TokenId, Truncation, check_top_logprobs,
 };
 
 /// How long a stream's last event waits for a client that has stopped reading.
@@ -32,6 +34,8 @@ pub struct ModelCard {
     pub name: String,
     /// The most tokens that a prompt and its answer can have together.
     pub max_model_len: usize,
+    /// It stands for the server's set-up, so a client can tell why a seeded answer changed.
+    pub fingerprint: String,
 }
 
 pub trait Backend: Send + Sync {
@@ -49,13 +53,19 @@ pub trait Backend: Send + Sync {
         tracker: Self::Tracker,
     ) -> BoxFuture<'_, Result<Generation, Error>>;
 
+    /// This and `detokenize` count against `tenant`'s share of the workers.
     fn tokenize(
         &self,
+        tenant: &str,
         input: Input,
         add_special_tokens: bool,
     ) -> BoxFuture<'_, Result<Vec<TokenId>, Error>>;
 
-    fn detokenize(&self, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>>;
+    fn detokenize(
+        &self,
+        tenant: &str,
+        tokens: Vec<TokenId>,
+    ) -> BoxFuture<'_, Result<String, Error>>;
 
     /// Fails if only a restart of the server would help.
     fn check_live(&self) -> Result<(), Error>;

@@ -6,19 +6,16 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, within};
+use crate::format::OutputFormat;
 
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_MESSAGES: usize = 10_000;
 pub const MAX_STOP_STRINGS: usize = 64;
+pub const MAX_TOOLS: usize = 512;
 pub const MAX_TOP_LOGPROBS: usize = 20;
-/// For all the schemas of one request together.
-pub const MAX_SCHEMA_BYTES: usize = 512 << 10;
 
 pub type TokenId = u32;
-
-/// A JSON schema.
-pub type Schema = Map<String, Value>;
 
 #[derive(Default)]
 pub struct Request {
@@ -34,13 +31,34 @@ pub struct Request {
     pub format: OutputFormat,
     /// Whether each choice starts with its prompt.
     pub echo: bool,
+    /// Asks for the prompt's log-probabilities, with this many alternatives to each token.
+    pub prompt_logprobs: Option<i64>,
+    /// For a prompt, which gets them by default. A chat leaves them to its template.
+    pub add_special_tokens: Option<bool>,
+    pub truncation: Option<Truncation>,
     pub stop: Vec<String>,
+    pub stop_token_ids: Vec<TokenId>,
+    /// Whether the text keeps the stop string or token that ended it.
+    pub include_stop: bool,
+    /// Whether the text spells out special tokens.
+    pub keep_special_tokens: bool,
     pub ignore_eos: bool,
+    /// Requests with different salts share no cached prompt.
+    pub cache_salt: Option<String>,
     pub service_tier: Option<String>,
     pub user: String,
     pub tags: BTreeMap<String, String>,
     /// Whether tokens reach the client as they come. If not, a client that leaves early got none.
     pub streamed: bool,
+}
+
+/// How a prompt that is too long is cut.
+#[derive(Clone, Copy)]
+pub struct Truncation {
+    /// The most tokens to keep, or -1 for as many as leave room for `max_tokens`.
+    pub tokens: i64,
+    /// If not, the end is kept.
+    pub keeps_start: bool,
 }
 
 pub enum Input {
@@ -49,18 +67,30 @@ pub enum Input {
     Chat(Chat),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
     /// The tools as the client wrote them, for the chat template.
     pub tools: Option<Vec<Value>>,
     /// The client's own variables for the chat template.
     pub template_kwargs: Map<String, Value>,
+    pub ending: ChatEnding,
+}
+
+/// Where a chat's prompt stops.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ChatEnding {
+    /// At the start of a new turn of the assistant.
+    #[default]
+    GenerationPrompt,
+    AfterFinalMessage,
+    /// Inside the final message, which the answer continues.
+    ContinueFinalMessage,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Message {
-    role: &'static str,
+    pub role: &'static str,
     pub content: String,
     /// `name`, `tool_calls` and the like. Absent ones are left out, since templates test for them.
     #[serde(flatten)]
@@ -75,6 +105,7 @@ impl Message {
             .find(|known| *known == role);
         let role = known
             .or((role == "developer").then_some("system"))
+            .or((role == "function").then_some("tool"))
             .ok_or_else(|| {
                 Error::invalid(
                     &format!("messages[{index}].role"),
@@ -100,6 +131,9 @@ pub struct SamplingParams {
     pub presence_penalty: Option<f64>,
     pub frequency_penalty: Option<f64>,
     pub logit_bias: BTreeMap<TokenId, f64>,
+    /// If not empty, no other token is sampled.
+    pub allowed_token_ids: Vec<TokenId>,
+    pub bad_words: Vec<String>,
     pub seed: Option<u64>,
     /// Asks for log-probabilities, with this many alternatives to each token.
     pub logprobs: Option<i64>,
@@ -109,29 +143,4 @@ pub fn check_top_logprobs(field: &str, count: i64) -> Result<u8, Error> {
     let most = MAX_TOP_LOGPROBS as i64;
     within(field, Some(count), 0..=most, &format!("from 0 to {most}"))?;
     Ok(count as u8)
-}
-
-/// What an answer may be: free text, JSON that fits a schema, or tool calls.
-#[derive(Clone, Default)]
-pub struct OutputFormat {
-    /// What an answer must fit unless it is a tool call.
-    pub schema: Option<Schema>,
-    /// The tools that may be called.
-    pub tools: Vec<Tool>,
-    pub must_call: bool,
-    pub at_most_one_call: bool,
-}
-
-impl OutputFormat {
-    /// Whether it takes a grammar to hold the model to it.
-    pub fn is_enforced(&self) -> bool {
-        self.schema.is_some() || self.must_call || self.tools.iter().any(|tool| tool.strict)
-    }
-}
-
-#[derive(Clone)]
-pub struct Tool {
-    pub name: String,
-    pub parameters: Schema,
-    pub strict: bool,
 }

@@ -1,5 +1,7 @@
 //! The public gRPC API, generated from `brim/v1/inference.proto`.
 
+pub use prost;
+
 tonic::include_proto!("brim.v1");
 
 /// For the reflection service.

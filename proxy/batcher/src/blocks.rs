@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use brim_step::{BLOCK_TOKENS, BlockId, TokenId};
 
 /// Identifies a cached block and all before it. Never reused, so a stale child can't match.
-type PrefixId = u64;
+type PrefixId = u128;
 type Key = (PrefixId, [TokenId; BLOCK_TOKENS]);
 
 #[derive(Clone, Default)]
@@ -23,16 +23,16 @@ struct Block {
 /// One sequence's blocks, in order. The first `cached` are in the prefix cache.
 #[derive(Debug)]
 pub struct BlockTable {
-    /// The prefix before its first block. Each tenant has its own, so none can probe another's prompts.
+    /// The prefix before its first block. Each tenant and salt has its own, so none can probe another's prompts.
     root: PrefixId,
     blocks: Vec<BlockId>,
     cached: usize,
 }
 
 impl BlockTable {
-    pub fn new(tenant: usize) -> Self {
+    pub fn new(tenant: usize, salt: u64) -> Self {
         Self {
-            root: PrefixId::MAX - tenant as PrefixId,
+            root: (tenant as PrefixId + 1) << 64 | PrefixId::from(salt),
             blocks: Vec::new(),
             cached: 0,
         }
@@ -138,7 +138,7 @@ impl BlockPool {
                 table.blocks[table.cached] = duplicate;
             } else {
                 self.ticks += 1;
-                self.blocks[own as usize].cache_entry = Some((key, self.ticks));
+                self.blocks[own as usize].cache_entry = Some((key, self.ticks.into()));
                 self.cache.insert(key, own);
             }
             table.cached += 1;

@@ -27,7 +27,7 @@ pub use accuracy::Accuracy;
 pub use batch::{Budget, Limit};
 pub use batcher::{Batcher, Impossible, Load};
 pub use calibrate::calibrate;
-pub use logits::{LogitsParams, Mask};
+pub use logits::{Bans, LogitsParams, Mask};
 pub use request::{Class, Ending, Event, Extras, Refusal, Request, RequestId, Tenant};
 pub use settings::{Occupancy, Overload, Policy, Settings};
 pub use speculation::MAX_DRAFTS;

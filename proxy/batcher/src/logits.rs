@@ -1,4 +1,4 @@
-//! A request's logits processor: its logit biases, its penalties and its grammar's mask.
+//! A request's logits processor: its logit biases, its penalties, its bans and its grammar's mask.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,6 +19,31 @@ pub struct LogitsParams {
     pub repetition_penalty: Option<f32>,
     /// For the first token. Each later one needs [`crate::Batcher::guide`] before it is planned.
     pub mask: Option<Mask>,
+    pub bans: Option<Arc<Bans>>,
+}
+
+/// Tokens that the request rules out. They give way where they would leave no token.
+#[derive(Debug)]
+pub struct Bans {
+    /// Every other token is banned.
+    pub allowed: Mask,
+    /// A word's last token is banned right after its others.
+    pub bad_words: Vec<Vec<TokenId>>,
+    /// Banned before `min_tokens`.
+    pub ends: Vec<TokenId>,
+}
+
+impl Bans {
+    fn apply(&self, mask: &mut [u32], output: &[TokenId], may_end: bool) {
+        (mask.iter_mut().zip(&*self.allowed)).for_each(|(word, allowed)| *word &= allowed);
+        let last_tokens = self.bad_words.iter().filter_map(|word| {
+            let (last, others) = word.split_last()?;
+            output.ends_with(others).then_some(last)
+        });
+        for token in last_tokens.chain(self.ends.iter().filter(|_| !may_end)) {
+            mask[*token as usize / 32] &= !(1 << (token % 32));
+        }
+    }
 }
 
 pub struct LogitsProcessor {
@@ -32,7 +57,8 @@ impl LogitsProcessor {
     /// `None` if it would do nothing.
     pub fn new(mut params: LogitsParams, prompt: &[TokenId]) -> Option<Box<Self>> {
         let biases = std::mem::take(&mut params.logit_bias);
-        if biases.is_empty() && params.mask.is_none() && !params.penalises() {
+        let is_masked = params.mask.is_some() || params.bans.is_some();
+        if biases.is_empty() && !is_masked && !params.penalises() {
             return None;
         }
         let damping = params.repetition_penalty;
@@ -69,9 +95,18 @@ impl LogitsProcessor {
     }
 
     /// Attaches the adjustments and the mask to the step's last chunk.
-    pub fn write(&self, step: &mut Step) {
-        let mask = self.params.mask.as_deref().unwrap_or_default();
-        step.steer(&self.adjustments, mask);
+    pub fn write(&self, step: &mut Step, output: &[TokenId], may_end: bool) {
+        let LogitsParams { mask, bans, .. } = &self.params;
+        let widest = mask.as_ref().or(bans.as_ref().map(|bans| &bans.allowed));
+        let (widest, start) = (widest.map_or(&[][..], |mask| mask), step.masks.len());
+        step.steer(&self.adjustments, widest);
+        if let Some(bans) = bans {
+            let mask = &mut step.masks[start..];
+            bans.apply(mask, output, may_end);
+            if mask.iter().all(|&word| word == 0) {
+                mask.copy_from_slice(widest);
+            }
+        }
     }
 
     fn change(&mut self, token: TokenId, change: impl FnOnce(&mut Adjustment, &mut bool)) {
@@ -108,7 +143,7 @@ mod tests {
             presence_penalty: 1.0,
             frequency_penalty: 0.25,
             repetition_penalty: Some(2.0),
-            mask: None,
+            ..LogitsParams::default()
         };
         let mut processor = LogitsProcessor::new(params, &[2, 3, 2]).unwrap();
         [3, 4, 4, 4]

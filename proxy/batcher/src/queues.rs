@@ -65,7 +65,7 @@ impl Queues {
 
     /// A request that has no output after `max_queue_time`, and is making no progress.
     pub fn expired(&self, now: Duration) -> Option<RequestId> {
-        let is_idle = |s: &&Sequence| !s.has_output() && !s.scheduled.was_in_last_step;
+        let is_idle = |s: &&Sequence| s.may_be_shed() && !s.scheduled.was_in_last_step;
         let is_stuck = |s: &&Sequence| is_idle(s) && s.queueing.expires < now;
         (self.waiting.expired(now)).or_else(|| Some(self.running.iter().find(is_stuck)?.id))
     }

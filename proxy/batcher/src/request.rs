@@ -27,13 +27,13 @@ impl Class {
         ["priority", "default", "flex"][self as usize]
     }
 
-    /// From a `service_tier`. OpenAI's other tiers are the default one.
+    /// From a `service_tier`. It takes OpenAI's other names too.
     pub fn named(tier: &str) -> Option<Self> {
-        let tier = tier.trim().to_ascii_lowercase();
-        let named = Self::ALL.into_iter().find(|class| class.name() == tier);
-        named.or(["", "auto", "scale"]
-            .contains(&tier.as_str())
-            .then_some(Self::Default))
+        match &*tier.trim().to_ascii_lowercase() {
+            "" | "auto" | "scale" => Some(Self::Default),
+            "fast" | "ultrafast" => Some(Self::Priority),
+            tier => Self::ALL.into_iter().find(|class| class.name() == tier),
+        }
     }
 }
 
@@ -79,6 +79,13 @@ pub struct Extras {
     pub scores_prompt: bool,
     /// More choices of this prompt will follow, so it is cached even with the prefix cache off.
     pub shares_prompt: bool,
+    /// A later choice of a request that has begun. Admission control has already let that in, so this
+    /// is never refused, displaced or expired, and takes no place in the queue.
+    pub is_admitted: bool,
+    /// They end the answer as end tokens do, even with `ignore_end`.
+    pub stop_tokens: Vec<TokenId>,
+    /// Requests with different salts share no cached blocks.
+    pub cache_salt: u64,
 }
 
 impl Request {
@@ -101,16 +108,19 @@ impl Request {
     }
 }
 
+/// LiteLLM and agents look for these words, and then trim the prompt.
+const TRIM_HINT: &str = "this model's maximum context length is";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the prompt is empty")]
     Empty,
     #[error(
-        "the prompt has {tokens} tokens; this model's context is {context}, which must also hold the answer"
+        "the prompt has {tokens} tokens; this model's context is {context}, which must also hold the answer ({TRIM_HINT} {context} tokens)"
     )]
     PastContext { tokens: usize, context: usize },
     #[error(
-        "the prompt has {tokens} tokens; the KV pool holds {pool}. Shorten it, or raise engine.kv_cache_mib"
+        "the prompt has {tokens} tokens; the KV pool holds {pool}, so {TRIM_HINT} {pool} tokens. Shorten it, or raise engine.kv_cache_mib"
     )]
     PastPool { tokens: usize, pool: usize },
     #[error("the prompt has token id {token}; this model's ids are below {vocabulary}")]

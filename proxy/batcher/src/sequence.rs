@@ -40,9 +40,11 @@ pub struct Params {
     min_len: usize,
     max_len: usize,
     ignore_end: bool,
+    stop_tokens: Vec<TokenId>,
     sampling: Sampling,
     window: Option<usize>,
     pub shares_prompt: bool,
+    pub is_admitted: bool,
 }
 
 /// Written when blocks are allocated, filled or freed.
@@ -86,7 +88,7 @@ impl Sequence {
         let (prompt_len, extras) = (request.prompt.len(), request.extras);
         // The last token is never computed, so it needs no room in the pool.
         let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
-        let (table, last) = (BlockTable::new(tenant), prompt_len - 1);
+        let (table, last) = (BlockTable::new(tenant, extras.cache_salt), prompt_len - 1);
         let unscored = if extras.scores_prompt { 0 } else { last }..last;
         let hits = pool.cached(&table, &request.prompt[..unscored.start]);
         Self {
@@ -102,6 +104,8 @@ impl Sequence {
                 sampling: request.sampling,
                 window: engine.shape.window,
                 shares_prompt: extras.shares_prompt,
+                is_admitted: extras.is_admitted,
+                stop_tokens: extras.stop_tokens,
             },
             kv: KvState {
                 max_computed: hits.count() * BLOCK_TOKENS,
@@ -125,6 +129,11 @@ impl Sequence {
 
     pub fn has_output(&self) -> bool {
         self.tokens.len() > self.prompt_len
+    }
+
+    /// Whether its request has no output yet, and so can still be turned away.
+    pub fn may_be_shed(&self) -> bool {
+        !self.has_output() && !self.params.is_admitted
     }
 
     pub fn is_decoding(&self) -> bool {
@@ -239,8 +248,9 @@ impl Sequence {
         let Scheduled { rows, drafts, .. } = &self.scheduled;
         let (start, end) = (self.kv.computed, self.kv.computed + rows);
         let (scored, next_token) = (self.scored_rows(*rows), self.tokens.get(end).copied());
+        let may_end = self.tokens.len() >= self.params.min_len;
         let sampling = (next_token.is_none() || scored > 0).then_some(Sampling {
-            may_end: self.tokens.len() >= self.params.min_len,
+            may_end,
             ..self.params.sampling
         });
         let blocks = &self.kv.table.blocks()[..(end + drafts.len()).div_ceil(BLOCK_TOKENS)];
@@ -250,7 +260,7 @@ impl Sequence {
             step.score(scored + usize::from(next_token.is_none()), next_token);
         }
         if let (Some(processor), None) = (&self.logits_processor, next_token) {
-            processor.write(step);
+            processor.write(step, &self.tokens[self.prompt_len..], may_end);
         }
     }
 
@@ -271,7 +281,8 @@ impl Sequence {
         if let Some(processor) = &mut self.logits_processor {
             processor.on_output(token);
         }
-        if !self.params.ignore_end && ends.contains(&token) {
+        let is_end = !self.params.ignore_end && ends.contains(&token);
+        if is_end || self.params.stop_tokens.contains(&token) {
             Some(Ending::EndToken)
         } else {
             self.is_at_max_len().then_some(Ending::Length)

@@ -27,6 +27,8 @@ pub struct WaitingQueue {
     /// A sub-queue is removed when it becomes empty.
     sub_queues: BTreeMap<SubQueueId, SubQueue>,
     expiries: BTreeSet<(Duration, RequestId)>,
+    /// How many are later choices of requests that have begun.
+    pub admitted: usize,
 }
 
 impl WaitingQueue {
@@ -59,7 +61,8 @@ impl WaitingQueue {
         let (id, times) = (sequence.id, sequence.queueing);
         let queue = self.sub_queues.entry(sequence.sub_queue()).or_default();
         (queue.on_time).insert((times.latest_start, id), sequence.remaining());
-        if !sequence.has_output() {
+        self.admitted += usize::from(sequence.params.is_admitted);
+        if sequence.may_be_shed() {
             queue.without_output.insert(id);
             self.expiries.insert((times.expires, id));
         }
@@ -68,6 +71,7 @@ impl WaitingQueue {
 
     pub fn remove(&mut self, id: RequestId) -> Option<Sequence> {
         let sequence = self.sequences.remove(&id)?;
+        self.admitted -= usize::from(sequence.params.is_admitted);
         self.expiries.remove(&(sequence.queueing.expires, id));
         let queue = self.sub_queues.get_mut(&sequence.sub_queue())?;
         queue.on_time.remove(&(sequence.queueing.latest_start, id));

@@ -44,6 +44,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Empty for a key that is no tenant's.
+    pub fn tenant(&self) -> &str {
+        self.account.as_ref().map_or("", |account| &account.tenant)
+    }
+
     pub fn account(&self) -> Result<&Account, Error> {
         self.account.as_ref().ok_or_else(|| match self.is_admin {
             true => Error::new(

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::HeaderMap;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
@@ -16,16 +17,28 @@ use crate::openai::ApiError;
 
 type Shared = State<Arc<Gateway>>;
 
-/// `is_private` says that they have a loopback address of their own.
+pub const PATHS: [&str; 3] = ["/", "/metrics", "/profile"];
+
+/// For an address of their own. `is_private` says that it is a loopback one.
 pub fn routes(gateway: &Arc<Gateway>, is_private: bool) -> Router<Arc<Gateway>> {
+    (pages(is_private).route("/metrics", get(metrics)))
+        .route_layer(from_fn_with_state(gateway.clone(), guard))
+}
+
+/// For the API's address, where routers poll `/metrics` with no key.
+pub fn routes_beside_api(gateway: &Arc<Gateway>, with_pages: bool) -> Router<Arc<Gateway>> {
+    match with_pages {
+        true => (pages(false).route_layer(from_fn_with_state(gateway.clone(), guard)))
+            .route("/metrics", get(metrics_by_key)),
+        false => Router::new().route("/metrics", get(router_metrics)),
+    }
+}
+
+fn pages(is_private: bool) -> Router<Arc<Gateway>> {
+    let profile = async |State(gateway): Shared| Json(gateway.accounting.profile());
     Router::new()
         .route("/", get(move |gateway| dashboard(gateway, is_private)))
-        .route("/metrics", get(metrics))
-        .route(
-            "/profile",
-            get(async |State(gateway): Shared| Json(gateway.accounting.profile())),
-        )
-        .route_layer(from_fn_with_state(gateway.clone(), guard))
+        .route("/profile", get(profile))
 }
 
 async fn guard(State(gateway): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -36,6 +49,20 @@ async fn guard(State(gateway): Shared, request: Request, next: Next) -> Result<R
 async fn metrics(State(gateway): Shared) -> impl IntoResponse {
     let page = gateway.accounting.metrics();
     ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], page)
+}
+
+async fn router_metrics(State(gateway): Shared) -> impl IntoResponse {
+    let page = gateway.accounting.router_metrics();
+    ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], page)
+}
+
+/// A key that is not the admin's is refused, so that a scraper with a stale one is seen to fail.
+async fn metrics_by_key(gateway: Shared, headers: HeaderMap) -> Result<Response, ApiError> {
+    match gateway.settings().access.check_admin(&headers) {
+        Ok(()) => Ok(metrics(gateway).await.into_response()),
+        Err(error) if headers.contains_key(AUTHORIZATION) => Err(error.into()),
+        Err(_) => Ok(router_metrics(gateway).await.into_response()),
+    }
 }
 
 async fn dashboard(State(gateway): Shared, is_private: bool) -> Result<Html<String>, ApiError> {

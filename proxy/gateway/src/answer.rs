@@ -6,10 +6,23 @@ use brim_accounting::ServiceTier;
 use brim_backend::{Delta, Echo, Error, Event, FinishReason, Generation, SampledToken, Usage};
 use futures::StreamExt;
 
+/// Nine letters and digits, which is the only kind of id that Mistral's templates take as it is.
+pub fn new_call_id() -> String {
+    (0..9).map(|_| fastrand::alphanumeric()).collect()
+}
+
+/// How an API names a request, in its response and in its trace.
+#[derive(Clone, Copy)]
+pub struct Naming {
+    pub id_prefix: &'static str,
+    pub is_chat: bool,
+}
+
 /// Dropping it cancels the request.
 pub struct Answer {
     pub id: String,
     pub model: String,
+    pub fingerprint: String,
     pub service_tier: ServiceTier,
     pub generation: Generation,
 }

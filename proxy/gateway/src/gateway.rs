@@ -1,8 +1,8 @@
 //! What every protocol shares: who is calling, which backend has the model, and whether the request
 //! may go to it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use axum::http::HeaderMap;
 use brim_accounting::{Accounting, Origin, Outcome, RequestTracker, TRACE_HEADERS};
@@ -12,10 +12,11 @@ use futures::{StreamExt, stream};
 use tokio::sync::watch;
 
 use crate::access::Caller;
-use crate::answer::Answer;
+use crate::answer::{Answer, Naming};
 use crate::body::{BodyMemory, MemoryPermit};
 use crate::settings::Settings;
 use crate::targets;
+use crate::wrong_keys::WrongKeyLog;
 
 pub type AnyBackend = Arc<dyn Backend<Tracker = RequestTracker>>;
 
@@ -27,6 +28,7 @@ pub struct Gateway {
     pub(crate) settings: watch::Sender<Arc<Settings>>,
     pub(crate) body_memory: BodyMemory,
     pub(crate) started: jiff::Timestamp,
+    pub(crate) wrong_keys: Arc<Mutex<WrongKeyLog>>,
     is_draining: AtomicBool,
 }
 
@@ -46,6 +48,7 @@ impl Gateway {
             settings: watch::Sender::new(settings.into()),
             body_memory: BodyMemory::default(),
             started: jiff::Timestamp::now(),
+            wrong_keys: Arc::default(),
             is_draining: AtomicBool::new(false),
         })
     }
@@ -81,10 +84,18 @@ impl Gateway {
         &self,
         caller: &Caller,
         headers: &HeaderMap,
+        naming: Naming,
         request: Result<Request, Error>,
         memory: MemoryPermit,
     ) -> Result<Answer, Error> {
-        let mut tracker = RequestTracker::new(&self.accounting, origin(caller, headers)?);
+        let origin = origin(caller, headers, naming)?;
+        let id = origin.response_id.clone();
+        let mut tracker = RequestTracker::new(&self.accounting, origin);
+        // First, so that a refusal is booked under the request's class.
+        let request = request.and_then(|request| {
+            tracker.set_service_tier(request.service_tier.as_deref())?;
+            Ok(request)
+        });
         let admitted = self.check_taking_requests().and_then(|()| tracker.admit());
         admitted.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
         let routed =
@@ -99,8 +110,9 @@ impl Gateway {
         let first = first.ok_or_else(Error::stopping)??;
         generation.events = stream::iter([Ok(first)]).chain(generation.events).boxed();
         Ok(Answer {
-            id: caller.request_id.simple().to_string(),
+            id,
             model: backend.model().name.clone(),
+            fingerprint: backend.model().fingerprint.clone(),
             service_tier,
             generation,
         })
@@ -115,7 +127,6 @@ impl Gateway {
     ) -> Result<&AnyBackend, Error> {
         tracker.set_labels(request)?;
         targets::read(headers, tracker)?;
-        tracker.set_service_tier(request.service_tier.as_deref())?;
         self.backend(request.model.as_deref())
     }
 
@@ -125,6 +136,7 @@ impl Gateway {
 
     /// Fails if the server should be restarted.
     pub(crate) fn check_live(&self) -> Result<(), Error> {
+        self.accounting.check_live()?;
         (self.backends.iter()).try_for_each(|backend| backend.check_live())
     }
 
@@ -143,11 +155,13 @@ impl Gateway {
     }
 }
 
-fn origin(caller: &Caller, headers: &HeaderMap) -> Result<Origin, Error> {
+fn origin(caller: &Caller, headers: &HeaderMap, naming: Naming) -> Result<Origin, Error> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
     let entry = |name: &str| Some((name.into(), header(name)?.into()));
     Ok(Origin {
         id: caller.request_id,
+        response_id: format!("{}{}", naming.id_prefix, caller.request_id.simple()),
+        is_chat: naming.is_chat,
         account: caller.account()?.clone(),
         caller_id: header("x-request-id").map(|id| format!("{id:.128}")),
         trace_headers: TRACE_HEADERS.into_iter().filter_map(entry).collect(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::header::CONNECTION;
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -14,14 +15,16 @@ use serde_json::json;
 use crate::gateway::Gateway;
 use crate::listener::{Routes, too_many_connections};
 use crate::openai::{self, ApiError, error_body};
-use crate::{admin, body};
+use crate::{admin, body, cors};
 
 pub fn routes(gateway: &Arc<Gateway>, with_admin: bool) -> Routes {
-    let mut routes = openai::routes(gateway);
-    if with_admin {
-        routes = routes.merge(admin::routes(gateway, false));
+    let routes = openai::routes(gateway).merge(admin::routes_beside_api(gateway, with_admin));
+    let Routes { usual, over_limit } = with_health(gateway, routes);
+    let cors = || from_fn_with_state(gateway.clone(), cors::allow);
+    Routes {
+        usual: usual.layer(cors()),
+        over_limit: over_limit.layer(cors()),
     }
-    with_health(gateway, routes)
 }
 
 pub fn admin_routes(gateway: &Arc<Gateway>, is_private: bool) -> Routes {
@@ -63,9 +66,9 @@ fn rejection(status: StatusCode, message: String) -> Response {
 
 async fn no_route(method: Method, uri: Uri) -> Response {
     let path = uri.path();
-    let hint = match path {
-        "/" | "/metrics" | "/profile" => "it is at the address in server.admin",
-        _ => "an OpenAI client's base URL should end in /v1",
+    let hint = match admin::PATHS.contains(&path) {
+        true => "it is at the address in server.admin",
+        false => "an OpenAI client's base URL should end in /v1",
     };
     let message = format!("there is no route {method} {path}; {hint}");
     rejection(StatusCode::NOT_FOUND, message)

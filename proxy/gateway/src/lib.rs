@@ -8,6 +8,7 @@ mod access;
 mod admin;
 mod answer;
 mod body;
+mod cors;
 mod gateway;
 mod grpc;
 mod http;
@@ -16,8 +17,10 @@ mod openai;
 mod serve;
 mod settings;
 mod targets;
+mod wrong_keys;
 
 pub use access::{Access, KeyHash, Role, hash_key};
+pub use cors::CorsOrigin;
 pub use gateway::{AnyBackend, Gateway};
 pub use serve::{Listeners, Stop, serve};
 pub use settings::{Limits, Settings, Tls};

@@ -1,10 +1,13 @@
 //! Accepts one address's connections. It bounds their number and the wait for their headers, and does TLS.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::ConnectInfo;
+use axum::middleware::from_fn_with_state;
 use brim_backend::{Error, ErrorKind, LAST_EVENT_TIMEOUT};
 use hyper::Version;
 use hyper::service::Service as _;
@@ -20,6 +23,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::gateway::Gateway;
 use crate::settings::{Limits, Settings};
+use crate::wrong_keys;
 
 const HEADER_BYTES: usize = 64 << 10;
 /// Connections past the limit that are being told so. Any more are closed at once.
@@ -46,9 +50,11 @@ pub struct Routes {
 pub async fn serve(
     gateway: &Gateway,
     listener: TcpListener,
-    routes: Routes,
+    mut routes: Routes,
     stop: watch::Receiver<()>,
 ) {
+    let log_wrong_keys = from_fn_with_state(gateway.wrong_keys.clone(), wrong_keys::log);
+    routes.usual = routes.usual.layer(log_wrong_keys);
     let (mut open, mut turned_away, mut stopped) = (JoinSet::new(), JoinSet::new(), stop.clone());
     loop {
         let socket = tokio::select! {
@@ -59,7 +65,7 @@ pub async fn serve(
             accepted = listener.accept() => accepted,
         };
         let socket = match socket {
-            Ok((socket, _)) => socket,
+            Ok(socket_and_peer) => socket_and_peer,
             Err(error) => {
                 tracing::warn!("can't take a connection: {error}");
                 sleep(Duration::from_millis(100)).await;
@@ -86,13 +92,13 @@ pub async fn serve(
 }
 
 async fn connect(
-    socket: TcpStream,
+    (socket, peer): (TcpStream, SocketAddr),
     settings: Arc<Settings>,
     routes: Router,
     stop: watch::Receiver<()>,
 ) {
     let (limits, deadline) = (
-        settings.limits,
+        &settings.limits,
         Instant::now() + settings.limits.header_timeout,
     );
     // A token must not wait for the next one to fill a packet.
@@ -102,12 +108,12 @@ async fn connect(
     let _ = socket2::SockRef::from(&socket)
         .set_tcp_user_timeout(Some(limits.reader_timeout + LAST_EVENT_TIMEOUT));
     match &settings.tls {
-        None => converse(socket, (limits, deadline), routes, stop).await,
+        None => converse(socket, peer, (limits, deadline), routes, stop).await,
         Some(tls) => {
             if let Ok(Ok(stream)) =
                 timeout_at(deadline, TlsAcceptor::from(tls.0.clone()).accept(socket)).await
             {
-                Box::pin(converse(stream, (limits, deadline), routes, stop)).await;
+                Box::pin(converse(stream, peer, (limits, deadline), routes, stop)).await;
             }
         }
     }
@@ -115,7 +121,8 @@ async fn connect(
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    (limits, deadline): (Limits, Instant),
+    peer: SocketAddr,
+    (limits, deadline): (&Limits, Instant),
     routes: Router,
     mut stop: watch::Receiver<()>,
 ) {
@@ -137,7 +144,8 @@ async fn converse(
         TowerToHyperService::new(routes),
         watch::channel(Version::default()),
     );
-    let answer = hyper::service::service_fn(|request: hyper::Request<_>| {
+    let answer = hyper::service::service_fn(|mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(ConnectInfo(peer));
         asked.send_replace(request.version());
         routes.call(request)
     });

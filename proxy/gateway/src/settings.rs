@@ -9,6 +9,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObj
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::access::Access;
+use crate::cors::CorsOrigin;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -48,9 +49,11 @@ impl Tls {
     }
 }
 
-/// Bounds on what a client can make the server hold or wait for.
-#[derive(Clone, Copy, Debug)]
+/// Bounds on who may connect, and on what a client can make the server hold or wait for.
+#[derive(Clone, Debug)]
 pub struct Limits {
+    /// The origins whose pages may call the API.
+    pub cors_origins: Vec<CorsOrigin>,
     /// On each address.
     pub connections: usize,
     /// For a request's headers, from the connection or the last response.
@@ -65,6 +68,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            cors_origins: Vec::new(),
             connections: 8192,
             // Past the 60 s for which load balancers keep an idle connection.
             header_timeout: Duration::from_secs(75),

@@ -1,14 +1,15 @@
 //! One choice of a request: it submits a sequence to the step loop, and turns its tokens into events.
 
-use std::sync::Arc;
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use brim_accounting::{ChoiceUsage, Outcome};
 use brim_backend::{
     ChoiceEvent, Delta, Echo, Error, ErrorKind, Event, FinishReason, Logprob, SampledToken,
 };
-use brim_batcher::{Ending, Refusal, RequestId};
+use brim_batcher::{Class, Ending, Refusal, RequestId};
 use brim_step::{Scored, TokenId};
 use brim_text::{Detokenizer, GrammarMatcher, OutputParser, Tokenizer};
 use brim_workers::Workers;
@@ -18,6 +19,9 @@ use tokio::sync::mpsc::{self, error::SendTimeoutError};
 use crate::handle::{Command, Output, READ_AHEAD, Sample, StepLoopHandle};
 use crate::prepare::{Job, Prompt};
 use crate::refusal;
+
+/// A short `max_queue_time` is meant to refuse early, not to cut off answers that have begun.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// What a request's choices share.
 pub struct Relay {
@@ -38,14 +42,17 @@ pub struct Relay {
 enum Abort {
     /// At a stop string, or after the only tool call that was allowed.
     Complete,
+    /// Its tenant's budget has no room for another token.
+    OutOfBudget,
     ClientLeft,
     ClientStalled,
+    /// Other requests kept the whole answer from going on.
+    Starved,
     Failed(Error),
 }
 
 pub struct Choice<'a> {
     pub usage: ChoiceUsage,
-    pub reached_length: bool,
     /// The last choice to end keeps its finish here, to be sent with the receipt.
     pub held_finish: Option<(Delta, FinishReason)>,
     relay: &'a Relay,
@@ -65,20 +72,19 @@ impl<'a> Choice<'a> {
         let prompt = &job.prompts[index / job.n];
         usage.tokens.prompt = prompt.request.prompt.len();
         usage.is_sibling = !index.is_multiple_of(job.n);
-        // A chat's answer starts a new text. A completion continues its prompt.
-        let before = if job.is_chat {
+        let before = if job.is_new_turn {
             &[]
         } else {
             &prompt.request.prompt[..]
         };
         Self {
             usage,
-            reached_length: false,
             held_finish: None,
             relay,
             prompt,
             index,
-            detokenizer: relay.tokenizer.detokenizer(before, job.stop.clone()),
+            detokenizer: (relay.tokenizer.detokenizer(before, job.stop.clone()))
+                .including_stop(job.include_stop),
             parser: job.parser.clone(),
             matcher: job.matcher.clone(),
             outputs: None,
@@ -87,12 +93,17 @@ impl<'a> Choice<'a> {
     }
 
     pub async fn run(&mut self) {
-        // A prompt's other choices wait until its first has computed it, and then share its blocks.
-        if self.usage.is_sibling {
+        // The first choice is admitted for them all, so no refusal can follow a token. A prompt's other
+        // choices wait until its first has computed it, and then share its blocks.
+        if self.index > 0 {
+            let leader = match self.usage.is_sibling {
+                true => self.prompt,
+                false => &self.relay.job.prompts[0],
+            };
             tokio::select! {
                 biased;
                 _ = self.relay.failure.wait() => return,
-                _ = self.prompt.computed.wait() => {}
+                _ = leader.computed.wait() => {}
             }
         }
         let id = self.submit();
@@ -130,6 +141,7 @@ impl<'a> Choice<'a> {
         request.id = id;
         request.sampling.seed = request.sampling.seed.wrapping_add(nth);
         request.extras.scores_prompt &= !self.usage.is_sibling;
+        request.extras.is_admitted = self.index > 0;
         let (sender, outputs) = mpsc::channel(READ_AHEAD);
         self.outputs = Some(outputs);
         (self.relay.step_loop).send(Command::Submit(request.into(), sender));
@@ -140,6 +152,7 @@ impl<'a> Choice<'a> {
     async fn stream(&mut self, id: RequestId) -> Option<Output> {
         let relay = self.relay;
         let (mut prompt_logprobs, is_one_of_many) = (Vec::new(), relay.job.choices() > 1);
+        let mut starved = pin!(relay.starved());
         loop {
             let (outputs, is_open) = (self.outputs.as_mut()?, self.abort.is_none());
             self.abort = tokio::select! {
@@ -151,6 +164,7 @@ impl<'a> Choice<'a> {
                         prompt_logprobs = all;
                         continue;
                     }
+                    Some(Output::Token { .. }) if !self.usage.reserve_next_token() => Some(Abort::OutOfBudget),
                     Some(Output::Token { sample, at, is_end }) => {
                         let passed_on = async {
                             self.advance_grammar(id, sample.chosen.token, is_end).await?;
@@ -161,6 +175,7 @@ impl<'a> Choice<'a> {
                     }
                     last => return last,
                 },
+                () = &mut starved, if is_open => Some(Abort::Starved),
                 () = relay.events.closed(), if is_open => Some(Abort::ClientLeft),
                 (_, error) = relay.failure.wait(), if is_open && is_one_of_many => Some(Abort::Failed(error.clone())),
             };
@@ -200,7 +215,10 @@ impl<'a> Choice<'a> {
             let echo = prompt.echo.clone().map(|text| Echo {
                 text,
                 tokens: ids.map(|&id| relay.tokenizer.token(id)).collect(),
-                logprobs: logprobs.iter().map(|sample| relay.spell(sample)).collect(),
+                logprobs: logprobs
+                    .iter()
+                    .map(|sample| relay.spell(sample, usize::MAX))
+                    .collect(),
             });
             let _ = prompt.computed.set(echo.map(Arc::new));
         }
@@ -218,17 +236,24 @@ impl<'a> Choice<'a> {
     ) -> Result<(), Abort> {
         let mut is_complete = false;
         if !self.relay.job.only_echoes {
-            let bytes = match is_end {
-                true => &[],
-                false => self.relay.tokenizer.shown_bytes(sample.chosen.token),
-            };
+            let Relay { job, tokenizer, .. } = self.relay;
+            let token = sample.chosen.token;
+            let is_hidden = !job.keep_special_tokens && tokenizer.shown_bytes(token).is_empty();
             let may_stop = self.usage.tokens.output + 1 >= self.prompt.request.min_tokens;
-            let (text, stopped) = self.detokenizer.push(bytes, may_stop);
+            let (text, stopped) = match (is_end && !job.include_stop, is_hidden) {
+                (true, _) => self.detokenizer.push(&[], may_stop),
+                (false, true) => self
+                    .detokenizer
+                    .push_hidden(tokenizer.bytes(token), may_stop),
+                (false, false) => self.detokenizer.push(tokenizer.bytes(token), may_stop),
+            };
             let delta = self.parse(text);
             is_complete = stopped || self.parser.as_ref().is_some_and(OutputParser::is_complete);
-            self.send(Event::Token(self.relay.spell(&sample), delta))
-                .await?;
+            let mut sampled = self.relay.spell(&sample, job.top_logprobs);
+            sampled.chosen.token.is_special &= is_hidden;
+            self.send(Event::Token(sampled, delta)).await?;
         }
+        *self.relay.progressed() = Some(Instant::now());
         self.usage.tokens.output += 1;
         self.usage.pace.token(at);
         match is_complete {
@@ -272,29 +297,54 @@ impl<'a> Choice<'a> {
         };
         let outcome = self.relay.outcome(self.abort.take(), ending);
         let fail = |failure| drop(self.relay.failure.set(failure));
-        self.reached_length = outcome.map_err(fail).ok()? == Outcome::Length;
+        let reached_length = outcome.map_err(fail).ok()? == Outcome::Length;
         let rest = self.detokenizer.flush();
         let mut delta = self.parse(rest);
         let has_called = (self.parser.as_mut()).is_some_and(|parser| parser.flush(&mut delta));
-        let reason = match (self.reached_length, has_called) {
+        let reason = match (reached_length, has_called) {
             (true, _) => FinishReason::Length,
             (false, true) => FinishReason::ToolCalls,
             (false, false) => FinishReason::Stop,
         };
+        self.usage.finish_reason = Some(reason);
         Some((delta, reason))
     }
 }
 
 impl Relay {
-    /// Gives each token its bytes.
-    fn spell(&self, sample: &Sample) -> SampledToken {
+    fn progressed(&self) -> MutexGuard<'_, Option<Instant>> {
+        (self.job.progressed.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// How long an answer that has begun may go with no token.
+    fn longest_pause(&self) -> Duration {
+        let in_queue = self.step_loop.settings().batching.max_queue_time;
+        match self.job.prompts[0].request.class {
+            Class::Flex => in_queue,
+            Class::Priority | Class::Default => in_queue.max(LONGEST_PAUSE),
+        }
+    }
+
+    async fn starved(&self) {
+        let limit = self.longest_pause();
+        loop {
+            let pause = self.progressed().map_or(Duration::ZERO, |at| at.elapsed());
+            match limit.checked_sub(pause) {
+                Some(left) => tokio::time::sleep(left).await,
+                None => return,
+            }
+        }
+    }
+
+    /// Gives the token and its first `alternatives` their bytes.
+    fn spell(&self, sample: &Sample, alternatives: usize) -> SampledToken {
         let spell = |scored: &Scored| Logprob {
             token: self.tokenizer.token(scored.token),
             logprob: scored.logprob,
         };
         SampledToken {
             chosen: spell(&sample.chosen),
-            top: sample.top.iter().map(spell).collect(),
+            top: sample.top.iter().take(alternatives).map(spell).collect(),
         }
     }
 
@@ -322,9 +372,16 @@ impl Relay {
                     self.reader_timeout
                 ),
             ),
+            (Some(Abort::Starved), _) => {
+                let pause = self.longest_pause();
+                let message = format!(
+                    "other requests held the answer up for {pause:?} (batching.max_queue_ms); try again later"
+                );
+                Err((Outcome::Expired, Error::new(ErrorKind::Expired, message)))
+            }
             (Some(Abort::Failed(error)), _) => Err((Outcome::Failed, error)),
             (Some(Abort::Complete), _) | (None, Ok(Ending::EndToken)) => Ok(Outcome::Stop),
-            (None, Ok(Ending::Length)) => Ok(Outcome::Length),
+            (Some(Abort::OutOfBudget), _) | (None, Ok(Ending::Length)) => Ok(Outcome::Length),
             (None, Ok(Ending::Cancelled)) => Err((Outcome::Failed, Error::stopping())),
             (None, Ok(Ending::Displaced)) => refused(Refusal::QueueFull {
                 max_queue: self.step_loop.settings().batching.max_queue,

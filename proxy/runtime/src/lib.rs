@@ -4,6 +4,7 @@
 //! task submits it to the step loop (`step_loop`), turns its tokens into events, and books it. The
 //! step loop has its own thread, and waits for neither text nor clients.
 
+mod bans;
 mod choice;
 mod handle;
 mod prepare;

@@ -1,18 +1,24 @@
 //! Checks a request, renders its chat template, tokenizes it and compiles its grammar. The result
 //! is a job for the relay. The slow parts run on workers, and none on the step thread.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
 
 use brim_accounting::{RequestTracker, ServiceTier};
-use brim_backend::{Echo, Error, Input, MAX_CHOICES, MAX_STOP_STRINGS, Request, TokenId, within};
-use brim_batcher::{Class, Extras, Refusal};
-use brim_step::Handshake;
+use brim_backend::{
+    ChatEnding, Echo, Error, Input, MAX_CHOICES, MAX_STOP_STRINGS, Request, TokenId, Truncation,
+    check_top_logprobs, within,
+};
+use brim_batcher::{Bans, Class, Extras, Refusal};
+use brim_step::{BLOCK_TOKENS, Handshake};
 use brim_text::{
     GrammarCompiler, GrammarMatcher, OutputParser, Reasoning, Tokenizer, ToolCallFormat,
 };
 use brim_workers::Workers;
 use tokio::sync::SetOnce;
 
+use crate::bans;
 use crate::refusal::refused;
 use crate::sampling::{self, GenerationConfig};
 use crate::stats;
@@ -20,10 +26,15 @@ use crate::stats;
 const MAX_STOP_BYTES: usize = 1024;
 /// The most log-probabilities that a request can have echoed.
 const MAX_ECHOED: usize = 1_000_000;
+/// A prompt that will be truncated may be this long, even where the context is shorter.
+const TRUNCATED_TOKENS: usize = 1 << 20;
+
+/// Its keys are random, so no caller can find a salt that collides with another's.
+static SALT_HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 pub struct Prompt {
     pub request: brim_batcher::Request,
-    /// Its text, if that is to be echoed.
+    /// Its text, if that is to be echoed. Empty if only its log-probabilities are.
     pub echo: Option<String>,
     /// Set at its first choice's first token. From then on its other choices can share its KV blocks.
     pub computed: SetOnce<Option<Arc<Echo>>>,
@@ -33,11 +44,18 @@ pub struct Job {
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt.
     pub n: usize,
-    pub is_chat: bool,
+    /// Whether an answer starts a new text. If not, it continues its prompt.
+    pub is_new_turn: bool,
     /// The request wants no token. One is computed all the same, and dropped.
     pub only_echoes: bool,
     pub streamed: bool,
+    /// How many alternatives each token of an answer comes with.
+    pub top_logprobs: usize,
     pub stop: Vec<String>,
+    pub include_stop: bool,
+    pub keep_special_tokens: bool,
+    /// When any choice last had a token.
+    pub progressed: Mutex<Option<Instant>>,
     pub parser: Option<OutputParser>,
     pub matcher: Option<GrammarMatcher>,
 }
@@ -60,6 +78,7 @@ impl Preprocessor {
     /// Text of far more than `most` tokens is refused without being read to its end.
     pub async fn tokenize(
         &self,
+        workers: &Workers,
         input: Input,
         add_special_tokens: bool,
         most: usize,
@@ -82,7 +101,7 @@ impl Preprocessor {
                 Ok((tokenizer.encode(&text, false, most, field)?, reasoning))
             }
         };
-        self.workers.run(bytes, work).await
+        workers.run(bytes, work).await
     }
 
     pub async fn prepare(
@@ -91,11 +110,29 @@ impl Preprocessor {
         tracker: &mut RequestTracker,
     ) -> Result<Job, Error> {
         let shape = &self.engine.shape;
+        let workers = self.workers.for_tenant(&tracker.account().tenant);
         let (n, min_tokens, max_tokens) = check_lengths(&request)?;
-        let (sampling, logits) =
+        let (mut sampling, mut logits) =
             sampling::resolve(&request.sampling, self.defaults, shape.vocabulary)?;
+        let top_logprobs = sampling.logprobs;
+        let prompt_logprobs = (request.prompt_logprobs)
+            .map(|count| check_top_logprobs("prompt_logprobs", count))
+            .transpose()?;
+        // The engine has one count for the prompt and the answer.
+        sampling.logprobs = top_logprobs.max(prompt_logprobs);
+        let room = shape
+            .context
+            .min(self.engine.capacity.kv_blocks * BLOCK_TOKENS);
+        let kept = (request.truncation)
+            .map(|truncation| kept_tokens(truncation, room, request.max_tokens))
+            .transpose()?;
         tracker.trace(&request);
-        let is_chat = matches!(request.inputs[..], [Input::Chat(_)]);
+        // A stop could cut the call short, or match the tags around it.
+        if request.format.must_call {
+            (request.stop, request.stop_token_ids) = Default::default();
+        }
+        logits.bans = self.bans(&workers, &mut request).await?.map(Arc::new);
+        let is_new_turn = matches!(&request.inputs[..], [Input::Chat(chat)] if chat.ending != ChatEnding::ContinueFinalMessage);
         let common = brim_batcher::Request {
             id: 0,
             prompt: Vec::new(),
@@ -113,32 +150,57 @@ impl Preprocessor {
             tenant: stats::tenant(tracker.account()),
             extras: Extras {
                 logits,
-                scores_prompt: request.echo && sampling.logprobs.is_some(),
+                scores_prompt: prompt_logprobs.is_some() || request.echo && top_logprobs.is_some(),
                 shares_prompt: n > 1,
+                is_admitted: false,
+                stop_tokens: request.stop_token_ids,
+                cache_salt: (request.cache_salt).map_or(0, |salt| SALT_HASHER.hash_one(salt)),
             },
         };
 
         let (mut prompts, mut reasoning) = (Vec::new(), Reasoning::Never);
         for input in request.inputs {
             let field = field_of(&input);
-            let as_sent = match &input {
+            let mut as_sent = match &input {
                 Input::Text(text) if text.is_empty() => return Err(refused(field, Refusal::Empty)),
                 Input::Text(text) if request.echo => Some(text.clone()),
                 _ => None,
             };
             let mut one = common.clone();
-            (one.prompt, reasoning) = self.tokenize(input, true, shape.context).await?;
+            let add_special_tokens = request.add_special_tokens.unwrap_or(true);
+            let most = shape.context.max(kept.map_or(0, |_| TRUNCATED_TOKENS));
+            (one.prompt, reasoning) = self
+                .tokenize(&workers, input, add_special_tokens, most)
+                .await?;
+            if let Some((truncation, kept)) = request.truncation.zip(kept)
+                && one.prompt.len() > kept
+            {
+                let start = if truncation.keeps_start {
+                    0
+                } else {
+                    one.prompt.len() - kept
+                };
+                (one.prompt, as_sent) = (one.prompt[start..][..kept].to_vec(), None);
+            }
             (one.check(&self.engine)).map_err(|refusal| refused(field, refusal))?;
             tracker.prompt_tokens += one.prompt.len();
             let per_token = n * (1 + usize::from(sampling.logprobs.unwrap_or(0)));
-            if request.echo && tracker.prompt_tokens * per_token > MAX_ECHOED {
+            let is_echoed = request.echo || prompt_logprobs.is_some();
+            if is_echoed && tracker.prompt_tokens * per_token > MAX_ECHOED {
                 let problem =
                     format!("prompt tokens × n × (logprobs + 1) is over the limit of {MAX_ECHOED}");
-                return Err(Error::invalid("echo", problem));
+                return Err(Error::invalid(
+                    if request.echo {
+                        "echo"
+                    } else {
+                        "prompt_logprobs"
+                    },
+                    problem,
+                ));
             }
             let text = || as_sent.unwrap_or_else(|| self.tokenizer.decode(&one.prompt));
             prompts.push(Prompt {
-                echo: request.echo.then(text),
+                echo: is_echoed.then(|| request.echo.then(text).unwrap_or_default()),
                 request: one,
                 computed: SetOnce::new(),
             });
@@ -146,16 +208,15 @@ impl Preprocessor {
 
         let (mut format, call_format) = (request.format, self.tokenizer.call_format());
         format.at_most_one_call |= call_format == ToolCallFormat::Bare;
-        // A stop string could cut the call short, or match the tags around it.
-        if format.must_call {
-            request.stop.clear();
-        }
+        // Calls and grammars are read from the text, and special tokens would break them.
+        let keep_special_tokens =
+            request.keep_special_tokens && format.tools.is_empty() && !format.is_enforced();
         let parser = OutputParser::new(reasoning, call_format, &format);
         let mut matcher = None;
         if format.is_enforced() {
-            let (grammars, bytes) = (self.grammars.clone(), brim_text::schema_bytes(&format));
+            let grammars = self.grammars.clone();
             let compile = move || grammars.compile(&format, reasoning);
-            let (compiled, mask) = self.workers.run(bytes, compile).await?;
+            let (compiled, mask) = workers.run_grammar(compile).await?;
             for prompt in &mut prompts {
                 prompt.request.extras.logits.mask = Some(mask.clone());
             }
@@ -164,14 +225,46 @@ impl Preprocessor {
         Ok(Job {
             prompts,
             n,
-            is_chat,
+            is_new_turn,
             only_echoes: max_tokens == 0,
             streamed: request.streamed,
+            top_logprobs: top_logprobs.unwrap_or(0).into(),
             stop: request.stop,
+            include_stop: request.include_stop,
+            keep_special_tokens,
+            progressed: Mutex::default(),
             parser,
             matcher,
         })
     }
+
+    async fn bans(&self, workers: &Workers, request: &mut Request) -> Result<Option<Bans>, Error> {
+        let mut bans = bans::of_ids(request, &self.engine)?;
+        let words = std::mem::take(&mut request.sampling.bad_words);
+        if let Some(bans) = bans.as_mut().filter(|_| !words.is_empty()) {
+            let (tokenizer, vocabulary) = (self.tokenizer.clone(), self.engine.shape.vocabulary);
+            let bytes = words.iter().map(String::len).sum();
+            let spell = move || bans::spellings(&words, &tokenizer, vocabulary);
+            bans.bad_words = workers.run(bytes, spell).await?;
+        }
+        Ok(bans)
+    }
+}
+
+/// The most tokens that a prompt keeps, where `room` holds it and its answer.
+fn kept_tokens(
+    truncation: Truncation,
+    room: usize,
+    max_tokens: Option<i64>,
+) -> Result<usize, Error> {
+    let left = room as i64 - max_tokens.unwrap_or(1).max(1);
+    let problem = match truncation.tokens {
+        -1 if left > 0 => return Ok(left as usize),
+        tokens @ 1.. => return Ok(tokens as usize),
+        -1 => format!("max_tokens leaves no room for a prompt in a context of {room}"),
+        tokens => format!("must be at least 1, or -1 for as many as fit, not {tokens}"),
+    };
+    Err(Error::invalid("truncate_prompt_tokens", problem))
 }
 
 /// The request's field that an error about `input` names.

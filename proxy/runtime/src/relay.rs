@@ -2,7 +2,7 @@
 //! all ended. It outlives the client, so that the work is booked however the request ends.
 
 use brim_accounting::{Outcome, RequestTracker};
-use brim_backend::{Error, Event, LAST_EVENT_TIMEOUT};
+use brim_backend::{Error, Event, FinishReason, LAST_EVENT_TIMEOUT};
 use futures::future::join_all;
 
 use crate::choice::{Choice, Relay};
@@ -21,10 +21,11 @@ pub async fn run(relay: Relay, mut tracker: RequestTracker) {
         choices.iter_mut().for_each(Choice::abandon);
     }
 
-    let mut used: Vec<_> = choices.iter().map(|choice| choice.usage).collect();
+    let mut used: Vec<_> = choices.iter().map(|choice| choice.usage.clone()).collect();
     let last = (choices.iter_mut().enumerate())
         .find_map(|(index, choice)| Some((index, choice.held_finish.take()?)));
-    let outcome = match choices.iter().any(|choice| choice.reached_length) {
+    let mut reasons = used.iter().filter_map(|usage| usage.finish_reason);
+    let outcome = match reasons.any(|reason| reason == FinishReason::Length) {
         true => Outcome::Length,
         false => Outcome::Stop,
     };

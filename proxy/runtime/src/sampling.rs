@@ -115,7 +115,7 @@ pub fn resolve(
             .repetition_penalty
             .filter(|&penalty| penalty != 1.0)
             .map(|penalty| penalty as f32),
-        mask: None,
+        ..LogitsParams::default()
     };
     Ok((sampling, logits))
 }

@@ -78,7 +78,8 @@ impl StepLoop {
             let now = Instant::now();
             now - std::mem::replace(&mut began, now)
         };
-        self.epoch = engine.epoch();
+        // It counts as up so far, so that an engine that is already lost is noticed.
+        self.epoch = engine.epoch().or(Some(0));
         while !self.stopping {
             let now_ms = self.reporter.now().as_millis() as u64;
             self.health.heartbeat_ms.store(now_ms, Relaxed);

@@ -75,6 +75,7 @@ impl Batcher {
                 sequence.scheduled.drafts.clear();
             }
             sequence.kv.max_computed = sequence.kv.max_computed.max(computed);
+            sequence.usage.computed_tokens = sequence.kv.max_computed;
             sequence.crashes.reached(computed);
             totals.output_tokens += (sequence.tokens.len() - len_before) as f64;
 

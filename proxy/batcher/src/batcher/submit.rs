@@ -82,6 +82,9 @@ impl Batcher {
 
     /// Refuses `newcomer`, or finds it a place in the queue, displacing another request if need be.
     fn make_room(&mut self, newcomer: &Sequence, alone: f64, now: Duration) -> Result<(), Refusal> {
+        if newcomer.params.is_admitted {
+            return Ok(());
+        }
         let (limits, now) = (self.policy_limits(), now.as_secs_f64());
         let inputs = (self.model.current(), &limits, self.output_length);
         let timing = (alone, self.accuracy.margin);
@@ -92,7 +95,8 @@ impl Batcher {
         }
         // Requests that fit in the next batch don't count against `max_queue`.
         let (max_queue, load, batch) = (self.settings.max_queue, self.load(), limits.sequences);
-        if load.waiting + load.running.min(batch) >= max_queue.saturating_add(batch) {
+        let waiting = load.waiting - self.queues.waiting.admitted;
+        if waiting + load.running.min(batch) >= max_queue.saturating_add(batch) {
             let id = admission::displaced(&self.queues, newcomer.sub_queue())
                 .ok_or(Refusal::QueueFull { max_queue })?;
             let usage = self.cancel(id);

@@ -14,7 +14,8 @@ impl Batcher {
         let (queues, seconds) = (&mut self.queues, result.elapsed.as_secs_f64());
         let chunks = queues.running.iter().filter(|s| s.is_scheduled()).count();
         let scale = seconds / model.predict(work);
-        let fullness = model.full_batch_seconds(work, chunks, limits) / model.predict(work);
+        let fullness =
+            (model.full_batch_seconds(work, chunks, limits) / model.predict(work)).min(1.0);
         let share = model.shares(work, chunks);
         // Padding is shared by rows, in whole FLOPs that sum to it.
         let padding_to =
@@ -57,7 +58,13 @@ impl Batcher {
             let padding = (padding_to(row + part.rows) - padding_to(row)) as u64;
             let recomputed = sequence.work(start, end.min(seen).saturating_sub(start), 0);
             let usage = &mut sequence.usage;
+            let unbatched = if chunks == 1 {
+                busy
+            } else {
+                scale * model.predict(part)
+            };
             usage.device_seconds += busy;
+            usage.unbatched_seconds += unbatched;
             usage.flops += part.flops(shape) + padding;
             usage.padding_flops += padding;
             usage.recomputed_flops += recomputed.flops(shape);
@@ -72,7 +79,7 @@ impl Batcher {
             let [_, in_step, in_full_batch, alone] = totals.of_kind(kind);
             *in_step += busy;
             *in_full_batch += busy * fullness;
-            *alone += scale * model.predict(part);
+            *alone += unbatched;
         }
         totals
     }

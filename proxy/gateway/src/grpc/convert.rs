@@ -1,21 +1,27 @@
 //! Between the protobuf messages and the backend's types.
 
 use brim_backend::{
-    Chat, Error, ErrorKind, Input, Logprob, MAX_MESSAGES, MAX_SCHEMA_BYTES, Message, OutputFormat,
-    Request, SampledToken, SamplingParams, Usage,
+    Chat, Constraint, Error, ErrorKind, Input, Logprob, MAX_MESSAGES, Request, SampledToken,
+    SamplingParams, Usage,
 };
 use brim_grpc as api;
 use tonic::Status;
 
+use super::tools;
 use crate::answer::Completion;
 
-pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Error> {
+pub fn read(mut request: api::GenerateRequest, streamed: bool) -> Result<Request, Error> {
+    let (mut format, tools) = tools::read(&mut request)?;
     let given = (
         !request.prompt.is_empty(),
         !request.messages.is_empty(),
         !request.prompt_token_ids.is_empty(),
     );
     let input = match given {
+        (_, false, _) if tools.is_some() => {
+            return Err(Error::invalid("tools", "are only for messages"));
+        }
+        (_, true, _) if request.echo => return Err(Error::invalid("echo", "is not for messages")),
         (true, false, false) => Input::Text(request.prompt),
         (false, false, true) => Input::Tokens(request.prompt_token_ids),
         _ if request.messages.len() > MAX_MESSAGES => {
@@ -23,10 +29,10 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
             return Err(Error::invalid("messages", problem));
         }
         (false, true, false) => {
-            let messages = request.messages.into_iter().enumerate();
-            let messages = messages.map(|(index, m)| Message::new(index, &m.role, m.content));
+            let messages = request.messages.into_iter().enumerate().map(tools::message);
             Input::Chat(Chat {
                 messages: messages.collect::<Result<_, _>>()?,
+                tools,
                 ..Chat::default()
             })
         }
@@ -35,21 +41,13 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
             return Err(Error::invalid("prompt", problem));
         }
     };
-    if request.json_schema.len() > MAX_SCHEMA_BYTES {
-        let problem = format!("is over the limit of {MAX_SCHEMA_BYTES} bytes");
-        return Err(Error::invalid("json_schema", problem));
-    }
-    let schema = Some(request.json_schema).filter(|schema| !schema.is_empty());
-    let schema = schema.map(|text| serde_json::from_str(&text)).transpose();
+    format.constraint = tools::schema("json_schema", &request.json_schema)?.map(Constraint::Json);
     Ok(Request {
         model: Some(request.model),
         inputs: vec![input],
-        n: None,
-        echo: false,
-        format: OutputFormat {
-            schema: schema.map_err(|error| Error::invalid("json_schema", error))?,
-            ..OutputFormat::default()
-        },
+        n: request.n.map(Into::into),
+        echo: request.echo,
+        format,
         max_tokens: request.max_tokens.map(Into::into),
         min_tokens: request.min_tokens.map(Into::into),
         sampling: SamplingParams {
@@ -63,6 +61,7 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
             logit_bias: request.logit_bias.into_iter().collect(),
             seed: request.seed,
             logprobs: request.logprobs.map(Into::into),
+            ..SamplingParams::default()
         },
         stop: request.stop,
         ignore_eos: request.ignore_eos,
@@ -70,13 +69,16 @@ pub fn read(request: api::GenerateRequest, streamed: bool) -> Result<Request, Er
         user: request.user,
         tags: request.metadata.into_iter().collect(),
         streamed,
+        stop_token_ids: request.stop_token_ids,
+        cache_salt: request.cache_salt,
+        ..Request::default()
     })
 }
 
 pub fn write(
     id: &str,
     logprobs: bool,
-    part: Completion,
+    (index, part): (usize, Completion),
     used: Option<Usage>,
 ) -> api::GenerateResponse {
     let entry = |Logprob { token, logprob }: &Logprob| api::Logprob {
@@ -90,18 +92,29 @@ pub fn write(
     };
     let ids = (part.tokens.iter()).filter_map(|sampled| sampled.chosen.token.id);
     let scored = part.tokens.iter().filter(|_| logprobs);
+    let echo = part.echo.as_deref();
+    let prompt_ids = echo
+        .iter()
+        .flat_map(|echo| &echo.tokens)
+        .filter_map(|token| token.id);
+    let of_prompt = echo.iter().flat_map(|echo| &echo.logprobs);
     api::GenerateResponse {
         id: id.into(),
+        index: index as u32,
+        prompt_token_ids: prompt_ids.collect(),
+        prompt_logprobs: of_prompt.map(with_alternatives).collect(),
+        tool_calls: part.output.calls.into_iter().map(tools::call).collect(),
+        choices: Vec::new(),
         token_ids: ids.collect(),
         logprobs: scored.map(with_alternatives).collect(),
-        text: part.output.content,
+        text: [echo.map_or("", |echo| &echo.text), &part.output.content].concat(),
         reasoning: part.output.reasoning,
         finish_reason: part.finish_reason.map_or("", |reason| reason.name()).into(),
         usage: used.map(usage),
     }
 }
 
-fn usage(used: Usage) -> api::Usage {
+pub fn usage(used: Usage) -> api::Usage {
     let (receipt, waste) = (used.receipt, used.receipt.wasted_flops_by_cause);
     api::Usage {
         prompt_tokens: used.prompt_tokens as u32,

@@ -1,6 +1,7 @@
 //! The gRPC API, with the standard health and reflection services.
 
 mod convert;
+mod tools;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +13,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use brim_backend::{Error, ErrorKind};
 use brim_grpc as api;
 use brim_grpc::inference_server::{Inference, InferenceServer, SERVICE_NAME};
+use brim_grpc::prost::Message as _;
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::access::Caller;
-use crate::answer::{Answer, Completion};
+use crate::answer::{Answer, Completion, Naming};
 use crate::body;
 use crate::gateway::Gateway;
 use crate::listener::{Routes, too_many_connections};
@@ -110,8 +112,21 @@ impl Api {
             .remove::<Caller>()
             .ok_or_else(|| Error::new(ErrorKind::Unauthorized, "the caller is not known"))?;
         let permit = extensions.remove().unwrap_or_default();
-        let (headers, request) = (metadata.into_headers(), read(request, streamed));
-        self.0.generate(&caller, &headers, request, permit).await
+        let (headers, workers) = (
+            metadata.into_headers(),
+            self.0.workers.for_tenant(caller.tenant()),
+        );
+        let naming = Naming {
+            id_prefix: "",
+            is_chat: !request.messages.is_empty(),
+        };
+        // Its schemas and its calls' arguments are JSON, which can be slow to parse.
+        let request = workers
+            .run(request.encoded_len(), move || read(request, streamed))
+            .await;
+        self.0
+            .generate(&caller, &headers, naming, request, permit)
+            .await
     }
 }
 
@@ -124,12 +139,22 @@ impl Inference for Api {
         request: Request<api::GenerateRequest>,
     ) -> Result<Response<api::GenerateResponse>, Status> {
         let logprobs = request.get_ref().logprobs.is_some();
-        let (id, (mut choices, usage)) = before(deadline(&request), async {
+        let (id, (choices, usage)) = before(deadline(&request), async {
             let answer = self.begin(request, false).await?;
             Ok((answer.id.clone(), answer.collect().await?))
         })
         .await?;
-        let whole = write(&id, logprobs, choices.remove(0), Some(usage));
+        let write = |choice| write(&id, logprobs, choice, None);
+        let mut choices: Vec<_> = choices.into_iter().enumerate().map(write).collect();
+        let first = match choices.len() {
+            1 => choices.remove(0),
+            _ => choices[0].clone(),
+        };
+        let whole = api::GenerateResponse {
+            usage: Some(convert::usage(usage)),
+            choices,
+            ..first
+        };
         Ok(Response::new(whole))
     }
 
@@ -143,8 +168,9 @@ impl Inference for Api {
         let id = answer.id;
         let messages = answer.generation.events.map(move |event| {
             let mut part = Completion::default();
-            let usage = part.add(event.map_err(status)?.1);
-            Ok(write(&id, logprobs, part, usage))
+            let (index, event) = event.map_err(status)?;
+            let usage = part.add(event);
+            Ok(write(&id, logprobs, (index, part), usage))
         });
         Ok(Response::new(match deadline {
             Some(deadline) => until(deadline, messages.boxed()),

@@ -1,5 +1,6 @@
 //! Reads a JSON body within its limits, and names the field at fault.
 
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use serde::de::{self, DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 
 use super::unsupported;
+use crate::access::Caller;
 use crate::body::{self, MemoryPermit};
 use crate::gateway::Gateway;
 
@@ -38,7 +40,9 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<
         Ok(match received.await {
             Ok((bytes, permit)) if bytes.len() <= INLINE_BYTES => Self(read(&bytes), permit),
             Ok((bytes, permit)) => {
-                let parsed = gateway.workers.run(bytes.len(), move || read(&bytes));
+                let tenant = parts.extensions.get().map_or("", Caller::tenant);
+                let workers = gateway.workers.for_tenant(tenant);
+                let parsed = workers.run(bytes.len(), move || read(&bytes));
                 Self(parsed.await, permit)
             }
             Err(error) => Self(Err(error), MemoryPermit::default()),
@@ -49,8 +53,30 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<
 fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     check_shape(json)?;
+    let json = &*without_lone_surrogates(json);
     let parsed = parse(json)?;
     unsupported::check(&parse(json)?).map(|()| parsed)
+}
+
+/// A client that cuts text by UTF-16 units leaves half a character. That becomes U+FFFD.
+fn without_lone_surrogates(json: &[u8]) -> Cow<'_, [u8]> {
+    let unit = |at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += found;
+        at += match unit(at) {
+            Some(0xd800..0xdc00) if matches!(unit(at + 6), Some(0xdc00..0xe000)) => 12,
+            Some(0xd800..0xe000) => {
+                mended.to_mut()[at..at + 6].copy_from_slice(br"\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+    mended
 }
 
 /// Bounds the nesting and the number of values before any is built, even in fields that are ignored.
@@ -150,6 +176,20 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> de::Visitor<'de> for Items<T, 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn half_a_character_becomes_the_replacement_character() {
+        let json = br#"["a\ud83d", "\uDE00\ud83d\ude00", "\\ud83d\ud83d\ud83d\n"]"#;
+        let expected = [
+            "a\u{fffd}",
+            "\u{fffd}\u{1f600}",
+            "\\ud83d\u{fffd}\u{fffd}\n",
+        ];
+        assert_eq!(
+            parse::<Vec<String>>(&without_lone_surrogates(json)).unwrap(),
+            expected
+        );
+    }
 
     #[test]
     fn only_brackets_outside_strings_count_as_nesting() {

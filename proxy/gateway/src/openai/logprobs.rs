@@ -1,4 +1,4 @@
-//! Log-probabilities in OpenAI's two shapes.
+//! Log-probabilities in OpenAI's two shapes, and in vLLM's for a prompt.
 
 use brim_backend::{Echo, Logprob, SampledToken, Token};
 use serde_json::{Map, Value, json};
@@ -13,14 +13,42 @@ pub fn of_chat(tokens: &[SampledToken]) -> Value {
     json!({"content": tokens.iter().map(with_alternatives).collect::<Value>(), "refusal": null})
 }
 
+/// A token's rank is known only if it is one of the alternatives that were computed.
+pub fn of_prompt(echo: &Echo, alternatives: usize) -> Value {
+    let entries = |sampled: &SampledToken| {
+        let entry = |Logprob { token, logprob }: &Logprob| {
+            let place = sampled.top.iter().position(|top| top.token.id == token.id);
+            let entry = json!({"logprob": logprob, "rank": place.map(|place| place + 1), "decoded_token": spelling(token)});
+            (token.id.unwrap_or_default().to_string(), entry)
+        };
+        let all = [&sampled.chosen]
+            .into_iter()
+            .chain(sampled.top.iter().take(alternatives));
+        all.map(entry).collect::<Value>()
+    };
+    [Value::Null]
+        .into_iter()
+        .chain(echo.logprobs.iter().map(entries))
+        .collect()
+}
+
 /// `offset` is where the next token starts in the choice's text, in characters.
-pub fn of_text(echo: Option<&Echo>, tokens: &[SampledToken], offset: &mut usize) -> Value {
+pub fn of_text(
+    echo: Option<&Echo>,
+    tokens: &[SampledToken],
+    alternatives: usize,
+    offset: &mut usize,
+) -> Value {
     let (mut spellings, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
     let mut add = |token: &Token, sampled: Option<&SampledToken>, offset: usize| {
         spellings.push(spelling(token));
         logprobs.push(sampled.map(|sampled| sampled.chosen.logprob));
         tops.push(sampled.map(|sampled| {
-            let top = sampled.top.iter().chain([&sampled.chosen]);
+            let top = sampled
+                .top
+                .iter()
+                .take(alternatives)
+                .chain([&sampled.chosen]);
             top.map(|scored| (spelling(&scored.token), scored.logprob.into()))
                 .collect::<Map<_, _>>()
         }));

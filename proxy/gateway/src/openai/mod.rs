@@ -8,8 +8,11 @@ mod receipts;
 mod request;
 mod response;
 mod routes;
+mod structured;
 mod tools;
 mod unsupported;
 
 pub use error::{ApiError, body as error_body};
+pub use message::RawMessage;
 pub use routes::routes;
+pub use tools::{RawTool, read as read_tools};

@@ -28,7 +28,8 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         .trim_start_matches("cmpl-")
         .parse();
     let wanted = wanted.map_err(|_| missing("give the id of a response"))?;
-    let found = gateway.workers.run(0, move || {
+    let workers = gateway.workers.for_tenant(caller.tenant());
+    let found = workers.run(0, move || {
         ledger.find(wanted).map_err(|error| {
             Error::new(ErrorKind::Failed, format!("can't read the ledger: {error}"))
         })

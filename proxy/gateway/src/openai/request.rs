@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 
 use brim_backend::{
-    Chat, Error, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, Request, SamplingParams,
-    TokenId, check_top_logprobs, within,
+    Chat, ChatEnding, Error, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
+    Request, SamplingParams, TokenId, Truncation, check_top_logprobs, within,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::body::List;
 use super::message::RawMessage;
+use super::structured;
 use super::tools::{self, RawTool, ResponseFormat, ToolChoice};
-use super::unsupported;
 
-const MAX_TOOLS: usize = 512;
 /// OpenAI's default for text completions. A chat may fill the context.
 const DEFAULT_TEXT_TOKENS: i64 = 16;
 
@@ -68,6 +67,30 @@ pub struct Body {
     metadata: Option<BTreeMap<String, Option<Label>>>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
+    // The rest are vLLM's.
+    stop_token_ids: Option<Vec<TokenId>>,
+    include_stop_str_in_output: Option<bool>,
+    skip_special_tokens: Option<bool>,
+    allowed_token_ids: Option<Vec<TokenId>>,
+    bad_words: Option<Vec<String>>,
+    prompt_logprobs: Option<i64>,
+    truncate_prompt_tokens: Option<i64>,
+    truncation_side: Option<Side>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<bool>,
+    cache_salt: Option<String>,
+    structured_outputs: Option<Value>,
+    guided_json: Option<Value>,
+    guided_regex: Option<Value>,
+    guided_choice: Option<Value>,
+    guided_grammar: Option<Value>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Side {
+    Left,
+    Right,
 }
 
 #[derive(Deserialize)]
@@ -108,7 +131,10 @@ struct StreamOptions {
 #[derive(Clone, Copy, Default)]
 pub struct ResponseOptions {
     pub streamed: bool,
-    pub logprobs: bool,
+    pub echo: bool,
+    /// This and the next are counts of alternatives.
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
     pub usage_at_end: bool,
     pub usage_in_every_chunk: bool,
 }
@@ -119,15 +145,19 @@ impl Body {
         let usage_in_every_chunk = options.continuous_usage_stats == Some(true);
         ResponseOptions {
             streamed: self.stream == Some(true),
-            logprobs: self.alternatives().is_some(),
+            echo: self.echo == Some(true),
+            logprobs: self.alternatives().map(|count| count as usize),
+            prompt_logprobs: self.prompt_logprobs.map(|count| count as usize),
             usage_at_end: options.include_usage == Some(true) || usage_in_every_chunk,
             usage_in_every_chunk,
         }
     }
 
     pub fn into_request(mut self, endpoint: Endpoint) -> Result<Request, Error> {
-        if endpoint == Endpoint::Text && self.add_special_tokens == Some(false) {
-            return Err(unsupported::refuse("add_special_tokens"));
+        let streamed = self.options().streamed;
+        if streamed && self.prompt_logprobs.is_some_and(|count| count != 0) {
+            let problem = "can't be streamed; in a stream, use echo with logprobs";
+            return Err(Error::invalid("prompt_logprobs", problem));
         }
         let has_tools = self.tools.as_ref().is_some_and(|tools| !tools.0.is_empty());
         match endpoint {
@@ -140,12 +170,20 @@ impl Body {
             _ => {}
         }
         let tools = self.tools.as_ref().map_or(&[][..], |tools| &tools.0);
-        let format = tools::read(
+        let mut format = tools::read(
             self.response_format.take(),
             tools,
             self.tool_choice.take(),
             self.parallel_tool_calls,
         )?;
+        let constraints = [
+            ("structured_outputs", self.structured_outputs.take()),
+            ("guided_json", self.guided_json.take()),
+            ("guided_regex", self.guided_regex.take()),
+            ("guided_choice", self.guided_choice.take()),
+            ("guided_grammar", self.guided_grammar.take()),
+        ];
+        structured::read(constraints, &mut format)?;
         // A model that was shown tools would call them, whatever tool_choice says.
         self.tools.take_if(|_| format.tools.is_empty());
         self.top_logprobs
@@ -162,7 +200,7 @@ impl Body {
             .then_some(DEFAULT_TEXT_TOKENS.max(self.min_tokens.unwrap_or(0))));
         Ok(Request {
             inputs: self.take_inputs(endpoint)?,
-            streamed: self.options().streamed,
+            streamed,
             sampling: SamplingParams {
                 logprobs: self.alternatives(),
                 temperature: self.temperature,
@@ -173,6 +211,8 @@ impl Body {
                 presence_penalty: self.presence_penalty,
                 frequency_penalty: self.frequency_penalty,
                 logit_bias: self.logit_bias.unwrap_or_default(),
+                allowed_token_ids: self.allowed_token_ids.unwrap_or_default(),
+                bad_words: self.bad_words.unwrap_or_default(),
                 seed: self.seed.map(|seed| seed as u64),
             },
             model: self.model,
@@ -182,6 +222,16 @@ impl Body {
             format,
             echo: self.echo == Some(true),
             stop: self.stop.map(|stop| stop.0).unwrap_or_default(),
+            stop_token_ids: self.stop_token_ids.unwrap_or_default(),
+            include_stop: self.include_stop_str_in_output == Some(true),
+            keep_special_tokens: self.skip_special_tokens == Some(false),
+            prompt_logprobs: self.prompt_logprobs.filter(|_| !streamed),
+            add_special_tokens: self.add_special_tokens,
+            truncation: self.truncate_prompt_tokens.map(|tokens| Truncation {
+                tokens,
+                keeps_start: self.truncation_side == Some(Side::Right),
+            }),
+            cache_salt: self.cache_salt,
             ignore_eos: self.ignore_eos.unwrap_or(false),
             service_tier: self.service_tier,
             user: self.user.map(Label::text).unwrap_or_default(),
@@ -226,7 +276,17 @@ impl Body {
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
         let tools = self.tools.take().filter(|tools| !tools.0.is_empty());
+        let ending = match (self.continue_final_message, self.add_generation_prompt) {
+            (Some(true), Some(true)) => {
+                let problem = "can't be set with add_generation_prompt";
+                return Err(Error::invalid("continue_final_message", problem));
+            }
+            (Some(true), _) => ChatEnding::ContinueFinalMessage,
+            (_, Some(false)) => ChatEnding::AfterFinalMessage,
+            _ => ChatEnding::GenerationPrompt,
+        };
         Ok(Chat {
+            ending,
             messages: messages
                 .0
                 .into_iter()

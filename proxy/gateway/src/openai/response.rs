@@ -8,13 +8,11 @@ use serde_json::{Value, json};
 
 use super::request::{Endpoint, ResponseOptions};
 use super::{error, logprobs};
-use crate::answer::{Answer, Completion};
-
-/// Mistral's template takes no other kind of id than nine letters and digits.
-const CALL_ID_LENGTH: usize = 9;
+use crate::answer::{Answer, Completion, new_call_id};
 
 pub struct ResponseWriter {
     model: String,
+    fingerprint: String,
     endpoint: Endpoint,
     options: ResponseOptions,
     id: String,
@@ -36,24 +34,20 @@ struct Progress {
 
 impl ResponseWriter {
     pub fn new(endpoint: Endpoint, options: ResponseOptions, answer: &Answer) -> Self {
-        let prefix = if endpoint == Endpoint::Chat {
-            "chatcmpl"
-        } else {
-            "cmpl"
-        };
         let mut writer = Self {
             frame: None,
             model: answer.model.clone(),
+            fingerprint: answer.fingerprint.clone(),
             endpoint,
             options,
-            id: format!("{prefix}-{}", answer.id),
+            id: answer.id.clone(),
             service_tier: answer.service_tier,
             created: jiff::Timestamp::now().as_second(),
             prompt_tokens: answer.generation.prompt_tokens,
             tokens_sent: 0,
             choices: vec![Progress::default(); answer.generation.choices],
         };
-        if options.streamed && !options.logprobs {
+        if options.streamed && options.logprobs.is_none() {
             let delta = writer.delta(Delta {
                 content: "\0".into(),
                 ..Delta::default()
@@ -69,8 +63,18 @@ impl ResponseWriter {
     }
 
     pub fn whole(&mut self, choices: Vec<Completion>, used: &Usage) -> Value {
+        let options = self.options;
+        let of_prompt = |whole: &Completion| {
+            Some(logprobs::of_prompt(
+                whole.echo.as_ref()?,
+                options.prompt_logprobs?,
+            ))
+        };
+        let is_chat = self.endpoint == Endpoint::Chat;
+        let of_chat = choices.first().filter(|_| is_chat).and_then(of_prompt);
         let write = |(index, whole): (usize, Completion)| {
-            let (echo, delta) = (whole.echo.as_deref(), whole.output);
+            let prompt_logprobs = (!is_chat).then(|| of_prompt(&whole)).flatten();
+            let (echo, delta) = (whole.echo.as_deref().filter(|_| options.echo), whole.output);
             let logprobs = self.logprobs(index, echo, &whole.tokens);
             let content = match self.endpoint {
                 Endpoint::Chat => {
@@ -82,10 +86,13 @@ impl ResponseWriter {
                     ("text", [prompt, &delta.content].concat().into())
                 }
             };
-            choice(index, content, logprobs, whole.finish_reason)
+            with_prompt_logprobs(
+                choice(index, content, logprobs, whole.finish_reason),
+                prompt_logprobs,
+            )
         };
         let choices: Vec<_> = choices.into_iter().enumerate().map(write).collect();
-        self.envelope(choices, Some(usage(used)))
+        with_prompt_logprobs(self.envelope(choices, Some(usage(used))), of_chat)
     }
 
     /// The data of each server-sent message that `event` becomes.
@@ -173,6 +180,8 @@ impl ResponseWriter {
             message["content"] = content.into();
         }
         if !reasoning.is_empty() {
+            // Clients know it by one name or the other.
+            message["reasoning"] = reasoning.as_str().into();
             message["reasoning_content"] = reasoning.into();
         }
         if !calls.is_empty() {
@@ -183,14 +192,9 @@ impl ResponseWriter {
 
     fn call(&self, call: ToolCallDelta) -> Value {
         let (index, name, arguments) = (call.index, call.name, call.arguments);
-        let id = || {
-            (0..CALL_ID_LENGTH)
-                .map(|_| fastrand::alphanumeric())
-                .collect::<String>()
-        };
         let mut call = match name {
             Some(name) => {
-                json!({"id": id(), "type": "function", "function": {"name": name, "arguments": arguments}})
+                json!({"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": arguments}})
             }
             None => json!({"function": {"arguments": arguments}}),
         };
@@ -218,6 +222,7 @@ impl ResponseWriter {
             "created": self.created,
             "model": self.model,
             "service_tier": self.service_tier.name(),
+            "system_fingerprint": self.fingerprint,
         });
         envelope["choices"] = choices.into_iter().collect();
         if usage.is_some() || self.options.usage_at_end {
@@ -227,10 +232,11 @@ impl ResponseWriter {
     }
 
     fn logprobs(&mut self, index: usize, echo: Option<&Echo>, tokens: &[SampledToken]) -> Value {
-        match self.endpoint {
-            _ if !self.options.logprobs => Value::Null,
-            Endpoint::Chat => logprobs::of_chat(tokens),
-            Endpoint::Text => logprobs::of_text(echo, tokens, &mut self.choices[index].text_offset),
+        let offset = &mut self.choices[index].text_offset;
+        match (self.options.logprobs, self.endpoint) {
+            (None, _) => Value::Null,
+            (Some(_), Endpoint::Chat) => logprobs::of_chat(tokens),
+            (Some(count), Endpoint::Text) => logprobs::of_text(echo, tokens, count, offset),
         }
     }
 }
@@ -246,6 +252,14 @@ fn choice(
         json!({"index": index, key: null, "logprobs": null, "finish_reason": finish_reason});
     (choice[key], choice["logprobs"]) = (content, logprobs);
     choice
+}
+
+/// vLLM puts them in a chat's response, but in each choice of a text completion.
+fn with_prompt_logprobs(mut object: Value, logprobs: Option<Value>) -> Value {
+    if let Some(logprobs) = logprobs {
+        object["prompt_logprobs"] = logprobs;
+    }
+    object
 }
 
 fn token_counts(prompt: usize, output: usize) -> Value {

@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::sse::{Event, Sse};
+use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -22,6 +23,7 @@ use super::receipts;
 use super::request::{Body, Detokenize, Endpoint};
 use super::response::ResponseWriter;
 use crate::access::Caller;
+use crate::answer::Naming;
 use crate::gateway::{AnyBackend, Gateway};
 
 type Shared = State<Arc<Gateway>>;
@@ -30,6 +32,8 @@ type Name = Result<Path<String>, PathRejection>;
 
 /// About the JSON of one log-probability.
 const ENTRY_BYTES: usize = 100;
+/// A quiet stream gets a comment this often, so that proxies and clients don't give up on it.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const OPENAPI: &str = include_str!("openapi.json");
 
 pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
@@ -82,13 +86,19 @@ async fn complete(
 ) -> Result<Response, ApiError> {
     let options = body.as_ref().map(Body::options).unwrap_or_default();
     let request = body.and_then(|body| body.into_request(endpoint));
-    let answer = gateway.generate(&caller, &headers, request, permit).await?;
+    let is_chat = endpoint == Endpoint::Chat;
+    let id_prefix = if is_chat { "chatcmpl-" } else { "cmpl-" };
+    let naming = Naming { id_prefix, is_chat };
+    let answer = gateway.generate(&caller, &headers, naming, request, permit);
+    let answer = answer.await?;
     let mut writer = ResponseWriter::new(endpoint, options, &answer);
     if options.streamed {
         let events = (answer.generation.events)
             .flat_map(move |event| stream::iter(writer.chunks(event)))
             .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
-        return Ok(Sse::new(events).into_response());
+        return Ok(Sse::new(events)
+            .keep_alive(KeepAlive::new().interval(KEEP_ALIVE))
+            .into_response());
     }
     let (choices, usage) = answer.collect().await?;
     let scored = choices.iter().flat_map(|choice| {
@@ -97,7 +107,8 @@ async fn complete(
     });
     let bytes = scored.map(|sampled| ENTRY_BYTES * sampled.top.len()).sum();
     let write = move || Ok(Json(writer.whole(choices, &usage)).into_response());
-    Ok(gateway.workers.run(bytes, write).await?)
+    let workers = gateway.workers.for_tenant(caller.tenant());
+    Ok(workers.run(bytes, write).await?)
 }
 
 fn describe(gateway: &Gateway, backend: &AnyBackend) -> Value {
@@ -130,6 +141,7 @@ async fn receipt(
 
 async fn tokenize(
     State(gateway): Shared,
+    Extension(caller): Extension<Caller>,
     Parsed(body, _permit): Parsed<Body>,
 ) -> Result<Json<Value>, ApiError> {
     let mut body = body?;
@@ -141,7 +153,9 @@ async fn tokenize(
     let [input] = (body.take_inputs(endpoint)?.try_into())
         .map_err(|_| Error::invalid("prompt", "must be one prompt"))?;
     let add_special_tokens = body.add_special_tokens.unwrap_or(true);
-    let tokens = backend.tokenize(input, add_special_tokens).await?;
+    let tokens = backend
+        .tokenize(caller.tenant(), input, add_special_tokens)
+        .await?;
     Ok(Json(
         json!({"count": tokens.len(), "max_model_len": backend.model().max_model_len, "tokens": tokens}),
     ))
@@ -149,10 +163,11 @@ async fn tokenize(
 
 async fn detokenize(
     State(gateway): Shared,
+    Extension(caller): Extension<Caller>,
     Parsed(body, _permit): Parsed<Detokenize>,
 ) -> Result<Json<Value>, ApiError> {
     let Detokenize { model, tokens } = body?;
     let backend = gateway.backend(model.as_deref())?;
-    let text = backend.detokenize(tokens).await?;
+    let text = backend.detokenize(caller.tenant(), tokens).await?;
     Ok(Json(json!({"prompt": text})))
 }

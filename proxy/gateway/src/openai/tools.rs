@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use brim_backend::{Error, OutputFormat, Schema, Tool};
+use brim_backend::{Constraint, Error, OutputFormat, Schema, Tool};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -25,7 +25,7 @@ pub enum ResponseFormat {
 
 #[derive(Deserialize)]
 pub struct Wrapped {
-    schema: Schema,
+    schema: Option<Schema>,
 }
 
 /// The template gets it as it was sent.
@@ -35,11 +35,23 @@ pub struct RawTool(pub Map<String, Value>);
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = r#"must be none, auto, required, or {"type": "function", "function": {"name": ...}}"#
+    expecting = r#"must be none, auto, required, {"type": "function", "function": {"name": ...}} or {"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}; brim has only function tools"#
 )]
 pub enum ToolChoice {
     Mode(Mode),
-    Named { function: Name },
+    Named(Named),
+    Allowed { allowed_tools: Allowed },
+}
+
+#[derive(Deserialize)]
+pub struct Allowed {
+    mode: Mode,
+    tools: Vec<Named>,
+}
+
+#[derive(Deserialize)]
+pub struct Named {
+    function: Name,
 }
 
 #[derive(Deserialize)]
@@ -72,39 +84,59 @@ pub fn read(
         }
     };
     let mut output = OutputFormat {
-        schema: match format {
+        constraint: match format {
             None | Some(ResponseFormat::Text) => None,
-            Some(ResponseFormat::JsonObject { schema }) => {
-                Some(schema.unwrap_or(of_object(Schema::new())))
-            }
-            Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema),
+            Some(
+                ResponseFormat::JsonObject { schema }
+                | ResponseFormat::JsonSchema {
+                    json_schema: Wrapped { schema },
+                },
+            ) => Some(Constraint::Json(schema.unwrap_or_else(any_object))),
         },
         tools: raw
             .iter()
             .enumerate()
             .map(read_tool)
             .collect::<Result<_, _>>()?,
-        must_call: false,
         at_most_one_call: parallel == Some(false),
+        ..OutputFormat::default()
     };
-    match choice {
-        None | Some(ToolChoice::Mode(Mode::Auto)) => {}
-        Some(ToolChoice::Mode(Mode::None)) => output.tools.clear(),
-        Some(ToolChoice::Mode(Mode::Required)) => output.must_call = true,
-        Some(ToolChoice::Named { function }) => {
-            output.tools.retain(|tool| tool.name == function.name);
-            if output.tools.is_empty() {
-                let problem = format!("asks for {:.128}, which is not in tools", function.name);
-                return Err(Error::invalid("tool_choice", problem));
-            }
-            (output.must_call, output.at_most_one_call) = (true, true);
+    let mode = match choice {
+        None => Mode::Auto,
+        Some(ToolChoice::Mode(mode)) => mode,
+        Some(ToolChoice::Named(named)) => {
+            keep_only(&[named], &mut output)?;
+            output.at_most_one_call = true;
+            Mode::Required
         }
+        Some(ToolChoice::Allowed { allowed_tools }) => {
+            keep_only(&allowed_tools.tools, &mut output)?;
+            allowed_tools.mode
+        }
+    };
+    match mode {
+        Mode::Auto => {}
+        Mode::None => (output.tools, output.shows_other_tools) = (Vec::new(), false),
+        Mode::Required => output.must_call = true,
     }
     if output.must_call && output.tools.is_empty() {
         let problem = "is required, but there are no tools";
         return Err(Error::invalid("tool_choice", problem));
     }
     Ok(output)
+}
+
+fn keep_only(allowed: &[Named], output: &mut OutputFormat) -> Result<(), Error> {
+    let known: HashSet<_> = output.tools.iter().map(|tool| &tool.name).collect();
+    let names = allowed.iter().map(|named| &named.function.name);
+    if let Some(name) = names.clone().find(|name| !known.contains(name)) {
+        let problem = format!("asks for {name:.128}, which is not in tools");
+        return Err(Error::invalid("tool_choice", problem));
+    }
+    let (names, count): (HashSet<_>, _) = (names.collect(), known.len());
+    output.tools.retain(|tool| names.contains(&tool.name));
+    output.shows_other_tools = (1..count).contains(&output.tools.len());
+    Ok(())
 }
 
 impl RawTool {
@@ -125,8 +157,13 @@ impl RawTool {
             .as_str()
             .filter(is_plain)
             .ok_or("needs a name of 1 to 128 letters, digits and _-.:/")?;
+        // As OpenAI does. Any other value, such as "dict", is taken to mean an object.
+        let is_other_type = |kind: &Value| {
+            let others = ["array", "string", "number", "integer", "boolean"];
+            others.iter().any(|other| kind == other)
+        };
         let parameters = match &function["parameters"] {
-            Value::Object(schema) if schema.get("type").is_some_and(|kind| kind != "object") => {
+            Value::Object(schema) if schema.get("type").is_some_and(is_other_type) => {
                 return Err(r#"its parameters must have "type": "object""#);
             }
             Value::Object(schema) => schema.clone(),
@@ -141,7 +178,12 @@ impl RawTool {
     }
 }
 
+pub fn any_object() -> Schema {
+    of_object(Schema::new())
+}
+
 fn of_object(mut schema: Schema) -> Schema {
+    schema.shift_remove("nullable");
     schema.insert("type".into(), "object".into());
     schema
 }
@@ -155,6 +197,10 @@ fn closed(mut schema: Schema) -> Schema {
         "$ref",
         "patternProperties",
         "minProperties",
+        "if",
+        "dependencies",
+        "dependentSchemas",
+        "propertyNames",
     ]
     .iter()
     .any(|keyword| schema.contains_key(*keyword));

@@ -12,7 +12,7 @@ type Neutral = fn(&Value) -> bool;
 
 const ONE: Neutral = |value| value.as_f64() == Some(1.0);
 const FALSE: Neutral = |value| value == false;
-const TRUE: Neutral = |value| value == true;
+const ZERO: Neutral = |value| value.as_f64() == Some(0.0);
 const NO_TOOL: Neutral = |value| value == "none" || value == "auto";
 const NEVER: Neutral = |_| false;
 const EMPTY: Neutral = |value| {
@@ -33,22 +33,12 @@ const FIELDS: &[(&str, Neutral)] = &[
     ("web_search_options", NEVER),
     ("moderation", NEVER),
     ("use_beam_search", FALSE),
-    ("stop_token_ids", EMPTY),
-    ("allowed_token_ids", EMPTY),
-    ("bad_words", EMPTY),
-    ("include_stop_str_in_output", FALSE),
-    ("skip_special_tokens", TRUE),
-    ("prompt_logprobs", NEVER),
-    ("truncate_prompt_tokens", NEVER),
+    ("priority", ZERO),
+    ("logits_processors", EMPTY),
+    ("prompt_embeds", EMPTY),
+    ("lora_path", EMPTY),
     ("chat_template", NEVER),
-    ("add_generation_prompt", TRUE),
-    ("continue_final_message", FALSE),
     ("documents", EMPTY),
-    ("structured_outputs", EMPTY),
-    ("guided_json", NEVER),
-    ("guided_regex", NEVER),
-    ("guided_choice", NEVER),
-    ("guided_grammar", NEVER),
     ("json_schema", NEVER),
     ("grammar", EMPTY),
 ];
@@ -69,11 +59,16 @@ pub fn check(fields: &HashMap<String, &RawValue>) -> Result<(), Error> {
     Ok(())
 }
 
-pub fn refuse(field: &str) -> Error {
-    Error::invalid(
-        field,
-        "brim does not support this value, and ignoring it would change the answer",
-    )
+fn refuse(field: &str) -> Error {
+    let reason = match field {
+        // vLLM serves the lowest number first, and SGLang the highest.
+        "priority" => {
+            "brim has classes and no numbers; set service_tier to priority, default or flex"
+        }
+        "functions" | "function_call" => "OpenAI has replaced it; send tools and tool_choice",
+        _ => "brim does not support this value, and ignoring it would change the answer",
+    };
+    Error::invalid(field, reason)
 }
 
 #[cfg(test)]

@@ -144,3 +144,20 @@ async fn a_request_with_no_key_a_bad_body_or_no_quota_left_reaches_no_backend() 
     assert_eq!(server.booked("invalid").await, 2.0);
     assert_eq!(server.booked("refused").await, 1.0);
 }
+
+#[tokio::test]
+async fn every_response_and_every_chunk_has_its_backends_fingerprint() {
+    let server = start().await;
+    let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    for (route, mut body) in [(CHAT, chat), (TEXT, json!({"prompt": "Hi"}))] {
+        let whole = server.json(route, body.clone()).await;
+        assert_eq!(whole["system_fingerprint"], "scripted");
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
+        let events = events(server.post(route, body).await).await;
+        assert!(events.len() > 4);
+        for chunk in &events[..events.len() - 1] {
+            assert_eq!(chunk["system_fingerprint"], "scripted", "{chunk}");
+        }
+    }
+}

@@ -34,6 +34,7 @@ impl Scripted {
             card: ModelCard {
                 name: name.into(),
                 max_model_len: 100,
+                fingerprint: "scripted".into(),
             },
             pieces: pieces.to_vec().into(),
             ending: Mutex::default(),
@@ -116,11 +117,11 @@ impl Backend for Scripted {
         })
     }
 
-    fn tokenize(&self, _: Input, _: bool) -> BoxFuture<'_, Result<Vec<TokenId>, Error>> {
+    fn tokenize(&self, _: &str, _: Input, _: bool) -> BoxFuture<'_, Result<Vec<TokenId>, Error>> {
         Box::pin(async { Ok(vec![7; PROMPT_TOKENS]) })
     }
 
-    fn detokenize(&self, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>> {
+    fn detokenize(&self, _: &str, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>> {
         Box::pin(async move { Ok(format!("{} {tokens:?}", self.card.name)) })
     }
 
