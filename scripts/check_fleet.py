@@ -103,8 +103,9 @@ def check_traces(bench: Bench, urls: dict[str, str], protocol: str) -> None:
         edges = [root["start_time"], *(phase["end_time"] for phase in phases)]
         assert edges[:3] == [phase["start_time"] for phase in phases]
         assert root["attributes"]["gen_ai.usage.output_tokens"] == 5 and root["attributes"]["brim.receipt.joules"] > 0
+        assert root["attributes"]["gen_ai.response.finish_reasons"] == ["length"]
         costs[root["attributes"]["gen_ai.response.id"]] = root["attributes"]["brim.cost"]
-    assert costs == {answer.request_id: (answer.usage or {})["cost"] for answer in answers}
+    assert costs == {json.loads(answer.text)["id"]: (answer.usage or {})["cost"] for answer in answers}
     show("traces", protocol=protocol, traces=len(traces), spans=sum(map(len, traces.values())))
 
 

@@ -1,18 +1,31 @@
-"""Samples ten answers to each of twenty schemas, and has the jsonschema package validate them.
+"""Samples answers under many schemas, and has the jsonschema package validate them.
 
-python scripts/check_schemas.py target/release/brim
+    python scripts/check_schemas.py target/release/brim
+
+SmolLM2 gives ten answers to each of twenty schemas. Then a model with random weights, which tries far more of each
+grammar, gets the schemas of library_schemas.py: as response formats, as strict tools, and under each tool_choice.
 """
 
 import json
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
 
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft202012Validator, FormatChecker, validators
 
-from bench import Bench, Json, post, show
+import library_schemas
+import model_folder
+from bench import CONFIGS, Bench, Json, post, show
 
+CHAT = "/v1/chat/completions"
+# What a tool that is not strict may go without, if its schema can't be enforced in full.
+SKIPPED = ["pattern", "not", "uniqueItems", "propertyNames", "minProperties", "maxProperties", "multipleOf"]
 SAMPLES = 10
 WORD = {"type": "string", "maxLength": 12}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -55,7 +68,7 @@ def check(url: str, name: str) -> int:
     body: Json = {"messages": [{"role": "user", "content": f"Write an example in JSON: {name}."}]}
     body |= {"response_format": {"type": "json_schema", "json_schema": {"name": "example", "schema": SCHEMAS[name]}}}
     body |= {"n": SAMPLES, "temperature": 1, "seed": 1, "max_tokens": 120}
-    choices = post(f"{url}/v1/chat/completions", body)["choices"]
+    choices = post(url + CHAT, body)["choices"]
     whole = [choice["message"]["content"] for choice in choices if choice["finish_reason"] == "stop"]
     assert len(choices) == SAMPLES and whole, (name, choices)
     for text in whole:
@@ -63,14 +76,93 @@ def check(url: str, name: str) -> int:
     return SAMPLES - len(whole)
 
 
+def validate(text: str, schema: Json, is_whole: bool) -> None:
+    exact = partial(json.loads, parse_float=Decimal)
+    kind: Any = validators.validator_for(schema, Draft202012Validator)
+    if not is_whole:
+        skip: Any = validators.extend
+        kind = skip(kind, dict.fromkeys(SKIPPED, lambda *_: ()) | {"oneOf": kind.VALIDATORS["anyOf"]})
+    kind(exact(json.dumps({key: value for key, value in schema.items() if key != "$schema"}))).validate(exact(text))
+
+
+def check_library(url: str, bias: Json, name: str, schema: Json) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    named = {"type": "function", "function": {"name": "f"}}
+
+    def body(**more: object) -> Json:
+        sampling = {"temperature": 1, "seed": counts.total(), "logit_bias": bias, "max_tokens": 200}
+        return {"messages": [{"role": "user", "content": "Go"}], **sampling, **more}
+
+    def as_tool(choice: object, strict: bool = False, **more: object) -> Json:
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
+        other = {"type": "function", "function": {"name": "g"}}
+        tools = [tool] if choice == "required" else [tool, other]
+        return body(tools=tools, tool_choice=choice, parallel_tool_calls=False, **more)
+
+    def allowed(mode: str) -> Json:
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named]}}
+
+    def refusal(asked: Json) -> str:
+        """A stream's status comes before its first token, so this is empty for a failure in mid-answer."""
+        try:
+            post(url + CHAT, asked | {"stream": True})
+        except HTTPError as error:
+            return str(json.load(error)["error"]["message"]) if error.code == 400 else ""
+        except json.JSONDecodeError:
+            pass
+        return ""
+
+    def sample(asked: Json, is_whole: bool = True, may_refuse: bool = False) -> bool:
+        try:
+            choice = post(url + CHAT, asked)["choices"][0]
+        except HTTPError as error:
+            assert may_refuse and (cause := refusal(asked)), (name, error.read())
+            counts["refused as strict"] += 1
+            show("refused as strict", schema=name, cause=cause)
+            return False
+        message, is_cut_off = choice["message"], choice["finish_reason"] == "length"
+        counts["cut off" if is_cut_off else "valid"] += 1
+        if not is_cut_off:
+            text = message["tool_calls"][0]["function"]["arguments"] if "tools" in asked else message["content"]
+            validate(text, schema, is_whole)
+        return True
+
+    try:
+        held_to = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        is_whole = sample(body(response_format=held_to), may_refuse=True) and sample(as_tool(named, strict=True))
+        for forced in ("required", named, allowed("required")):
+            sample(as_tool(forced), is_whole)
+        for free in ("none", "auto", allowed("auto")):
+            post(url + CHAT, as_tool(free, max_tokens=1))
+    except Exception as error:
+        error.add_note(f"{name}: {json.dumps(schema)}")
+        raise
+    return counts
+
+
+def check_libraries(bench: Bench, pool: ThreadPoolExecutor) -> None:
+    schemas = library_schemas.schemas()
+    assert len(schemas) >= 200, len(schemas)
+    model = model_folder.fill(bench.out, "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}Go")
+    shape = json.loads((CONFIGS / "shapes/small/config.json").read_text())
+    shape |= {"hidden_size": 64, "num_attention_heads": 1, "vocab_size": 49152, "eos_token_id": 2}
+    bench.write("config.json", json.dumps(shape))
+    # Left to chance, a string would hardly ever end.
+    vocabulary = json.loads((bench.out / "tokenizer.json").read_text())["model"]["vocab"]
+    bias = {str(vocabulary[token]): amount for token, amount in {'"': 10, "}": 2, "]": 2}.items()}
+    with bench.server("", model, "--random-weights") as url:
+        counts = sum(pool.map(partial(check_library, url, bias), schemas, schemas.values()), Counter[str]())
+    show("libraries", schemas=len(schemas), **counts)
+    assert counts["valid"] > 5 * counts["cut off"] and counts["refused as strict"] < len(schemas) / 4, counts
+
+
 def main(brim: str) -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Bench(brim, Path(folder)).server() as url,
-        ThreadPoolExecutor(4) as pool,
-    ):
-        cut_off = sum(pool.map(check, [url] * len(SCHEMAS), SCHEMAS))
-    show("schemas", schemas=len(SCHEMAS), valid=SAMPLES * len(SCHEMAS) - cut_off, cut_off=cut_off)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
+        bench = Bench(brim, Path(folder))
+        with bench.server() as url:
+            cut_off = sum(pool.map(check, [url] * len(SCHEMAS), SCHEMAS))
+        show("schemas", schemas=len(SCHEMAS), valid=SAMPLES * len(SCHEMAS) - cut_off, cut_off=cut_off)
+        check_libraries(bench, pool)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
     python scripts/check_templates.py target/release/brim [MODEL_OR_JINJA_FILE ...]
 
+Where transformers refuses a chat or drops its tools, brim must still put all of it in the prompt.
 Each template is served with SmolLM2's weights and tokenizer, so no other weights are downloaded. By default it
 tries SmolLM's, and the other families' as the trl package ships them.
 """
@@ -10,7 +11,6 @@ import copy
 import json
 import sys
 import tempfile
-import urllib.error
 from importlib.metadata import distribution
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,7 @@ from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+import histories
 from bench import Bench, Json, post, show
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,7 +36,7 @@ def say(role: str, content: str, **more: object) -> Json:
 
 
 def calls(*ids: str) -> list[Json]:
-    function = {"name": "weather", "arguments": {"city": "Orléans", "days": 2}}
+    function = {"name": "weather", "arguments": {"city": "Bergen, not Orléans", "days": 2}}
     asked = say("assistant", "", tool_calls=[{"id": id, "type": "function", "function": function} for id in ids])
     return [asked, *(say("tool", '{"high": 12.5}', tool_call_id=id) for id in ids)]
 
@@ -48,6 +49,15 @@ CHATS = [
     [USER, *calls("a1b2c3d4e")],
     [SYSTEM, USER, *calls("a1b2c3d4e", "f5g6h7i8j"), say("assistant", "Mild."), USER],
 ]
+ENDINGS: list[Json] = [
+    {"add_generation_prompt": True},
+    {"add_generation_prompt": False},
+    {"continue_final_message": True},
+]
+
+
+def prompt_of(url: str, body: Json) -> str:
+    return str(post(f"{url}/detokenize", {"tokens": post(f"{url}/tokenize", body)["tokens"]})["prompt"])
 
 
 def as_sent(chat: list[Json]) -> list[Json]:
@@ -63,25 +73,29 @@ def check(bench: Bench, source: str) -> None:
         Path(source).read_text() if Path(source).is_file() else AutoTokenizer.from_pretrained(source).chat_template
     )
     bench.write("chat_template.jinja", template)
-    tokenizer, same, refused = AutoTokenizer.from_pretrained(bench.out), 0, 0
+    tokenizer, same, adapted = AutoTokenizer.from_pretrained(bench.out), 0, 0
     with bench.server("", f"--model={bench.out}", "--kv-cache-mib=16") as url:
-        for chat, tools, variables in product(CHATS, [None, TOOLS], [{}, {"enable_thinking": False}]):
+        for chat, tools, variables, ending in product(CHATS, [None, TOOLS], [{}, {"enable_thinking": False}], ENDINGS):
+            if ending.get("continue_final_message"):
+                chat = [*chat, say("assistant", "It is ")]
             try:
-                expected = tokenizer.apply_chat_template(
-                    copy.deepcopy(chat), tools=tools, add_generation_prompt=True, tokenize=False, **variables
+                expected = str(
+                    tokenizer.apply_chat_template(copy.deepcopy(chat), tools=tools, tokenize=False, **ending, **variables)
                 )
             except TemplateError:
-                expected = None
-            try:
-                body = {"messages": as_sent(chat), "tools": tools, "chat_template_kwargs": variables}
-                rendered = post(f"{url}/detokenize", {"tokens": post(f"{url}/tokenize", body)["tokens"]})["prompt"]
-            except urllib.error.HTTPError as error:
-                assert error.code == 400 and expected is None, (source, error.read())
-                rendered = None
-            assert rendered == expected, f"{source}\n{rendered!r}\n{expected!r}"
-            same, refused = same + bool(expected), refused + (not expected)
+                expected = ""
+            body = {"messages": as_sent(chat), "tools": tools, "chat_template_kwargs": variables, **ending}
+            rendered = prompt_of(url, body)
+            needed = [word for word in ("warm", "clock", "Bergen", "12.5") if word in json.dumps(body)]
+            is_whole = all(word in expected for word in needed)
+            assert rendered == expected or not is_whole, f"{source}\n{rendered!r}\n{expected!r}"
+            assert all(word in rendered for word in needed), f"{source}\n{rendered!r}"
+            same, adapted = same + is_whole, adapted + (not is_whole)
+        for framework, chat in histories.written():
+            rendered = prompt_of(url, {"messages": chat, "tools": TOOLS})
+            assert all(word in rendered for word in histories.WORDS), f"{source}, {framework}\n{rendered!r}"
     assert same
-    show("template", source=Path(source).name, same=same, refused_by_both=refused)
+    show("template", source=Path(source).name, same=same, adapted=adapted)
 
 
 def main(brim: str, *sources: str) -> None:

@@ -74,6 +74,7 @@ async fn main() -> Result<()> {
         step_time: StepTimeModel::fit(&[1, 64, 4096].map(|rows| (Work::positions(0, rows), step))),
         tokenizer: Arc::new(Tokenizer::ids_only(handshake.shape.vocabulary)),
         defaults: Default::default(),
+        commit: None,
         engine: Box::new(Waiting(handshake, step)),
     };
     let settings = Settings {

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use brim_config::audited::{self, Peaks};
+use brim_config::audited::{Audited, Peaks};
 use brim_config::{Amount, Card, Config, Milliseconds, Positive, Within, settings};
 use brim_engine::Monitor;
-use brim_planner::{Device, Watch};
+use brim_host::signals::stop_signal;
+use brim_planner::Watch;
 use brim_step::{Ceilings, RatedCard};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::model;
-use crate::signals::stop_signal;
 
 const EXAMPLES: &str = "Example:
   brim audit --url localhost:8000 --model meta-llama/Llama-3.1-8B --gpu H100 --usd-per-hour 2.5 --seconds 300";
@@ -48,14 +48,9 @@ pub struct Audit {
     /// With that, its memory bandwidth in GB/s
     #[arg(long, value_name = "GBPS", requires = "peak_tflops")]
     peak_gbps: Option<Positive>,
-    /// How many such devices the server has
-    #[arg(
-        long,
-        default_value = "1",
-        value_name = "COUNT",
-        conflicts_with = "profile"
-    )]
-    devices: Within<1, 1024>,
+    /// How many such devices the server has in all [default: one for each data-parallel engine]
+    #[arg(long, value_name = "COUNT", conflicts_with = "profile")]
+    devices: Option<Within<1, 1024>>,
     /// For one device [default: the config's, or an example]
     #[arg(long, value_name = "USD")]
     usd_per_hour: Option<Amount>,
@@ -79,7 +74,7 @@ pub struct Audit {
 impl Audit {
     pub async fn run(self) -> Result<()> {
         let config = Config::read_or_default(self.config.as_deref())?;
-        let watch = Watch::new(&self.url, self.api_key.clone())?;
+        let mut watch = Watch::new(&self.url, self.api_key.clone())?;
         let is_local = watch.is_on_this_machine();
         let card = is_local.then(|| Monitor::card(self.gpu_index)).flatten();
         // A local address may be a tunnel to a server on another card.
@@ -92,12 +87,17 @@ impl Audit {
             "NVML has no such card as --gpu-index {} here; give --dcgm-url",
             self.gpu_index
         );
-        watch.fetch().await?;
-        let device = self
-            .device(&config, is_local, card.as_ref().map(|(name, _)| &**name))
-            .await?;
+        watch.check().await?;
+        let audited = Audited {
+            model: (&self.model, model::shape(&self.model).await?),
+            peaks: self.peaks(&config, is_local, card.as_ref().map(|(name, _)| &**name))?,
+            devices: self.devices.map(Into::into),
+            usd_per_hour: self.usd_per_hour,
+            config: &config,
+        };
+        let is_gpu = audited.engine(1)?.is_gpu();
         let monitor = Monitor::beside(
-            is_local && !device.is_gpu(),
+            is_local && !is_gpu,
             card.map(|(_, uuid)| uuid),
             self.dcgm_url.as_deref().map(|url| (url, self.gpu_index)),
         )?;
@@ -120,8 +120,11 @@ impl Audit {
             )
             .await;
         bar.finish_and_clear();
-        let (counted, joules, occupancy) = watched?.of_devices(self.devices.into());
-        let mut settings = settings::batching(&config, device.is_gpu());
+        let watched = watched?;
+        let engines = watched.engines();
+        let device = audited.engine(engines)?;
+        let (counted, joules, occupancy) = watched.of_devices(audited.devices(engines));
+        let mut settings = settings::batching(&config, is_gpu);
         settings.targets.tpot = self.tpot_ms.map_or(settings.targets.tpot, Into::into);
         let audit = brim_planner::Audit::new(counted, device, &settings, joules, occupancy)?;
         Ok(writeln!(
@@ -135,31 +138,26 @@ impl Audit {
         )?)
     }
 
-    async fn device(
+    fn peaks(
         &self,
         config: &Config,
         is_local: bool,
         local_card: Option<&str>,
-    ) -> Result<Device> {
-        let shape = model::shape(&self.model).await?;
+    ) -> Result<Peaks<'_>> {
         let card = (self.gpu.map(|Card(card)| card)).or(local_card.and_then(RatedCard::named));
-        let peaks = match (&self.profile, self.peak_tflops.zip(self.peak_gbps), card) {
-            (Some(path), ..) => Peaks::Profile(path),
-            (_, Some((tflops, gbps)), _) => Peaks::Given(Ceilings {
-                flops_per_second: 1e12 * f64::from(tflops),
-                bytes_per_second: 1e9 * f64::from(gbps),
-            }),
-            (.., Some(card)) => Peaks::Rated(card),
-            _ if is_local && local_card.is_none() => Peaks::Local,
-            _ => bail!(
-                "name the server's device with --gpu, --profile, or --peak-tflops and --peak-gbps"
-            ),
-        };
-        let count = usize::from(self.devices) as f64;
-        let mut device = audited::device(peaks, count, (&self.model, shape), config)?;
-        self.usd_per_hour
-            .inspect(|&usd| device.set_price(usd.into()));
-        device.pay_for(count);
-        Ok(device)
+        Ok(
+            match (&self.profile, self.peak_tflops.zip(self.peak_gbps), card) {
+                (Some(path), ..) => Peaks::Profile(path),
+                (_, Some((tflops, gbps)), _) => Peaks::Given(Ceilings {
+                    flops_per_second: 1e12 * f64::from(tflops),
+                    bytes_per_second: 1e9 * f64::from(gbps),
+                }),
+                (.., Some(card)) => Peaks::Rated(card),
+                _ if is_local && local_card.is_none() => Peaks::local(config)?,
+                _ => bail!(
+                    "name the server's device with --gpu, --profile, or --peak-tflops and --peak-gbps"
+                ),
+            },
+        )
     }
 }

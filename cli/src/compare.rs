@@ -7,13 +7,13 @@ use anyhow::Result;
 use brim_batcher::Policy;
 use brim_config::{self as config, Config, Precision, settings};
 use brim_gateway::Stop;
+use brim_host::ports::listen;
 use brim_loadtest::{Connection, Target, Valuation};
 use brim_runtime::Model;
 use tokio::sync::oneshot;
 
 use crate::measure::{Measurement, RunFlags};
 use crate::model::{self, ModelFlags};
-use crate::serve::listen;
 use crate::workload::WorkloadFlags;
 
 const INT8: &str = "adaptive, int8";

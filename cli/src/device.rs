@@ -31,7 +31,3 @@ impl DeviceFlags {
         Ok(config)
     }
 }
-
-pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, Into::into)
-}

@@ -1,6 +1,9 @@
 //! `brim key`.
 
-use brim_gateway::hash_key;
+use std::io::Write;
+
+use brim_config::NewKey;
+use brim_gateway::Role;
 
 /// Makes an API key, and prints it with the lines to add to the config, which hold only its hash.
 #[derive(clap::Args)]
@@ -31,38 +34,18 @@ struct Holder {
 }
 
 impl Key {
-    pub fn run(self) {
-        let mut secret = [0; 24];
-        getrandom::fill(&mut secret).expect("the system has a source of randomness");
-        let key = format!("brim-{}", hex::encode(secret));
-        let hash = hex::encode(hash_key(&key));
-        let is_in_keys_table = self.holder.tenant.is_none();
-        let config = match self.holder {
-            Holder {
-                tenant: Some(name), ..
-            } => format!(
-                "[[tenants]]\nname = {}\napi_key_sha256 = \"{hash}\"\n",
-                toml::Value::String(name)
-            ),
-            Holder { admin: true, .. } => format!("[keys]\nadmin_sha256 = \"{hash}\"\n"),
-            Holder { gateway: true, .. } => format!("[keys]\ngateway_sha256 = \"{hash}\"\n"),
-            _ => return println!("{key}"),
+    pub fn run(self) -> anyhow::Result<()> {
+        let mut out = std::io::stdout();
+        let role = match self.holder.tenant {
+            Some(name) => Role::Tenant(name.into()),
+            None if self.holder.admin => Role::Admin,
+            None if self.holder.gateway => Role::Gateway,
+            None => return Ok(writeln!(out, "{}", NewKey::secret()?)?),
         };
-        match self.json {
-            true => println!(
-                "{:#}",
-                serde_json::json!({"key": key, "sha256": hash, "config": config})
-            ),
-            false => {
-                let caveat = if is_in_keys_table {
-                    " (if it has [keys] already, add only the second line, under that)"
-                } else {
-                    ""
-                };
-                print!(
-                    "The key, which is kept nowhere:\n\n{key}\n\nFor the config{caveat}:\n\n{config}"
-                )
-            }
-        }
+        let key = NewKey::new(&role)?;
+        Ok(match self.json {
+            true => writeln!(out, "{:#}", serde_json::json!(key)),
+            false => write!(out, "{}", key.text()),
+        }?)
     }
 }

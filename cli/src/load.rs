@@ -50,7 +50,7 @@ pub struct Load {
     /// Send only the fields that OpenAI defines; answers may then end early
     #[arg(long)]
     standard_fields: bool,
-    /// A request fails if its server sends nothing for this long
+    /// A request fails if its server sends nothing but keep-alives for this long
     #[arg(long, default_value = "600000", value_name = "MS")]
     timeout_ms: Milliseconds,
     /// Print the workload's totals and send nothing

@@ -5,21 +5,21 @@ mod check;
 mod compare;
 mod device;
 mod engine;
+mod erase;
 mod key;
 mod load;
-mod logs;
 mod measure;
 mod model;
 mod plan;
 mod report;
 mod serve;
-mod signals;
 mod simulate;
 mod workload;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use brim_host::{limits, logs};
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// An LLM inference server that batches continuously and gives every request a receipt.
@@ -34,11 +34,12 @@ struct Arguments {
         global = true,
         env = "BRIM_LOG_FORMAT",
         default_value = "text",
+        value_parser = ["text", "json"],
         ignore_case = true,
         value_name = "FORMAT",
         help_heading = "Log"
     )]
-    log_format: logs::Format,
+    log_format: String,
 }
 
 #[derive(Subcommand)]
@@ -48,6 +49,7 @@ enum Command {
     Compare(compare::Compare),
     Load(load::Load),
     Report(report::Report),
+    Erase(erase::Erase),
     Simulate(simulate::Simulate),
     Plan(plan::Plan),
     Audit(audit::Audit),
@@ -67,9 +69,12 @@ enum Command {
 
 fn main() -> ExitCode {
     match run(Arguments::parse()) {
-        Ok(status) => status,
+        Ok(status) => {
+            logs::flush();
+            status
+        }
         Err(error) => {
-            logs::last_error(&error);
+            logs::last_words(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -85,35 +90,31 @@ fn run(
         Command::Serve(_) => "warn,brim=info",
         _ => "warn,brim=info,brim_accounting=warn,brim_gateway=warn,brim_runtime=warn",
     };
-    logs::start(log_format, quiet)?;
-
-    // Each stream is a socket, and the usual limit of 1,024 is a soft one.
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-        tracing::warn!("can't raise the limit on open files: {error}");
-    }
+    let is_server = matches!(command, Command::Serve(_) | Command::Engine(_));
+    logs::start(log_format.eq_ignore_ascii_case("json"), quiet, is_server)?;
+    limits::raise_open_files();
     let workers = match command {
-        Command::Load(_) => device::cores().min(8),
+        Command::Load(_) => limits::cores().min(8),
         // The kernels need the cores more than the gateway does.
-        _ => (device::cores() / 4).clamp(1, 8),
+        _ => (limits::cores() / 4).clamp(1, 8),
     };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .enable_all()
         .build()?;
     runtime.block_on(async {
+        limits::survive_file_size_limit()?;
         match command {
             Command::Serve(serve) => serve.run().await.map(|()| ExitCode::SUCCESS),
             Command::Compare(compare) => compare.run().await,
             Command::Load(load) => load.run().await,
+            Command::Erase(erase) => erase.run().map(|()| ExitCode::SUCCESS),
             Command::Simulate(simulate) => simulate.run().await,
             Command::Report(report) => report.run().map(|()| ExitCode::SUCCESS),
             Command::Plan(plan) => plan.run().await.map(|()| ExitCode::SUCCESS),
             Command::Audit(audit) => audit.run().await.map(|()| ExitCode::SUCCESS),
             Command::Engine(engine) => engine.run().await.map(|()| ExitCode::SUCCESS),
-            Command::Key(key) => {
-                key.run();
-                Ok(ExitCode::SUCCESS)
-            }
+            Command::Key(key) => key.run().map(|()| ExitCode::SUCCESS),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "brim", &mut script);

@@ -2,16 +2,15 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use brim_config::Within;
+use brim_host::{limits::check_writable, signals::stop_signal};
 use brim_loadtest::{Progress, Report, Session, Target, Threshold, Workload};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::watch;
-
-use crate::signals::stop_signal;
 
 const THRESHOLD_BROKEN: u8 = 3;
 const INTERRUPTED: u8 = 130;
@@ -50,19 +49,6 @@ pub struct Measurement<'a> {
     bar: ProgressBar,
     pub session: Session,
     pub report: Report,
-}
-
-pub fn check_writable(path: &Path) -> Result<()> {
-    let existed = path.exists();
-    File::options()
-        .create(true)
-        .append(true)
-        .open(path)
-        .with_context(|| format!("can't write {}", path.display()))?;
-    if !existed {
-        std::fs::remove_file(path)?;
-    }
-    Ok(())
 }
 
 impl RunFlags {
@@ -177,7 +163,7 @@ impl Measurement<'_> {
             .collect();
         breaches
             .iter()
-            .for_each(|breach| eprintln!("threshold broken: {breach}"));
+            .for_each(|breach| _ = writeln!(std::io::stderr(), "threshold broken: {breach}"));
         Ok(if breaches.is_empty() {
             ExitCode::SUCCESS
         } else {

@@ -12,8 +12,8 @@ use brim_meter::Targets;
 use brim_planner::{Device, Traffic};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::model;
 use crate::report::PeriodFlags;
-use crate::{measure, model};
 
 const EXAMPLES: &str = "Example:
   brim plan --ledger brim.db
@@ -28,7 +28,7 @@ pub struct Plan {
     ledger: Vec<PathBuf>,
     #[command(flatten)]
     period: PeriodFlags,
-    /// Take the traffic from an Azure CSV or a Mooncake JSON Lines file
+    /// Take the traffic from an Azure or BurstGPT CSV, or a Mooncake JSON Lines file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["from", "to"])]
     trace: Option<PathBuf>,
     /// The part of the traffic to use, in seconds from its start
@@ -43,7 +43,7 @@ pub struct Plan {
     /// A Hugging Face name or a folder; only its config.json is read [default: the ledger's or the profile's]
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
-    /// A TOML file, for its targets, and the batching and cost of today's hardware
+    /// A TOML file, for its targets, and the precision, KV pool, batching and cost of today's hardware
     #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The target for the first token [default: the config's, or 2000]
@@ -80,7 +80,7 @@ impl Plan {
         let config = Config::read_or_default(self.config.as_deref())?;
         self.html
             .iter()
-            .try_for_each(|path| measure::check_writable(path))?;
+            .try_for_each(|path| brim_host::limits::check_writable(path))?;
         let usual = settings::targets(&config);
         let targets = Targets {
             ttft: self.ttft_ms.map_or(usual.ttft, Into::into),

@@ -3,8 +3,8 @@
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use brim_config::{Amount, Config, prices};
+use anyhow::Result;
+use brim_config::{Config, prices};
 use brim_ledger::{Dimension, Ledgers, Period, Question};
 
 const EXAMPLES: &str = "Example:
@@ -15,13 +15,9 @@ const EXAMPLES: &str = "Example:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Report {
-    /// Repeatable; a run that is in several files counts once [default: the config's, or brim.db]
-    #[arg(long, env = "BRIM_LEDGER", value_name = "FILE", num_args = 1..)]
-    ledger: Vec<PathBuf>,
-    /// A TOML file, for its ledger's path
-    #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Any of tenant, model, class, user, tag, tag:KEY, replica, day and hour
+    #[command(flatten)]
+    ledgers: LedgerFlags,
+    /// Any of tenant, model, revision, class, user, tag, tag:KEY, replica, day and hour
     #[arg(long, value_delimiter = ',', default_value = "tenant")]
     by: Vec<Dimension>,
     #[command(flatten)]
@@ -30,8 +26,11 @@ pub struct Report {
     #[arg(long)]
     spread: bool,
     /// What the period really cost; the difference gets a line
-    #[arg(long, value_name = "USD")]
-    invoice: Option<Amount>,
+    #[arg(long, value_name = "USD", value_parser = brim_ledger::invoice_usd, allow_negative_numbers = true)]
+    invoice: Option<f64>,
+    /// Spread the invoice even if the ledgers cover under half of the period
+    #[arg(long)]
+    allow_partial: bool,
     /// Price the period by this config's [cost] and [rates] instead
     #[arg(long, value_name = "FILE")]
     reprice: Option<PathBuf>,
@@ -40,6 +39,26 @@ pub struct Report {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct LedgerFlags {
+    /// Repeatable [default: the config's, or brim.db]
+    #[arg(long, env = "BRIM_LEDGER", value_name = "FILE", num_args = 1..)]
+    ledger: Vec<PathBuf>,
+    /// A TOML file, for its ledger's path
+    #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl LedgerFlags {
+    pub fn paths(mut self) -> Result<Vec<PathBuf>> {
+        if self.ledger.is_empty() {
+            let config = Config::read_or_default(self.config.as_deref())?;
+            self.ledger.push(config.ledger.path());
+        }
+        Ok(self.ledger)
+    }
 }
 
 #[derive(clap::Args)]
@@ -71,43 +90,30 @@ enum Format {
 }
 
 impl Report {
-    pub fn run(mut self) -> Result<()> {
-        if self.ledger.is_empty() {
-            let config = Config::read_or_default(self.config.as_deref())?;
-            self.ledger.push(config.ledger.path());
-        }
-        let other = Config::read_or_default(self.reprice.as_deref())?;
-        let (prices, rates) = (prices::configured(&other.cost)?, prices::rates(&other)?);
-        if other.cost.busy_watts.or(other.cost.idle_watts).is_some() {
-            tracing::warn!(
-                "--reprice keeps the joules that were booked, whatever its busy_watts and idle_watts"
-            );
-        }
-        ensure!(
-            self.reprice.is_none() || prices.is_some() || rates.is_some(),
-            "the config for --reprice sets no price in [cost] or [rates]"
-        );
-        let mut by = Vec::new();
+    pub fn run(self) -> Result<()> {
+        let paths = self.ledgers.paths()?;
+        let repriced = self.reprice.as_deref().map(prices::repriced).transpose()?;
+        let (prices, rates) = repriced.unwrap_or_default();
         // A FOCUS row lies within one billing period.
-        for dimension in self
-            .by
-            .into_iter()
-            .chain((self.format == Format::Focus).then_some(Dimension::Day))
-        {
-            by.extend((!by.contains(&dimension)).then_some(dimension));
-        }
+        let day = (self.format == Format::Focus).then_some(Dimension::Day);
         let question = Question {
-            by,
+            by: self.by.into_iter().chain(day).collect(),
             period: self.period.period()?,
             spread: self.spread,
-            invoice_usd: self.invoice.map(Into::into),
+            invoice_usd: self.invoice,
+            allows_partial: self.allow_partial,
             prices,
             rates,
             now_ms: jiff::Timestamp::now().as_millisecond(),
         };
-        let report = brim_ledger::Report::new(&Ledgers::open(&self.ledger)?, question)?;
+        let report = brim_ledger::Report::new(&Ledgers::open(&paths)?, question)?;
+        let format = if self.json { Format::Json } else { self.format };
+        // A table shows them itself.
+        for warning in report.warnings().iter().filter(|_| format != Format::Table) {
+            tracing::warn!("{warning}");
+        }
         let mut out = BufWriter::new(std::io::stdout().lock());
-        match if self.json { Format::Json } else { self.format } {
+        match format {
             Format::Table => Ok(writeln!(out, "{}", report.text()?).and(out.flush())?),
             Format::Json => report.write_json(out),
             Format::Csv => report.write_csv(out),

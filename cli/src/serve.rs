@@ -2,17 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use brim_config::{Config, Policy, access, prices, reload, settings};
-use brim_gateway::Listeners;
+use anyhow::Result;
+use brim_config::{Config, Policy, reload, settings};
+use brim_host::{ports::listen, signals};
 use brim_meter::PriceSource;
 use futures::StreamExt;
-use tokio::net::TcpListener;
 
 use crate::model::{self, ModelFlags};
-use crate::signals;
-
-const BACKLOG: i32 = 4096;
 
 /// Serves a model over HTTP (OpenAI's API) and gRPC.
 #[derive(clap::Args)]
@@ -61,11 +57,10 @@ impl Serve {
     }
 
     pub async fn run(self) -> Result<()> {
-        let triggers = reload::triggers(self.model.device.config.clone())?;
+        let configs = reload::configs(self.model.device.config.clone(), || self.config())?;
         let config = self.config()?;
         let server = &config.server;
-        access::access(&config).and(settings::tls(&config))?;
-        prices::configured(&config.cost).and(prices::rates(&config))?;
+        settings::check(&config)?;
 
         // Before the model loads, so that a taken port is reported at once.
         let listeners = listen(
@@ -83,9 +78,9 @@ impl Serve {
         let model = model::load(&config).await?;
         let engine = model.engine.handshake().clone();
         let mut settings = settings::settings(&config, &engine)?;
-        settings.ledger = ledger;
-        let reloads =
-            triggers.map(|()| settings::settings(&config.reloaded(self.config()?), &engine));
+        let asked = config.server.revision.clone();
+        settings.ledger = ledger.map(|ledger| ledger.with_revision(asked, model.commit.clone()));
+        let reloads = configs.map(|new| settings::settings(&config.reloaded(new?), &engine));
         if settings.prices.source == PriceSource::Example {
             let price = settings.prices.usd_per_hour;
             tracing::info!(
@@ -114,23 +109,4 @@ impl Serve {
             .await
             .map(drop)
     }
-}
-
-pub fn listen(http: &str, grpc: &str, admin: Option<&str>) -> Result<Listeners> {
-    Ok(Listeners {
-        http: bind(http, "--http")?,
-        grpc: bind(grpc, "--grpc")?,
-        admin: admin.map(|admin| bind(admin, "--admin")).transpose()?,
-    })
-}
-
-pub fn bind(address: &str, flag: &str) -> Result<TcpListener> {
-    let bind = || {
-        let listener = std::net::TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
-        // The usual 128 would make the rest of a burst of connections wait a second to try again.
-        socket2::SockRef::from(&listener).listen(BACKLOG)?;
-        TcpListener::from_std(listener)
-    };
-    bind().with_context(|| format!("can't listen on {address}; give another host:port with {flag}"))
 }

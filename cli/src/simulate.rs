@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use brim_config::{self as config, Amount, Card, Config, Sequences, StepTokens, prices, settings};
-use brim_planner::{Device, Simulator};
+use brim_config::devices::simulated;
+use brim_config::{self as config, Amount, Card, Config, Sequences, StepTokens, settings};
+use brim_planner::Device;
 
 use crate::measure::RunFlags;
 use crate::model;
@@ -32,7 +33,7 @@ pub struct Simulate {
     /// The device's price [default: the config's, the profile's, or an example]
     #[arg(long, value_name = "USD")]
     usd_per_hour: Option<Amount>,
-    /// A TOML file, for its batching, targets and tenants
+    /// A TOML file, for its precision, KV pool, batching, targets, cost and tenants' weights
     #[arg(long, env = "BRIM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The policies to try [default: serial,fixed,adaptive]
@@ -57,45 +58,16 @@ impl Simulate {
             .workload
             .workload(self.run.sweep, Some(settings::targets(&config)))?;
         self.run.check()?;
-        let mut device = self.device().await?;
-        device.prices = prices::over(&config, device.prices)?;
-        if let Some(usd) = self.usd_per_hour {
-            device.set_price(usd.into());
-        }
-        let tenants = brim_config::access::access(&config)?;
-        let keys = workload
-            .groups()
-            .iter()
-            .filter_map(|group| group.api_key.clone());
-        let tenants = keys
-            .filter_map(|key| Some((key.clone(), brim_runtime::tenant(tenants.account_of(&key)?))))
-            .collect();
-        let mut base = settings::batching(&config, device.is_gpu());
-        base.max_queue = base.max_queue.max(workload.clients.unwrap_or(0));
-        // The workload's targets are what is judged, so they are the server's too.
-        base.targets = workload.groups()[0].targets;
-
-        let simulator = Simulator {
-            device,
-            settings: base,
-            tenants,
+        let device = match (self.gpu, &self.model) {
+            (Some(Card(card)), Some(model)) => {
+                let shape = model::shape(model).await?;
+                Device::loaded(&card.into(), model, shape, simulated::loading(&config))?
+            }
+            _ => Device::read(&self.profile.unwrap_or_default())?,
         };
-        let mut targets = Vec::new();
-        for (name, settings) in brim_planner::grid(
-            base,
-            &each(&self.policy),
-            &each(&self.max_sequences),
-            &each(&self.max_step_tokens),
-        ) {
-            settings::check_room(&settings, simulator.device.handshake.capacity)?;
-            targets.push(
-                Simulator {
-                    settings,
-                    ..simulator.clone()
-                }
-                .into_target(&name),
-            );
-        }
+        let simulator = simulated::simulator(&config, device, self.usd_per_hour, &workload)?;
+        let (sequences, step_tokens) = (&self.max_sequences, &self.max_step_tokens);
+        let targets = simulated::targets(&simulator, &self.policy, sequences, step_tokens)?;
         let mut measurement = self.run.begin("Simulated runs", workload)?;
         let device = &simulator.device;
         measurement.report.device = Some(format!(
@@ -106,17 +78,4 @@ impl Simulate {
         measurement.add(&targets).await?;
         measurement.finish()
     }
-
-    async fn device(&self) -> Result<Device> {
-        match (&self.profile, self.gpu, &self.model) {
-            (None, Some(Card(card)), Some(model)) => {
-                Device::roofline(&card.into(), model, model::shape(model).await?)
-            }
-            (profile, ..) => Device::read(&profile.clone().unwrap_or_default()),
-        }
-    }
-}
-
-fn each<T: Copy + Into<U>, U>(given: &[T]) -> Vec<U> {
-    given.iter().map(|&value| value.into()).collect()
 }

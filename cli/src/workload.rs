@@ -35,7 +35,7 @@ pub struct WorkloadFlags {
     /// Tokens in each answer, where a trace gives none [default: 128]
     #[arg(long, value_name = "COUNT")]
     output_tokens: Option<TokenCount>,
-    /// Replay an Azure CSV, a Mooncake JSON Lines file, or JSON Lines of real prompts
+    /// Replay an Azure or BurstGPT CSV, a Mooncake trace, ShareGPT, or JSON of real prompts
     #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     trace: Option<PathBuf>,
     /// The part of the trace to use, in seconds from its start
@@ -78,9 +78,8 @@ impl WorkloadFlags {
         for traffic in &mut file.traffic {
             traffic.prompt_tokens = self.prompt_tokens.map(Into::into).or(traffic.prompt_tokens);
             traffic.output_tokens = self.output_tokens.map(Into::into).or(traffic.output_tokens);
-            traffic.ttft_ms = self.ttft_ms.or(traffic.ttft_ms);
-            traffic.tpot_ms = self.tpot_ms.or(traffic.tpot_ms);
         }
+        file.set_targets(self.ttft_ms, self.tpot_ms);
         ensure!(
             self.burstiness.is_none() || file.rate.is_some() || sweep,
             "--burstiness needs --rate"
@@ -93,6 +92,9 @@ impl WorkloadFlags {
             return Ok(None);
         };
         let mut trace = Trace::read(path)?;
+        for warning in &trace.warnings {
+            tracing::warn!("{warning}");
+        }
         if let Some(window) = self.window {
             trace = trace.window(window)?;
         }

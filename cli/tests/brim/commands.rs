@@ -52,6 +52,50 @@ async fn load_counts_the_same_over_http_and_grpc_and_never_repeats_a_prompt() {
 }
 
 #[tokio::test]
+async fn a_chat_with_tools_is_replayed_the_same_over_http_and_grpc() {
+    let server = Server::start(&[]).await;
+    let called = serde_json::json!({"name": "weather", "arguments": r#"{"city": "Oslo"}"#});
+    let city = serde_json::json!({"type": "object", "properties": {"city": {"type": "string"}}});
+    let mut chat = serde_json::json!({
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Is it cold?"}, {"type": "text", "text": "In Oslo"}]},
+            {"role": "assistant", "content": null, "tool_calls": [{"id": "call_1", "type": "function", "function": called}]},
+            {"role": "tool", "tool_call_id": "call_1", "content": "3 degrees"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": city}}],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "max_tokens": 2,
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let trace = file.path().to_str().unwrap();
+    let load = [
+        "load",
+        "--json",
+        "--warm-up",
+        "0",
+        "--prompt-seed",
+        "1",
+        "--trace",
+        trace,
+    ];
+    std::fs::write(trace, chat.to_string()).unwrap();
+    let [http, grpc] = [&server.http, &server.grpc]
+        .map(|url| json(&[&load, &["--url", url]])["targets"][0]["result"].take());
+    assert_eq!(http["prompt_tokens"], grpc["prompt_tokens"]);
+    assert_eq!(
+        [&http["completion_tokens"], &grpc["completion_tokens"]],
+        [2, 2]
+    );
+
+    chat["chat_template_kwargs"] = serde_json::json!({"enable_thinking": false});
+    std::fs::write(trace, chat.to_string()).unwrap();
+    assert_fails(
+        &[&load[..], &["--url", &server.grpc]].concat(),
+        "gRPC can't carry this request's chat_template_kwargs",
+    );
+}
+
+#[tokio::test]
 async fn compare_runs_the_same_work_under_each_policy() {
     let _machine = MACHINE.lock().await;
     let runs = json(&[&["compare", "--json"], &SMALL])["targets"].take();

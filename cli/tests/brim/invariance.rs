@@ -67,6 +67,7 @@ async fn speculation_changes_no_token_at_either_precision() {
         messages: vec![brim_grpc::Message {
             role: "user".into(),
             content: format!("Repeat this text exactly:\n\n{passage}"),
+            ..Default::default()
         }],
         temperature: Some(temperature),
         seed: Some(1),

@@ -146,8 +146,8 @@ async fn sixteen_streams_outlive_twenty_kills_of_the_engine_and_a_freeze() {
 struct Engine(Child, String);
 
 impl Engine {
-    fn start(address: &str) -> Self {
-        let mut command = brim(&[&["engine", "--listen", address], &TINY[..]].concat());
+    fn start(address: &str, model: &[&str]) -> Self {
+        let mut command = brim(&[&["engine", "--listen", address], model].concat());
         let mut process = command
             .env(TOKEN.0, TOKEN.1)
             .stdout(Stdio::piped())
@@ -169,7 +169,7 @@ impl Drop for Engine {
 #[tokio::test]
 async fn a_proxy_waits_unready_for_its_engine_and_then_goes_on() {
     assert_fails(&["engine", "--listen", "127.0.0.1:0"], "BRIM_ENGINE_TOKEN");
-    let engine = Engine::start("127.0.0.1:0");
+    let engine = Engine::start("127.0.0.1:0", &TINY);
     let url = engine.1.clone();
     let server =
         Server::start_with(&[&TINY[..], &["--engine-process", &url]].concat(), &[TOKEN]).await;
@@ -181,9 +181,67 @@ async fn a_proxy_waits_unready_for_its_engine_and_then_goes_on() {
             && server.get("/health/live").await.contains("ok")
     );
 
-    let _engine = Engine::start(url.trim_start_matches("http://"));
+    let _engine = Engine::start(url.trim_start_matches("http://"), &TINY);
     read(&mut streams, &mut answers, usize::MAX).await;
     assert_undisturbed(&server, &answers, 3000).await;
+}
+
+#[tokio::test]
+async fn an_engine_on_other_weights_of_the_same_shape_is_refused_naming_both() {
+    const ORIGINAL: &str = "../engine/tests/checkpoints/bf16-tied";
+    let folders = [0, 1].map(|change: u8| {
+        let folder = tempfile::tempdir().unwrap();
+        let read = |file| std::fs::read(format!("{ORIGINAL}/{file}")).unwrap();
+        let mut weights = read("model.safetensors");
+        // The lowest bit of the last weight.
+        *weights.iter_mut().nth_back(1).unwrap() ^= change;
+        std::fs::write(folder.path().join("model.safetensors"), weights).unwrap();
+        std::fs::write(folder.path().join("config.json"), read("config.json")).unwrap();
+        folder
+    });
+    let [same, other] = folders
+        .each_ref()
+        .map(|folder| folder.path().to_str().unwrap());
+    let engine = Engine::start("127.0.0.1:0", &["--model", same]);
+    let url = engine.1.clone();
+    for model in [
+        &["--model", other][..],
+        &["--model", ORIGINAL, "--random-weights"],
+    ] {
+        let serve = [
+            "serve",
+            "--http=127.0.0.1:0",
+            "--grpc=127.0.0.1:0",
+            "--engine-process",
+            &url,
+        ];
+        let output = brim(&serve)
+            .args(model)
+            .env(TOKEN.0, TOKEN.1)
+            .output()
+            .unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        let names = [
+            format!("has the weights of {same} (SHA-256"),
+            format!("is for those of {}", model[1]),
+        ];
+        assert!(
+            !output.status.success() && names.iter().all(|name| error.contains(name)),
+            "{error}"
+        );
+    }
+
+    // A copy has the same weights, and no others can take their place later.
+    let server =
+        Server::start_with(&["--model", ORIGINAL, "--engine-process", &url], &[TOKEN]).await;
+    drop(engine);
+    server.until_metric("engine_up", 0.0).await;
+    let _engine = Engine::start(url.trim_start_matches("http://"), &["--model", other]);
+    let refusal = format!("the engine now has the weights of {other}");
+    while !server.log.lock().unwrap().contains(&refusal) {
+        assert_eq!(server.metric("engine_up").await, 0.0);
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }
 
 #[tokio::test]

@@ -7,11 +7,14 @@ mod candle;
 mod commands;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(target_os = "linux")]
+mod host;
 mod invariance;
 #[cfg(unix)]
 mod isolation;
 mod numerics;
 mod openai;
+mod operating;
 mod planning;
 mod released;
 mod rig;

@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 
+use serde_json::{Value, json};
+
 use crate::rig::*;
 
 const LLAMA: [&str; 2] = ["--model", "../configs/shapes/llama-3.1-8b"];
@@ -124,5 +126,291 @@ fn an_audit_only_reads_metrics_and_outlasts_a_server_that_goes_away() {
     assert!(
         audit["measured"]["completion_tokens"] == 7 && audit["measured"]["restarts"] == 1,
         "{audit}"
+    );
+}
+
+const PROFILE: &str = "../loadtest/planner/tests/fixtures/profile-1.json";
+const TRACE: [&str; 2] = ["--trace", "tests/fixtures/9e7712d/trace.csv"];
+
+fn write(folder: &tempfile::TempDir, name: &str, text: impl AsRef<[u8]>) -> String {
+    let path = folder.path().join(name);
+    std::fs::write(&path, text).unwrap();
+    path.display().to_string()
+}
+
+/// What the command prints with that config, and what it logs.
+fn with_config(command: &[&[&str]], config: impl AsRef<[u8]>) -> (String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = write(&folder, "brim.toml", config);
+    let output = brim(&command.concat())
+        .args(["--json", "--config", &path])
+        .output()
+        .unwrap();
+    let [printed, log] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{log}");
+    (printed, log)
+}
+
+#[test]
+fn each_config_key_has_an_effect_on_a_simulation_or_a_message() {
+    let simulate = [
+        "simulate",
+        "--policy",
+        "fixed",
+        "--clients",
+        "4",
+        "--output-tokens",
+        "8",
+    ];
+    let on_gpu = [&simulate[..], &["--gpu", "H100"], &LLAMA];
+    let on_profile = [&simulate[..], &["--profile", PROFILE]];
+    let plan = [
+        &["plan", "--gpu", "L4", "--today", "L4"][..],
+        &TRACE,
+        &LLAMA,
+    ];
+    let no_today = [&["plan", "--gpu", "L4"][..], &TRACE, &LLAMA];
+    for (command, config, message) in [
+        (&on_gpu[..], "engine.precision = 'int8'", None),
+        (&on_gpu, "engine.kv_cache_mib = 40", None),
+        (
+            &on_gpu,
+            "batching = { max_queue = 0, max_sequences = 1 }",
+            None,
+        ),
+        (&on_profile, "engine.kv_cache_mib = 8", None),
+        (&plan, "engine.precision = 'int8'", None),
+        (&plan, "engine.kv_cache_mib = 300", None),
+        (
+            &on_profile,
+            "engine.precision = 'int8'",
+            Some("measured with 16-bit weights"),
+        ),
+        (
+            &on_profile,
+            "engine.threads = 64\nrates.output = 1",
+            Some("engine.threads, rates.output"),
+        ),
+        (
+            &on_gpu,
+            "batching.speculation = true",
+            Some("batching.speculation"),
+        ),
+        (
+            &on_gpu,
+            "batching.policy = 'serial'",
+            Some("--policy chooses"),
+        ),
+        (&on_gpu, "targets.occupancy = 0.5", Some("acts as auto")),
+        (
+            &no_today,
+            "cost.usd_per_hour = 9",
+            Some("cost.usd_per_hour"),
+        ),
+    ] {
+        let ((plain, _), (printed, log)) = (with_config(command, ""), with_config(command, config));
+        assert_eq!(printed == plain, message.is_some(), "{config}");
+        assert_eq!(
+            log.contains(message.unwrap_or("no effect")),
+            message.is_some(),
+            "{config}: {log}"
+        );
+    }
+}
+
+#[test]
+fn a_sliding_window_models_own_profile_is_planned_and_simulated() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut profile: Value = serde_json::from_slice(&std::fs::read(PROFILE).unwrap()).unwrap();
+    profile["shape"]["window"] = 64.into();
+    let shape = &profile["shape"];
+    let config = json!({
+        "model_type": "mistral", "sliding_window": 64, "num_hidden_layers": shape["layers"],
+        "hidden_size": shape["hidden"], "intermediate_size": shape["intermediate"],
+        "num_attention_heads": shape["heads"], "num_key_value_heads": shape["kv_heads"],
+        "vocab_size": shape["vocabulary"], "max_position_embeddings": shape["context"],
+    });
+    write(&folder, "config.json", config.to_string());
+    let path = write(&folder, "profile.json", profile.to_string());
+    let model = ["--model", folder.path().to_str().unwrap()];
+    let plan = json(&[
+        &["plan", "--json", "--gpu", "L4", "--profile", &path],
+        &TRACE,
+        &model,
+    ]);
+    assert!(plan["today"]["growth"].as_f64().unwrap() > 0.0, "{plan}");
+
+    let flops = |profile| {
+        let run = json(&[&[
+            "simulate",
+            "--json",
+            "--policy",
+            "fixed",
+            "--clients",
+            "2",
+            "--profile",
+            profile,
+        ]]);
+        run["targets"][0]["result"]["useful_flops"]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(flops(&path) < flops(PROFILE));
+}
+
+#[test]
+fn a_plan_and_a_server_have_the_same_default_prices() {
+    let folder = tempfile::tempdir().unwrap();
+    let read = |text| {
+        brim_config::Config::read_or_default(Some(write(&folder, "brim.toml", text).as_ref()))
+            .unwrap()
+    };
+    let file = write(
+        &folder,
+        "devices.toml",
+        "[[devices]]\ngpu = 'L4'\ncapital_usd = 3000",
+    );
+    let today = brim_config::devices::Today {
+        measured: None,
+        name: None,
+        replicas: 1,
+        config: &read(""),
+    };
+    let shape = brim_engine::read_dimensions(LLAMA[1].as_ref()).unwrap();
+    let listed = brim_config::devices::DevicesFile::read(file.as_ref()).unwrap();
+    let targets = brim_config::settings::targets(&read(""));
+    let planned = listed
+        .candidates(today, ("llama", shape), targets)
+        .unwrap()
+        .remove(0);
+    let (device, owned) = (planned.device.unwrap(), planned.owned.unwrap());
+
+    let mut engine = device.handshake.clone();
+    engine.device.name = "NVIDIA L4".into();
+    let served = |config| {
+        brim_config::settings::settings(&read(config), &engine)
+            .unwrap()
+            .prices
+    };
+    assert_eq!(served(""), device.prices);
+    assert_eq!(
+        served("cost.capital_usd = 3000").usd(3600.0, 1e5),
+        owned.usd(3600.0, 1e5)
+    );
+}
+
+#[test]
+fn a_config_or_a_profile_that_powershell_wrote_is_read() {
+    let utf_16 = |text: &str| {
+        Vec::from_iter(
+            format!("\u{feff}{text}")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes),
+        )
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let profile = write(
+        &folder,
+        "profile.json",
+        utf_16(&std::fs::read_to_string(PROFILE).unwrap()),
+    );
+    let (simulate, config) = (
+        ["simulate", "--clients", "2", "--profile"],
+        "[cost]\nusd_per_hour = 7 # 6 €",
+    );
+    assert_eq!(
+        with_config(&[&simulate, &[&profile]], utf_16(config)).0,
+        with_config(&[&simulate, &[PROFILE]], config).0
+    );
+}
+
+#[test]
+fn what_an_editor_hid_in_a_config_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for (config, words) in [
+        (&b"[[tenants]]\nname = 'caf\xe9'"[..], "line 2 is not UTF-8"),
+        (b"[cost]\rusd_per_hour = 7\r", "LF or CRLF"),
+        ("cost.usd_per_hour =\u{a0}7".as_bytes(), "no-break space"),
+        ("server.model = “mine”".as_bytes(), "straight quotes"),
+    ] {
+        let path = write(&folder, "brim.toml", config);
+        assert_fails(
+            &["simulate", "--profile", PROFILE, "--config", &path],
+            words,
+        );
+    }
+}
+
+/// Serves that page at any path, and gives its address.
+fn serve(page: fn(usize) -> String) -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for (number, stream) in listener.incoming().map(Result::unwrap).enumerate() {
+            BufReader::new(&stream)
+                .lines()
+                .map(Result::unwrap)
+                .find(String::is_empty);
+            let _ = write!(
+                &stream,
+                "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{}",
+                page(number)
+            );
+        }
+    });
+    url
+}
+
+#[test]
+fn an_audit_pays_for_a_device_for_each_engine() {
+    let url = serve(|number| {
+        let names = [
+            ("prompt_tokens_total", number),
+            ("generation_tokens_total", number),
+            ("num_requests_running", 1),
+        ];
+        let of = |engine| {
+            names
+                .map(|(name, value)| format!("vllm:{name}{{engine=\"{engine}\"}} {value}\n"))
+                .concat()
+        };
+        (0..4).map(of).collect()
+    });
+    let flags = [
+        "audit",
+        "--json",
+        "--seconds",
+        "0.3",
+        "--gpu",
+        "H100",
+        "--usd-per-hour",
+        "3600",
+        "--url",
+        &url,
+    ];
+    for (given, devices) in [(&[][..], 4.0), (&["--devices", "8"], 8.0)] {
+        let audit = json(&[&flags, &LLAMA, given]);
+        let [cost, seconds] = [&audit["estimates"]["cost"], &audit["measured"]["seconds"]]
+            .map(|value| value.as_f64().unwrap());
+        assert!((cost / seconds - devices).abs() < 1e-6, "{audit}");
+        assert_eq!(audit["device"], format!("{devices} × H100"));
+    }
+}
+
+#[tokio::test]
+async fn an_audit_of_brim_says_so_before_it_watches_or_looks_for_the_model() {
+    let server = Server::start(&TINY).await;
+    assert_fails(
+        &[
+            "audit",
+            "--url",
+            &server.http,
+            "--model",
+            "../configs",
+            "--seconds",
+            "600",
+        ],
+        "the server is brim",
     );
 }

@@ -4,6 +4,23 @@ use serde_json::Value;
 
 use crate::rig::*;
 
+/// Figures that the release had wrong: what it gave, and what is right.
+const CORRECTED: [(f64, f64); 10] = [
+    // `serial_cost` is bounded by the steps that the request really had.
+    (0.012890328702793925, 0.012886679020138892),
+    (0.01280696055310537, 0.012776483342850269),
+    (0.0005315763907025542, 0.0005293610231783439),
+    // Owning: operations cost nothing unless they are given, as in a server.
+    (0.5476766332161271, 0.4698641500829151),
+    // A card of 24 GB has 24 × 1,024 MiB, and so a larger KV pool.
+    (13.40499752208063, 13.9877274416271),
+    (666.8986267235113, 695.8894402209482),
+    (0.4619304732525779, 0.46063293177524206),
+    (5.556294491371907, 5.568917809462972),
+    (0.0086148929250395, 0.008232805037443232),
+    (0.10362356431285442, 0.0995322119462026),
+];
+
 /// Fields may be added. Numbers may differ by rounding, since platforms' `exp` and `ln` do.
 fn assert_keeps(now: &Value, released: &Value, path: &str) {
     match (now, released) {
@@ -21,6 +38,8 @@ fn assert_keeps(now: &Value, released: &Value, path: &str) {
         }
         (Value::Number(now), Value::Number(released)) => {
             let [now, released] = [now, released].map(|number| number.as_f64().unwrap());
+            let corrected = CORRECTED.iter().find(|(was, _)| *was == released);
+            let released = corrected.map_or(released, |(_, right)| *right);
             let is_near = (now - released).abs() <= 1e-9 * released.abs();
             assert!(is_near, "{path} is {now}, and was {released}");
         }

@@ -1,5 +1,7 @@
 //! Which key opens what, and each tenant's limits.
 
+mod cors;
+
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -67,7 +69,7 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         ("/health/live", open),
         ("/openapi.json", open),
         ("/", admin),
-        ("/metrics", admin),
+        ("/metrics", [200, 401, 403, 200, 403]),
         ("/profile", admin),
     ];
     let document: Value = server.get("/openapi.json").await.json().await.unwrap();
@@ -192,7 +194,7 @@ async fn the_dashboard_shows_single_receipts_only_where_tenants_cant_look() {
         let server = plan.start(&[]).await;
         assert_eq!(page(&server.admin).await.contains("Recent receipts"), shown);
         assert_eq!(
-            server.get("/metrics").await.status() == 404,
+            server.get("/profile").await.status() == 404,
             has_admin_address
         );
     }
@@ -257,17 +259,20 @@ async fn a_tenant_past_its_rate_or_concurrency_gets_a_429_and_others_dont() {
 #[tokio::test]
 async fn a_spent_budget_outlives_a_restart() {
     let folder = tempfile::tempdir().unwrap();
+    // It is a tenth of a second of the device.
     let quota = Quota {
-        max_usd_per_month: Some(1e-12),
+        max_usd_per_month: Some(1e-3),
         ..Quota::default()
     };
     for first_status in [200, 429] {
         let server = limited(Plan::with_ledger(folder.path()), quota.clone())
             .start(&[])
             .await;
-        assert_eq!(with(&server, "one", &[], json!({})).await.0, first_status);
+        *server.script.step_time.lock().unwrap() = Duration::from_millis(101);
+        let short = || json!({"max_tokens": 1});
+        assert_eq!(with(&server, "one", &[], short()).await.0, first_status);
         assert_eq!(
-            with(&server, "one", &[], json!({})).await.1["error"]["code"],
+            with(&server, "one", &[], short()).await.1["error"]["code"],
             "insufficient_quota"
         );
         server.stop().await.unwrap();
@@ -326,6 +331,34 @@ async fn a_reload_cannot_take_away_the_last_tenant_or_the_last_admin_key() {
         })
         .await;
         assert_eq!(with(&server, "", &[], json!({})).await.0, 401);
-        assert_eq!(server.get("/metrics").await.status(), 401);
+        assert_eq!(server.get("/profile").await.status(), 401);
+    }
+}
+
+#[tokio::test]
+async fn with_no_key_the_apis_address_gives_the_routers_gauges_and_nothing_else() {
+    for has_admin_address in [true, false] {
+        let plan = Plan {
+            has_admin_address,
+            ..Plan::default()
+        };
+        let server = limited(plan, Quota::default()).start(&[]).await;
+        let page = server.metrics().await;
+        let series = page.lines().filter(|line| !line.starts_with('#'));
+        let names: Vec<_> = series.flat_map(|line| line.split('{').next()).collect();
+        let polled = [
+            "vllm:cache_config_info",
+            "vllm:kv_cache_usage_perc",
+            "vllm:num_requests_running",
+            "vllm:num_requests_waiting",
+        ];
+        assert_eq!(names, polled);
+
+        let whole = || client().get(format!("{}/metrics", server.admin));
+        let keyless = whole().send().await.unwrap().status();
+        assert_eq!(keyless == 401, has_admin_address);
+        let whole = whole().bearer_auth("admin").send().await.unwrap();
+        let whole = whole.text().await.unwrap();
+        assert!(whole.contains("brim_tokens_total") && whole.contains(&page));
     }
 }

@@ -8,10 +8,10 @@ use crate::rig::*;
 use crate::tokenizers::*;
 
 /// Each names what brim looks for in a real template.
-const TAGGED: &str = "{# <tool_call> <think> #}{{ tools | tojson }}{{ messages | tojson }}{{ mood }}<go>{{ opening }}";
+pub const TAGGED: &str = "{# <tool_call> <think> #}{{ tools | tojson }}{{ messages | tojson }}{{ mood }}<go>{{ opening }}";
 const BARE: &str = "{# ipython #}<go>";
 
-async fn with_template(template: &str, answer: &str) -> Running {
+pub async fn with_template(template: &str, answer: &str) -> Running {
     let folder = folder(&byte_level(), &json!({"chat_template": template}));
     Plan {
         folder,
@@ -21,18 +21,21 @@ async fn with_template(template: &str, answer: &str) -> Running {
     .await
 }
 
-fn tools(more: Value) -> Value {
+pub fn tools(more: Value) -> Value {
     let parameters = json!({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": [1, 2]}}, "required": ["a"]});
     let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters}}, {"type": "function", "function": {"name": "fg"}}]);
     merged(json!({"tools": tools}), &more)
 }
 
-fn held_to(schema: Value) -> Value {
+pub fn held_to(schema: Value) -> Value {
     json!({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}})
 }
 
 /// Reasoning, content, calls and the finish reason, which must be the same streamed and whole.
-async fn sorted(server: &Server, more: Value) -> (String, String, Vec<(String, Value)>, String) {
+pub async fn sorted(
+    server: &Server,
+    more: Value,
+) -> (String, String, Vec<(String, Value)>, String) {
     let body = merged(chat(json!({"seed": 1, "max_tokens": 2000})), &more);
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let whole = server.ok(CHAT, body.clone()).await["choices"][0].take();

@@ -26,6 +26,7 @@ async fn both_calls_give_the_answer_and_usage_that_http_gives() {
         messages: vec![Message {
             role: "user".into(),
             content: "Hi".into(),
+            ..Default::default()
         }],
         stop: vec!["!".into()],
         logprobs: Some(2),
@@ -190,4 +191,79 @@ async fn a_call_with_no_key_can_send_only_a_small_message() {
         .await
         .unwrap_err();
     assert_eq!(refusal.code(), Code::OutOfRange);
+}
+
+#[tokio::test]
+async fn choices_and_an_echo_come_whole_or_streamed() {
+    let server = start(&bytes("ab")).await;
+    let mut client = InferenceClient::new(server.channel().await);
+    let request = GenerateRequest {
+        n: Some(3),
+        echo: true,
+        logprobs: Some(0),
+        ..prompt()
+    };
+    let whole = client.generate(request.clone()).await.unwrap().into_inner();
+    assert_eq!((&*whole.text, whole.choices.len()), ("Hi<go>ab", 3));
+    assert_eq!(
+        (whole.prompt_token_ids.len(), whole.prompt_logprobs.len()),
+        (3, 2)
+    );
+    assert_eq!(whole.usage.unwrap().completion_tokens, 9);
+    let stream = client.generate_stream(request).await.unwrap().into_inner();
+    let messages: Vec<_> = stream.map(Result::unwrap).collect().await;
+    for choice in whole.choices {
+        let own = messages
+            .iter()
+            .filter(|message| message.index == choice.index);
+        assert_eq!(
+            own.map(|message| &*message.text).collect::<String>(),
+            choice.text
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_tool_is_called_and_its_result_goes_back() {
+    let server = start(&[]).await;
+    let mut client = InferenceClient::new(server.channel().await);
+    let say = |role: &str| Message {
+        role: role.into(),
+        ..Default::default()
+    };
+    let mut request = GenerateRequest {
+        messages: vec![say("user")],
+        tools: vec![brim_grpc::Tool {
+            name: "f".into(),
+            parameters: json!({"properties": {"a": {"const": 1}}, "required": ["a"]}).to_string(),
+            ..Default::default()
+        }],
+        tool_choice: "f".into(),
+        ..Default::default()
+    };
+    let called = client.generate(request.clone()).await.unwrap().into_inner();
+    let [call] = &called.tool_calls[..] else {
+        panic!("{called:?}");
+    };
+    assert_eq!((&*called.finish_reason, &*call.name), ("tool_calls", "f"));
+    assert_eq!(call.arguments.replace(' ', ""), r#"{"a":1}"#);
+
+    let (mut asked, mut result) = (say("assistant"), say("tool"));
+    (asked.tool_calls, result.tool_call_id) = (vec![call.clone()], call.id.clone());
+    request.messages.extend([asked, result]);
+    let again = client.generate(request).await.unwrap().into_inner();
+    let sent = json!({"id": call.id, "function": {"name": "f", "arguments": call.arguments}});
+    let function = json!({"name": "f", "description": "", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"]}});
+    let over_http = json!({
+        "messages": [
+            {"role": "user", "content": ""},
+            {"role": "assistant", "tool_calls": [sent]},
+            {"role": "tool", "tool_call_id": call.id, "content": ""},
+        ],
+        "tools": [{"type": "function", "function": function}],
+    });
+    assert_eq!(
+        server.ok("/tokenize", over_http).await["count"],
+        again.usage.unwrap().prompt_tokens
+    );
 }

@@ -15,6 +15,7 @@ fn report(folder: &Path) -> Value {
         period: Period::new(None, None, "UTC").unwrap(),
         spread: false,
         invoice_usd: None,
+        allows_partial: false,
         prices: None,
         rates: None,
         now_ms: 0,

@@ -1,5 +1,7 @@
 //! Draining, TLS, the routers' gauges, and an engine behind the seam.
 
+mod threads;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -178,6 +180,7 @@ async fn an_engine_serves_only_the_latest_proxy_that_has_its_token() {
         tokio::time::sleep(Duration::from_millis(200)).await;
         brim_link::serve(
             engine,
+            brim_hub::Weights::default(),
             TcpListener::bind(address).await?,
             "secret",
             patience,

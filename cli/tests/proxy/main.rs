@@ -3,10 +3,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod admission;
 mod choices;
 mod forms;
 mod fuzz;
+mod grammars;
 mod grpc;
+mod histories;
 mod ledger;
 mod lifecycle;
 mod load;
@@ -18,3 +21,5 @@ mod scripted;
 mod tenants;
 mod text;
 mod tokenizers;
+mod tools;
+mod vllm;

@@ -185,3 +185,29 @@ async fn counters_reach_metrics_and_receipts_only_while_they_are_measured() {
     assert_eq!(receipt().await["energy_source"], "modelled");
     assert!(!server.metrics().await.contains("sm_occupancy_ratio"));
 }
+
+#[tokio::test]
+async fn a_request_that_runs_alone_shows_no_gain_however_the_hosts_speed_changes() {
+    let server = start(&[]).await;
+    for step_ms in [0, 30, 1, 10, 0] {
+        *server.script.step_time.lock().unwrap() = Duration::from_millis(step_ms);
+        let body = json!({"prompt": vec![step_ms; 100], "max_tokens": 6, "ignore_eos": true});
+        let usage = server.ok(TEXT, body).await["usage"].take();
+        assert_eq!(usage["receipt"]["serial_cost"], usage["cost"]);
+        assert!(usage["receipt"]["full_batch_cost"].as_f64() <= usage["cost"].as_f64());
+    }
+}
+
+#[tokio::test]
+async fn equal_replicas_have_one_fingerprint_and_another_commit_has_its_own() {
+    let mut seen = Vec::new();
+    for commit in ["a", "a", "b"] {
+        let plan = Plan {
+            commit: Some(commit.into()),
+            ..Plan::default()
+        };
+        let mut answer = plan.start(&[]).await.ok(CHAT, chat(json!({}))).await;
+        seen.push(answer["system_fingerprint"].take());
+    }
+    assert!(seen[0] == seen[1] && seen[1] != seen[2], "{seen:?}");
+}

@@ -28,6 +28,7 @@ pub struct Plan {
     pub capacity: Capacity,
     pub settings: Settings,
     pub has_admin_address: bool,
+    pub commit: Option<String>,
 }
 
 impl Default for Plan {
@@ -40,6 +41,7 @@ impl Default for Plan {
                 step_sequences: 8,
             },
             has_admin_address: false,
+            commit: None,
             settings: Settings {
                 model_name: "owner/model".into(),
                 batching: brim_batcher::Settings {
@@ -122,6 +124,7 @@ impl Plan {
             path: folder.join("brim.db"),
             replica: "one".into(),
             keep: Duration::from_secs(3600),
+            ..Default::default()
         });
         plan
     }
@@ -140,6 +143,7 @@ impl Plan {
             step_time: StepTimeModel::fit(&[1, 2, 4, 8, 16, 32].map(roofline)),
             tokenizer: Arc::new(Tokenizer::load(self.folder.path()).unwrap()),
             defaults: GenerationConfig::load(self.folder.path()).unwrap(),
+            commit: self.commit,
         };
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let listeners = Listeners {

@@ -1,8 +1,11 @@
 //! Keys, classes, targets, overload and reloads.
 
+mod budgets;
+
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use brim_accounting::{Quota, ServiceTier};
 use brim_batcher::{Overload, Policy};
 use serde_json::{Value, json};
 
@@ -85,7 +88,11 @@ async fn headers_set_a_requests_targets_and_service_tier_its_class() {
     for (tier, class) in [
         ("flex", "flex"),
         ("Priority", "priority"),
+        ("fast", "priority"),
+        ("ultrafast", "priority"),
         ("auto", "default"),
+        ("scale", "default"),
+        ("default", "default"),
     ] {
         assert_eq!(
             server
@@ -165,4 +172,65 @@ async fn a_reload_changes_batching_and_prices_under_open_requests() {
         1,
         "only steps before the change cost anything"
     );
+}
+
+#[tokio::test]
+async fn a_limit_that_a_reload_loosens_or_tightens_applies_to_the_next_request() {
+    let quota = |change: fn(&mut Quota)| {
+        let mut quota = Quota::default();
+        change(&mut quota);
+        quota
+    };
+    let mut plan = Plan::default();
+    plan.settings.access = tenants(&["one"]);
+    let mut settings = plan.settings.clone();
+    let server = plan.start(&[]).await;
+    let changes = [
+        (quota(|q| q.requests_per_minute = Some(0.1)), [200, 429]),
+        (quota(|q| q.requests_per_minute = Some(6e3)), [200, 200]),
+        (quota(|q| q.max_concurrent = Some(0)), [429, 429]),
+        (quota(|q| q.max_concurrent = Some(1)), [200, 200]),
+        (quota(|q| q.max_usd_per_month = Some(1e-12)), [429, 429]),
+        (quota(|q| q.max_usd_per_month = Some(1e3)), [200, 200]),
+        (
+            quota(|q| q.classes = Some(vec![ServiceTier::Flex])),
+            [403, 403],
+        ),
+    ];
+    for (seconds, (quota, statuses)) in (1000..).zip(changes) {
+        settings.access.accounts.get_mut("one").unwrap().quota = quota.clone();
+        settings.batching.targets.ttft = Duration::from_secs(seconds);
+        server.reloads.unbounded_send(Ok(settings.clone())).unwrap();
+        (server.until_metric("target_seconds", &["ttft"], seconds as f64)).await;
+        for status in statuses {
+            let key = [("authorization", "Bearer one")];
+            let response = send(&server, &key, json!({"service_tier": "fast"})).await;
+            assert_eq!(response.status(), status, "{quota:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn flex_requests_are_left_out_of_attainment_whether_served_or_refused() {
+    let mut plan = Plan::default();
+    plan.settings.access = tenants(&["one"]);
+    let account = plan.settings.access.accounts.get_mut("one").unwrap();
+    account.quota.requests_per_minute = Some(3.0);
+    let server = plan.start(&[]).await;
+    for (tier, ttft, status) in [
+        ("default", "600000", 200),
+        ("flex", "600000", 200),
+        ("flex", "0.001", 200),
+        ("flex", "600000", 429),
+    ] {
+        let headers = [("authorization", "Bearer one"), ("x-slo-ttft-ms", ttft)];
+        let response = send(&server, &headers, json!({"service_tier": tier})).await;
+        assert_eq!(response.status(), status);
+    }
+    assert_eq!(server.metric("requests_total", &[]).await, 4.0);
+    assert_eq!(server.metric("requests_with_targets_total", &[]).await, 1.0);
+    assert_eq!(server.metric("requests_on_target_total", &[]).await, 1.0);
+    let page = server.get("/").await.text().await.unwrap();
+    let (_, tenants) = page.split_once("Tenants since start-up").unwrap();
+    assert!(tenants.contains(">100.0%<"), "{tenants}");
 }
