@@ -26,6 +26,7 @@ from bench import Bench, Json, post, show
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 REFUSED = (DOCS / "api.md").read_text().split("### Refused fields")[1].split("###")[0]
 TOOL = {"type": "function", "function": {"name": "a"}}
+SCALARS: dict[type, list[Any]] = {str: ["a"], int: [1], float: [0.5], bool: [True, False], NoneType: [None]}
 # The types don't say what these strings and objects mean.
 EXAMPLES: dict[str, list[Any]] = {
     "model": ["brim"],
@@ -40,6 +41,11 @@ REASONS = {
     "prompt: is required": "`prompt` is required",
     "custom": "Custom tools",
 }
+
+
+def is_required(field: Any) -> bool:
+    origin: Any = get_origin(field)
+    return origin is Required
 
 
 def values(kind: Any, path: str) -> Iterator[Any]:
@@ -59,10 +65,10 @@ def values(kind: Any, path: str) -> Iterator[Any]:
     elif is_typeddict(kind):
         fields = get_type_hints(kind, include_extras=True)
         each = {name: list(values(field, f"{path}.{name}")) for name, field in fields.items()}
-        least = {name: each[name][0] for name, field in fields.items() if get_origin(field) is Required}
+        least = {name: each[name][0] for name, field in fields.items() if is_required(field)}
         yield from (least | {name: value} for name in fields for value in each[name])
     else:
-        yield from {str: ["a"], int: [1], float: [0.5], bool: [True, False], NoneType: [None]}[kind]
+        yield from SCALARS[kind]
 
 
 def walk(url: str, kind: Any, least: Json) -> None:

@@ -1,17 +1,19 @@
 """Samples answers under many schemas, and has the jsonschema package validate them.
 
-    python scripts/check_schemas.py target/release/brim
+    python scripts/check_schemas.py target/release/brim [TOKENS]
 
 SmolLM2 gives ten answers to each of twenty schemas. Then a model with random weights, which tries far more of each
 grammar, gets the schemas of library_schemas.py: as response formats, as strict tools, and under each tool_choice.
+That model has the first TOKENS of SmolLM2's 49152 tokens: 4096 by default, for speed.
 """
 
 import json
+import math
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
+from decimal import Context
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,7 +79,8 @@ def check(url: str, name: str) -> int:
 
 
 def validate(text: str, schema: Json, is_whole: bool) -> None:
-    exact = partial(json.loads, parse_float=Decimal)
+    # Decimals, so that 0.07 is a multiple of 0.01. One with a huge exponent becomes infinite or zero.
+    exact = partial(json.loads, parse_float=Context(prec=300, traps=[]).create_decimal)
     kind: Any = validators.validator_for(schema, Draft202012Validator)
     if not is_whole:
         skip: Any = validators.extend
@@ -116,7 +119,8 @@ def check_library(url: str, bias: Json, name: str, schema: Json) -> Counter[str]
         try:
             choice = post(url + CHAT, asked)["choices"][0]
         except HTTPError as error:
-            assert may_refuse and (cause := refusal(asked)), (name, error.read())
+            cause = refusal(asked)
+            assert may_refuse and cause, error.read()
             counts["refused as strict"] += 1
             show("refused as strict", schema=name, cause=cause)
             return False
@@ -140,30 +144,30 @@ def check_library(url: str, bias: Json, name: str, schema: Json) -> Counter[str]
     return counts
 
 
-def check_libraries(bench: Bench, pool: ThreadPoolExecutor) -> None:
+def check_libraries(bench: Bench, pool: ThreadPoolExecutor, tokens: int) -> None:
     schemas = library_schemas.schemas()
     assert len(schemas) >= 200, len(schemas)
     model = model_folder.fill(bench.out, "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}Go")
     shape = json.loads((CONFIGS / "shapes/small/config.json").read_text())
-    shape |= {"hidden_size": 64, "num_attention_heads": 1, "vocab_size": 49152, "eos_token_id": 2}
+    shape |= {"hidden_size": 64, "num_attention_heads": 1, "vocab_size": tokens, "eos_token_id": 2}
     bench.write("config.json", json.dumps(shape))
+    vocabulary = model_folder.keep_first_tokens(bench.out, tokens)
     # Left to chance, a string would hardly ever end.
-    vocabulary = json.loads((bench.out / "tokenizer.json").read_text())["model"]["vocab"]
-    bias = {str(vocabulary[token]): amount for token, amount in {'"': 10, "}": 2, "]": 2}.items()}
+    bias = {str(vocabulary[token]): amount for token, amount in {'"': math.log(tokens / 2), "}": 2, "]": 2}.items()}
     with bench.server("", model, "--random-weights") as url:
         counts = sum(pool.map(partial(check_library, url, bias), schemas, schemas.values()), Counter[str]())
     show("libraries", schemas=len(schemas), **counts)
     assert counts["valid"] > 5 * counts["cut off"] and counts["refused as strict"] < len(schemas) / 4, counts
 
 
-def main(brim: str) -> None:
+def main(brim: str, tokens: str = "4096") -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
         bench = Bench(brim, Path(folder))
         with bench.server() as url:
             cut_off = sum(pool.map(check, [url] * len(SCHEMAS), SCHEMAS))
         show("schemas", schemas=len(SCHEMAS), valid=SAMPLES * len(SCHEMAS) - cut_off, cut_off=cut_off)
-        check_libraries(bench, pool)
+        check_libraries(bench, pool, int(tokens))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -40,7 +40,7 @@ TEMPLATE = """
 
 def size(chance: Random, most: int) -> int:
     """Each order of magnitude is as likely as another."""
-    return round(most ** chance.random())
+    return round(float(most ** chance.random()))
 
 
 def record(fields: Json, required: bool = True) -> Json:

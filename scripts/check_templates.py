@@ -80,7 +80,9 @@ def check(bench: Bench, source: str) -> None:
                 chat = [*chat, say("assistant", "It is ")]
             try:
                 expected = str(
-                    tokenizer.apply_chat_template(copy.deepcopy(chat), tools=tools, tokenize=False, **ending, **variables)
+                    tokenizer.apply_chat_template(
+                        copy.deepcopy(chat), tools=tools, tokenize=False, **ending, **variables
+                    )
                 )
             except TemplateError:
                 expected = ""

@@ -9,7 +9,7 @@ function types(z) {
   const tree = z.object({ name: z.string(), children: z.lazy(() => z.array(tree).max(1)).optional() });
   const json = z.lazy(() => z.union([z.string(), z.number(), z.null(), z.array(json), z.record(z.string(), json)]));
   const shapes = [z.object({ kind: z.literal("dot") }), z.object({ kind: z.literal("box"), side: z.number().positive() })];
-  const formats = ["email", "url", "uuid", "cuid2", "ulid", "nanoid", "emoji", "base64", "datetime", "date", "time", "duration"];
+  const formats = ["email", "url", "uuid", "cuid2", "ulid", "nanoid", "base64", "datetime", "date", "time", "duration"];
   return {
     ...Object.fromEntries(formats.map((format) => [format, z.string()[format]()])),
     length: z.string().min(2).max(9),

@@ -146,6 +146,50 @@ async fn keys_given_by_a_pattern_never_fail_in_mid_answer() {
 }
 
 #[tokio::test]
+async fn a_tagged_union_behind_references_is_enforced_with_its_tag() {
+    let server = start(&bytes("{}")).await;
+    let union = |tags: [&str; 2]| {
+        let [a, b] = tags.map(|tag| {
+            merged(
+                record("kind", json!({"const": tag})),
+                &json!({"required": []}),
+            )
+        });
+        held_to(
+            json!({"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": {"a": a, "b": b}}),
+        )
+    };
+    let text = sorted(&server, union(["cat", "dog"]))
+        .await
+        .1
+        .replace(' ', "");
+    assert!(
+        [r#"{"kind":"cat"}"#, r#"{"kind":"dog"}"#].contains(&&*text),
+        "{text}"
+    );
+    assert_refused(
+        &server,
+        union(["cat", "cat"]),
+        "response_format",
+        "may overlap",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_huge_text_of_few_tokens_is_refused_before_it_is_tokenized() {
+    let tokenizer = byte_level().to_string().replace("<s>", &"a".repeat(100));
+    let plan = Plan {
+        folder: folder(&tokenizer.parse().unwrap(), &config()),
+        ..Plan::default()
+    };
+    let body = json!({"prompt": "a".repeat(5 << 20), "truncate_prompt_tokens": 8});
+    let error = plan.start(&[]).await.refusal(TEXT, body, 400).await;
+    let message = error["message"].as_str().unwrap();
+    assert!(message.contains("the limit is 4194304"), "{error}");
+}
+
+#[tokio::test]
 async fn a_json_schema_with_no_schema_is_any_object() {
     let server = start(&bytes(r#"{"a": [1]} and more"#)).await;
     let format = json!({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}});
@@ -225,6 +269,11 @@ async fn a_mistake_in_one_of_vllms_constraints_is_named() {
             "can never end",
         ),
         ("guided_grammar", json!("start: %json {}"), "line 1"),
+        (
+            "guided_grammar",
+            json!(format!("start: {}", r#""a"{1,999} "#.repeat(99))),
+            "units of work",
+        ),
         (
             "structured_outputs",
             json!({"regex": "a", "choice": ["a"]}),

@@ -27,7 +27,7 @@ const MAX_STOP_BYTES: usize = 1024;
 /// The most log-probabilities that a request can have echoed.
 const MAX_ECHOED: usize = 1_000_000;
 /// A prompt that will be truncated may be this long, even where the context is shorter.
-const TRUNCATED_TOKENS: usize = 1 << 20;
+const TRUNCATED_TOKENS: usize = 1 << 18;
 
 /// Its keys are random, so no caller can find a salt that collides with another's.
 static SALT_HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);

@@ -15,6 +15,8 @@ use crate::pattern::{self, MAX_PATTERN_BYTES, Span};
 
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
 const MAX_RULES: usize = 2000;
+/// For each character of a count such as `{1,999}`, whose digits each become many rules.
+const COUNT_WORK: usize = 200;
 
 const SHARED: &str = r#"(?<name>[\w-]+) | (?<string>"(?:\\.|[^"\\])*") | (?<mark>[()|])
     | (?<repeat>[*+?]|\{\s*\d*\s*(?:,\s*\d*\s*)?\}) | (?<space>\n|[\ \t\r]+|\#.*) | (?<other>.)"#;
@@ -268,7 +270,10 @@ impl Grammar {
                 Piece::Open => "(".into(),
                 Piece::Or => "|".into(),
                 Piece::Close => ")".into(),
-                Piece::Repeat(counts) => counts.clone(),
+                Piece::Repeat(counts) => {
+                    budget.spend(COUNT_WORK * (counts.len() - 1))?;
+                    counts.clone()
+                }
             };
             write!(lark, " {text}")?;
         }

@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use brim_backend::{Error, MAX_SCHEMA_BYTES, OutputFormat, TokenId};
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory, TokenParser};
+use brim_backend::{Constraint, Error, MAX_SCHEMA_BYTES, OutputFormat, TokenId};
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Logger, Matcher, ParserFactory, TokenParser};
 
 use crate::lark::{self, Filter, Framing};
 use crate::markup::Reasoning;
@@ -18,6 +18,8 @@ use crate::tokenizer::Tokenizer;
 /// starts with this much, and gets more with each token.
 const ANSWER_FUEL: u64 = 10_000_000;
 const TOKEN_FUEL: u64 = 10_000;
+/// The most rules that a caller's own grammar may have open at one place.
+const GRAMMAR_ROW_ITEMS: usize = 2000;
 /// How long to look for the parts of a request's tools that can't be compiled.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 
@@ -81,8 +83,14 @@ impl GrammarCompiler {
             calls,
             marker,
         };
+        let mut limits = factory.limits().clone();
+        // A mask takes time by the square of this, and an ambiguous grammar soon reaches it.
+        if matches!(output.constraint, Some(Constraint::Grammar(_))) {
+            limits.max_items_in_row = GRAMMAR_ROW_ITEMS;
+        }
+        let parser = |grammar| parser(factory, grammar, limits.clone());
         let attempt = |filter: Filter| -> Result<(GrammarMatcher, Mask)> {
-            let parser = parser(factory, lark::grammar(output, framing, filter)?)?;
+            let parser = parser(lark::grammar(output, framing, filter)?)?;
             let mut matcher = GrammarMatcher {
                 matcher: Matcher::new(Ok(parser)),
                 words: self.vocabulary.div_ceil(32),
@@ -96,8 +104,7 @@ impl GrammarCompiler {
         // A tool that is not strict is never refused. Loosen its parts that fail, and then all of them.
         if compiled.is_err() && output.tools.iter().any(|tool| !tool.strict) {
             let deadline = Instant::now() + SEARCH_TIME;
-            let works =
-                |part: &str| Instant::now() < deadline && parser(factory, part.into()).is_ok();
+            let works = |part: &str| Instant::now() < deadline && parser(part.into()).is_ok();
             compiled = attempt(&works).or_else(|_| attempt(&|_| false));
         }
         compiled.map_err(|error| refusal(field, &error))
@@ -123,8 +130,8 @@ impl GrammarCompiler {
             .with_eos_tokens(&end_tokens);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
-        let limits = factory.quiet().limits_mut();
-        // Logs and verbose errors would both quote the client's schema and the answer so far.
+        let limits = factory.limits_mut();
+        // Verbose errors would quote the client's schema and the answer so far.
         limits.verbose_errors = false;
         // Room for the widest schema that is let through.
         (limits.max_items_in_row, limits.step_max_items) = (10_000, 300_000);
@@ -133,8 +140,10 @@ impl GrammarCompiler {
     }
 }
 
-fn parser(factory: &ParserFactory, grammar: String) -> Result<TokenParser> {
-    let mut parser = factory.create_parser(TopLevelGrammar::from_lark(grammar))?;
+fn parser(factory: &ParserFactory, grammar: String, limits: ParserLimits) -> Result<TokenParser> {
+    let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar));
+    let (silent, abilities) = (Logger::new(0, 0), InferenceCapabilities::default());
+    let mut parser = factory.create_parser_from_init_ext(grammar, silent, abilities, limits)?;
     // The parser would walk up to a lexeme that matches nothing, and only then find no token to allow.
     let all_match = parser.parser.with_recognizer(|recognizer| {
         let lexer = recognizer.lexer_mut();
@@ -175,9 +184,11 @@ fn refusal(field: &str, error: &anyhow::Error) -> Error {
     let error = error.to_string();
     let cause = error.lines().next().unwrap_or_default();
     let cause = match cause.split_once("): ") {
+        _ if cause.contains("coerce_one_of") => "a oneOf's alternatives may overlap; use anyOf",
         Some((place, cause)) if place.starts_with("at ") => cause,
         _ if cause.starts_with("panic") => "it is too large or complex",
         _ => cause,
     };
+    let cause = cause.trim_start_matches("failed to compile JSON schema: ");
     Error::invalid(field, format!("can't be enforced: {cause:.300}"))
 }

@@ -254,15 +254,16 @@ fn listed_arguments(root: &Value) -> Option<Vec<(&String, &Value, bool)>> {
         && root["additionalProperties"] == false
         && required.iter().all(is_listed)
         && MORE.iter().all(|keyword| root.get(keyword).is_none());
-    is_whole.then(|| {
-        let is_required = |name: &String| required.iter().any(|one| one == name);
-        let each = properties
-            .iter()
-            .map(|(name, schema)| (name, schema, is_required(name)));
-        let mut arguments: Vec<_> = each.collect();
-        arguments.sort_by_key(|argument| !argument.2);
-        arguments
-    })
+    if !is_whole {
+        return None;
+    }
+    let is_required = |name: &String| required.iter().any(|one| one == name);
+    let mut arguments: Vec<_> = (properties.iter())
+        .map(|(name, schema)| (name, schema, is_required(name)))
+        .filter(|&(_, schema, is_required)| is_required || !schema::is_never(schema))
+        .collect();
+    arguments.sort_by_key(|argument| !argument.2);
+    (!arguments.is_empty()).then_some(arguments)
 }
 
 /// Allows no free white space, since a model can write that for ever.

@@ -3,13 +3,13 @@
 //! The result has only keywords that are enforced, with values of the right kind. Each `$ref` in it
 //! is `#/$defs/` and a number.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::budget::Budget;
-use crate::expansion;
+use crate::expansion::{self, list};
 use crate::pattern::{self, Span};
 use crate::references::References;
 use crate::size::json_bytes;
@@ -27,6 +27,20 @@ const MAX_DIVISOR: u64 = 10_000;
 const TYPES: [&str; 7] = [
     "null", "boolean", "integer", "number", "string", "array", "object",
 ];
+const FORMATS: [&str; 10] = [
+    "date",
+    "time",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+];
+/// Any string has these formats.
+const FREE_FORMATS: [&str; 3] = ["binary", "password", "path"];
 const UNENFORCED: [&str; 14] = [
     "not",
     "if",
@@ -77,6 +91,11 @@ pub fn rewrite<'a>(
     Ok(json!({"allOf": [schema], "$defs": definitions}))
 }
 
+/// Zod writes `false` as `{"not": {}}`.
+pub fn is_never(schema: &Value) -> bool {
+    schema == false || schema["not"].as_object().is_some_and(Map::is_empty)
+}
+
 struct Rewriter<'a, 'b> {
     references: &'b References<'a>,
     level: Level,
@@ -93,8 +112,7 @@ impl<'a> Rewriter<'a, '_> {
             "it is over the limit of {MAX_DEPTH} levels deep, with each $ref followed"
         );
         let keywords = match schema {
-            // Zod's way to write `false`.
-            _ if schema["not"].as_object().is_some_and(Map::is_empty) => return Ok(false.into()),
+            _ if is_never(schema) => return Ok(false.into()),
             Value::Object(keywords) => keywords,
             Value::Bool(_) => return Ok(schema.clone()),
             _ if self.level == Level::Strict => bail!("a schema must be an object or a boolean"),
@@ -117,6 +135,9 @@ impl<'a> Rewriter<'a, '_> {
             }
         }
         tidy(&mut kept, keywords);
+        if self.level == Level::Strict && !kept.contains_key("anyOf") {
+            self.open_tagged_union(&schema["oneOf"], scope, &mut kept)?;
+        }
         // OpenAPI's way to allow null.
         Ok(
             match schema["nullable"] == true && self.level != Level::Strict {
@@ -124,6 +145,52 @@ impl<'a> Rewriter<'a, '_> {
                 false => kept.into(),
             },
         )
+    }
+
+    /// Objects that each have their own value of one property can't overlap, so their `oneOf` is an
+    /// `anyOf`. llguidance doesn't look behind a `$ref` to see that, and Pydantic puts each there.
+    fn open_tagged_union(
+        &mut self,
+        union: &'a Value,
+        scope: &'a Value,
+        kept: &mut Map<String, Value>,
+    ) -> Result<()> {
+        let resolve = |one: &'a Value| {
+            let found = one["$ref"]
+                .as_str()
+                .and_then(|to| self.references.find(to, scope));
+            found.map_or(one, |(target, _)| target)
+        };
+        let objects: Vec<_> = list(union).iter().map(resolve).collect();
+        let first = objects
+            .first()
+            .and_then(|one| one["properties"].as_object());
+        for tag in first.into_iter().flat_map(Map::keys) {
+            let mut seen = HashSet::new();
+            let is_distinct = objects.iter().all(|object| {
+                let property = &object["properties"][tag];
+                let values =
+                    (property.get("const")).map_or(list(&property["enum"]), std::slice::from_ref);
+                let is_new =
+                    |value: &'a Value| (value.is_string() || value.is_i64()) && seen.insert(value);
+                object["type"] == "object" && !values.is_empty() && values.iter().all(is_new)
+            });
+            self.budget.spend(1 + seen.len() / 4)?;
+            if is_distinct && let Some(Value::Array(mut alternatives)) = kept.shift_remove("oneOf")
+            {
+                for (alternative, object) in alternatives.iter_mut().zip(&objects) {
+                    let required = list(&object["required"]);
+                    self.budget.spend(required.len() / 32)?;
+                    // A tag that has a default must be written all the same.
+                    if !required.iter().any(|name| name == tag) {
+                        *alternative = json!({"allOf": [alternative.take()], "required": [tag]});
+                    }
+                }
+                kept.insert("anyOf".into(), alternatives.into());
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// `None` for a keyword that constrains nothing.
@@ -268,6 +335,13 @@ fn tidy(kept: &mut Map<String, Value>, original: &Map<String, Value>) {
         if original.contains_key(list) && !kept.contains_key(list) {
             kept.shift_remove(others);
         }
+    }
+    // Zod gives each format of its own as a pattern too.
+    if let Some(format) = kept.get("format").and_then(Value::as_str)
+        && (FREE_FORMATS.contains(&format)
+            || kept.contains_key("pattern") && !FORMATS.contains(&format))
+    {
+        kept.shift_remove("format");
     }
     // Before draft 2020-12, a tuple was a list under `items`.
     let others = kept.shift_remove("additionalItems");

@@ -14,6 +14,10 @@ use crate::vocabulary::Vocabulary;
 const ALWAYS_TOKENIZED_BYTES: usize = 64 << 10;
 /// The most tokens that cutting a text in two could add to its first part.
 const CUT_TOKENS: usize = 64;
+/// Tokenizing takes over 100 times a text's size in memory, however few tokens it makes. A longer
+/// context allows `BYTES_PER_TOKEN` for each of its tokens.
+const MAX_TEXT_BYTES: usize = 4 << 20;
+const BYTES_PER_TOKEN: usize = 16;
 
 pub struct Tokenizer {
     /// `None` for a model that takes only token ids.
@@ -112,6 +116,14 @@ impl Tokenizer {
             if fewest > most {
                 let problem = format!(
                     "this model's maximum context length is {most} tokens; the text has {} bytes, and at least {fewest} tokens, so it can't fit a context of {most}",
+                    text.len()
+                );
+                return Err(Error::in_field(ErrorKind::PromptTooLong, field, problem));
+            }
+            let most_bytes = MAX_TEXT_BYTES.max(most * BYTES_PER_TOKEN);
+            if text.len() > most_bytes {
+                let problem = format!(
+                    "this model's maximum context length is {most} tokens; the text has {} bytes, and the limit is {most_bytes}",
                     text.len()
                 );
                 return Err(Error::in_field(ErrorKind::PromptTooLong, field, problem));
