@@ -39,7 +39,8 @@ EXAMPLES: dict[str, list[Any]] = {
 REASONS = {
     "brim reads text only": "brim reads text only",
     "prompt: is required": "`prompt` is required",
-    "custom": "Custom tools",
+    "only function tools": "brim has only function tools",
+    "no other tools": "brim has only function tools",
 }
 
 
