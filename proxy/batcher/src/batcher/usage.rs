@@ -14,8 +14,7 @@ impl Batcher {
         let (queues, seconds) = (&mut self.queues, result.elapsed.as_secs_f64());
         let chunks = queues.running.iter().filter(|s| s.is_scheduled()).count();
         let scale = seconds / model.predict(work);
-        let fullness =
-            (model.full_batch_seconds(work, chunks, limits) / model.predict(work)).min(1.0);
+        let fullness = model.full_batch_seconds(work, chunks, limits) / model.predict(work);
         let share = model.shares(work, chunks);
         // Padding is shared by rows, in whole FLOPs that sum to it.
         let padding_to =
