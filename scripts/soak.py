@@ -53,7 +53,10 @@ class Soak:
         answer = await send(self.url, data)
         self.kinds[str(answer.status)] += 1
         self.seen.append(answer.request_id)
-        assert answer.status in (200, 400, 429, 503) and (answer.status == 200) == bool(answer.usage), answer
+        # Only a flex stream may be given up after it has begun.
+        is_starved = '"service_tier":"flex"' in answer.text and '"code":"queue_timeout"' in answer.text
+        is_answered = answer.status == 200 and not is_starved
+        assert answer.status in (200, 400, 429, 503) and is_answered == bool(answer.usage), answer
         if answer.usage:
             self.costs[answer.request_id] = answer.usage["cost"]
 

@@ -150,15 +150,14 @@ async fn a_template_that_knows_no_tools_is_shown_them_and_the_earlier_calls() {
 #[tokio::test]
 async fn a_value_that_a_template_would_blow_up_is_refused() {
     let deep = (0..90).fold(json!(vec![0; 100_000]), |inner, _| json!([inner]));
-    let many = vec![say("user", "a"); 5000];
     for (checks, body) in [
         (
             "{% set _ = x | tojson(indent=4) %}",
             chat(json!({"chat_template_kwargs": {"x": deep}})),
         ),
         (
-            "{% for _ in messages %}{{ x }}{% endfor %}",
-            json!({"messages": many, "chat_template_kwargs": {"x": "a".repeat(1 << 20)}}),
+            "{% for _ in range(5000) %}{{ x }}{% endfor %}",
+            chat(json!({"chat_template_kwargs": {"x": "a".repeat(1 << 20)}})),
         ),
     ] {
         let error = with_checks(checks).await.refusal(CHAT, body, 400).await;
