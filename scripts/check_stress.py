@@ -189,6 +189,8 @@ async def stream(url: str, seconds: float) -> list[float]:
             ttfts.append(time.monotonic() - started)
             rest = await reader.read()
             assert b" 200 " in status and b"[DONE]" in rest and b'"error"' not in rest, (status, rest)
+        # An engine that never rests leaves work of a low priority only a tenth of a core.
+        await asyncio.sleep(min(time.monotonic() - started, end - time.monotonic()))
     return ttfts
 
 

@@ -89,6 +89,10 @@ async fn a_schema_past_a_limit_is_refused_before_any_token() {
         (json!({"$ref": "#"}), "requires itself"),
         (nested(json!({"$ref": "#"})), "requires itself"),
         (string(&"a".repeat(9000)), "the limit is 8192"),
+        (
+            string(&format!("{}a{}", "(".repeat(99), "){1,999}".repeat(99))),
+            "32 levels",
+        ),
         (string("^(a{1,999}){1,999}$"), "too"),
         (
             json!({"type": "integer", "multipleOf": 123_456_789}),

@@ -3,7 +3,7 @@
 //! llguidance can't be stopped while it compiles, and a small schema can take it all the memory
 //! there is. So the work is counted first, in units of about what one enum value takes.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 
 const MAX_WORK: usize = 100_000;
 
@@ -22,10 +22,14 @@ impl Budget {
         self.left
     }
 
+    /// A failure uses up what was left, so that work which fails can't be tried again and again.
     pub fn spend(&mut self, work: usize) -> Result<()> {
-        self.left = self.left.checked_sub(work).ok_or_else(|| {
-            anyhow!("it is too large or complex, at over the limit of {MAX_WORK} units of work")
-        })?;
+        let fits = work <= self.left;
+        self.left = self.left.saturating_sub(work);
+        ensure!(
+            fits,
+            "it is too large or complex, at over the limit of {MAX_WORK} units of work"
+        );
         Ok(())
     }
 

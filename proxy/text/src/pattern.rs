@@ -10,6 +10,8 @@ use crate::budget::Budget;
 
 /// One step of the matcher can take memory by the square of this.
 pub const MAX_PATTERN_BYTES: usize = 8 << 10;
+/// One step of the matcher can take seconds in repeats that are nested far deeper.
+const MAX_NESTING: usize = 32;
 /// The length of the text that a pattern is tried on.
 const TRIAL_BYTES: usize = 128;
 /// The most fuel, in the matcher's own measure, that a byte late in that text may take on average.
@@ -51,6 +53,10 @@ pub fn check(pattern: &str, span: Span, budget: &mut Budget) -> Result<String> {
         "a pattern has {} bytes; the limit is {MAX_PATTERN_BYTES}",
         pattern.len()
     );
+    ensure!(
+        nesting(pattern) <= MAX_NESTING,
+        "a pattern's groups are over the limit of {MAX_NESTING} levels deep"
+    );
     budget.spend(work(pattern))?;
     // llguidance reads a group of this name as a lookahead.
     let pattern = pattern
@@ -73,6 +79,22 @@ pub fn check(pattern: &str, span: Span, budget: &mut Budget) -> Result<String> {
         "a pattern can match one text in too many ways, which makes it too slow: {pattern:.100}"
     );
     Ok(pattern)
+}
+
+fn nesting(pattern: &str) -> usize {
+    let (mut depth, mut deepest, mut in_class) = (0_usize, 0, false);
+    let mut bytes = pattern.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'[' | b']' => in_class = byte == b'[',
+            b'(' if !in_class => depth += 1,
+            b')' if !in_class => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
 }
 
 /// For a Lark grammar. The pattern must have been checked.
