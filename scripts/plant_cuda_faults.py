@@ -12,10 +12,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TEST = "cuda::mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision"
+# cudarc's own calls also bind the context, so leaving out brim's would change nothing.
+UNBIND = "unsafe { result::ctx::set_current(std::ptr::null_mut())? };"
 # What is wrong, the file, the right text and the wrong one.
 FAULTS = [
     ("the grid's sizes are swapped", "cuda.rs", "(x, y, 1)", "(y, x, 1)"),
-    ("no context is made current", "cuda.rs", "self.context.bind_to_thread()?;", ""),
+    ("no context is current", "cuda.rs", "self.context.bind_to_thread()?;", UNBIND),
     ("a download does not wait", "cuda.rs", "Ok(self.stream.synchronize()?)", "Ok(())"),
     ("new memory is not zeroed", "cuda.rs", "memset_d8_async(address, 0, bytes,", "memset_d8_async(address, 0, 1,"),
     ("a launch gets no shared memory", "cuda.rs", "launch.shared_bytes as u32", "0"),
