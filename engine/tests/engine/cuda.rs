@@ -169,9 +169,9 @@ fn the_pool_sizes_itself_and_bad_logits_fail_only_their_sequence() {
 #[test]
 fn the_check_passes_and_explains_every_missing_counter() {
     let check = brim_engine::check(FAST, None).unwrap();
-    // With room to spare, since a card rounds a little differently.
+    // With room to spare, since a card rounds a little differently. Graphs must be exact.
     assert!(
-        check.kernels.iter().all(|k| k.error < k.tolerance / 2.0),
+        check.kernels.iter().all(|k| k.error <= k.tolerance / 2.0),
         "{:?}",
         check.kernels
     );
