@@ -22,9 +22,9 @@ struct Case {
     steps: Vec<Vec<(u32, f32)>>,
 }
 
-async fn assert_matches_transformers(reference: &str, kernels: &str) {
+async fn assert_matches_transformers(reference: &str, flags: &[&str]) {
     let reference: Reference = serde_json::from_str(reference).unwrap();
-    let server = Server::start(&["--model", &reference.model, "--kernels", kernels]).await;
+    let server = Server::start(&[&["--model", &reference.model], flags].concat()).await;
     let mut worst = 0.0_f32;
     for Case { prompt, steps } in &reference.cases {
         let (mut known, mut steps) = (prompt.clone(), &steps[..]);
@@ -53,7 +53,7 @@ async fn assert_matches_transformers(reference: &str, kernels: &str) {
         }
     }
     println!(
-        "{}, {kernels}: log-probabilities are within {worst}",
+        "{}, {flags:?}: log-probabilities are within {worst}",
         reference.model
     );
     assert!(worst <= TOLERANCE);
@@ -72,18 +72,28 @@ async fn assert_matches_transformers(reference: &str, kernels: &str) {
 
 #[tokio::test]
 async fn smollm2_135m_matches_transformers() {
-    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json"), "tuned").await;
+    assert_matches_transformers(
+        include_str!("../references/SmolLM2-135M.json"),
+        &["--kernels=tuned"],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn smollm2_135m_matches_transformers_on_candle() {
-    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json"), "candle").await;
+    // `adaptive` would cut the prompts into chunks of a few tokens, which candle is slow at.
+    let flags = ["--kernels=candle", "--policy=fixed"];
+    assert_matches_transformers(include_str!("../references/SmolLM2-135M.json"), &flags).await;
 }
 
 #[tokio::test]
 #[ignore = "downloads 720 MB; CI runs it"]
 async fn smollm2_360m_matches_transformers() {
-    assert_matches_transformers(include_str!("../references/SmolLM2-360M.json"), "tuned").await;
+    assert_matches_transformers(
+        include_str!("../references/SmolLM2-360M.json"),
+        &["--kernels=tuned"],
+    )
+    .await;
 }
 
 #[tokio::test]
