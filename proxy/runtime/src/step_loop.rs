@@ -308,3 +308,17 @@ impl Drop for StepLoop {
         self.end_all(ending);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_gives_both_waits_for_masks() {
+        let manual = include_str!("../../../docs/structured-output.md");
+        for (words, share) in [("at most", MASK_WAIT), ("up to", MASK_WAIT_ALONE)] {
+            let said = format!("{words} {:.0}%", 100.0 * share);
+            assert!(manual.contains(&said), "{said}");
+        }
+    }
+}

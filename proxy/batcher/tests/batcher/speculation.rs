@@ -74,3 +74,19 @@ fn no_draft_token_is_computed_past_max_tokens() {
     }
     assert!(drafts > 0);
 }
+
+#[test]
+fn a_request_with_a_bias_or_a_penalty_gets_no_draft_tokens_and_the_manual_says_so() {
+    let changes: [fn(&mut LogitsParams); 2] = [
+        |logits| logits.logit_bias = vec![(1, 0.5)],
+        |logits| logits.presence_penalty = 0.5,
+    ];
+    for change in changes {
+        let (mut rig, mut request) = (rig(true, 2), quoting(0, 20, 20));
+        change(&mut request.extras.logits);
+        rig.submit(request).unwrap();
+        assert!((0..15).all(|_| rig.step().is_empty() || rig.step.chunks[0].drafts == 0));
+    }
+    let manual = include_str!("../../../../docs/api.md");
+    assert!(manual.contains("a penalty, a bias, banned tokens or a schema gets no\n[speculation]"));
+}
