@@ -64,10 +64,10 @@ def beside(*command: str, log: Path = Path(os.devnull)) -> Iterator[subprocess.P
 
 @contextmanager
 def serving(
-    command: list[str], health: str = "/health", log: Path = Path(os.devnull)
+    command: list[str], health: str = "/health", log: Path = Path(os.devnull), port: int = 0
 ) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """In the command, "{port}" stands for a free port."""
-    port = free_port()
+    """In the command, "{port}" stands for the port, which is a free one unless it is given."""
+    port = port or free_port()
     url, command = f"http://127.0.0.1:{port}", [part.replace("{port}", str(port)) for part in command]
     with beside(*command, log=log) as server:
         for _ in range(3000):
@@ -108,16 +108,19 @@ class Bench:
         (self.out / name).write_text(text)
         return self.out / name
 
-    def new_ledger(self) -> str:
+    def new_ledger(self, name: str = "brim") -> str:
         """The flag that names it."""
-        for file in self.out.glob("brim.db*"):
+        for file in self.out.glob(f"{name}.db*"):
             file.unlink()
-        return f"--ledger={self.out / 'brim.db'}"
+        return f"--ledger={self.out / name}.db"
+
+    def serve_command(self, config: str, *flags: str, name: str) -> list[str]:
+        command = [self.brim, "serve", "--http=127.0.0.1:{port}", "--grpc=127.0.0.1:0", *flags]
+        return [*command, f"--config={self.write(f'{name}.toml', config)}"]
 
     @contextmanager
     def server(self, config: str = "", *flags: str, name: str = "brim") -> Iterator[str]:
-        command = [self.brim, "serve", "--http=127.0.0.1:{port}", "--grpc=127.0.0.1:0", *flags]
-        with serving([*command, f"--config={self.write(f'{name}.toml', config)}"]) as (url, process):
+        with serving(self.serve_command(config, *flags, name=name)) as (url, process):
             self.pid = process.pid
             yield url
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use brim::Settings;
 use brim_gateway::Listeners;
 use brim_meter::{PriceSource, Prices, StepTimeModel, Work};
 use brim_runtime::Model;
+use brim_server::{Lent, LocalSettings, LocalTerms, ModelSettings, Server, Settings, Source};
 use brim_step::*;
 use brim_text::Tokenizer;
 use tokio::net::TcpListener;
@@ -77,15 +77,28 @@ async fn main() -> Result<()> {
         commit: None,
         engine: Box::new(Waiting(handshake, step)),
     };
-    let settings = Settings {
-        model_name: "mock".into(),
+    let terms = LocalTerms {
         batching: brim_batcher::Settings::default(),
-        step_timeout: Duration::from_secs(60),
         prices: Prices::rented(1.0, PriceSource::Example, [1.0; 2]),
-        access: Default::default(),
-        limits: Default::default(),
-        tls: None,
-        ledger: None,
+    };
+    let source = Source::Local(LocalSettings {
+        device: "mock".into(),
+        loader: Arc::new(Lent::new(model)),
+        terms: Arc::new(move |_| Ok(terms)),
+        is_on_demand: false,
+        unload_after: None,
+        step_timeout: Duration::from_secs(60),
+        asked_revision: None,
+    });
+    let settings = Settings {
+        models: vec![ModelSettings {
+            name: Some("mock".into()),
+            aliases: Vec::new(),
+            identity: String::new(),
+            source,
+        }],
+        gateway: Default::default(),
+        max_loaded_bytes: None,
         needs_ledger: false,
     };
     let listeners = Listeners {
@@ -93,13 +106,12 @@ async fn main() -> Result<()> {
         grpc: TcpListener::bind("127.0.0.1:0").await?,
         admin: None,
     };
-    brim::serve(
-        model,
-        settings,
-        listeners,
-        futures::stream::empty(),
-        futures::stream::empty(),
-    )
-    .await
-    .map(drop)
+    let server = Server::start(settings, None).await?;
+    server
+        .serve(
+            listeners,
+            futures::stream::empty(),
+            futures::stream::empty(),
+        )
+        .await
 }

@@ -2,14 +2,16 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use brim_batcher::Policy;
 use brim_config::{self as config, Config, Precision, settings};
 use brim_gateway::Stop;
 use brim_host::ports::listen;
 use brim_loadtest::{Connection, Target, Valuation};
-use brim_runtime::Model;
+use brim_runtime::Turn;
+use brim_server::{Lent, Server};
 use tokio::sync::oneshot;
 
 use crate::measure::{Measurement, RunFlags};
@@ -26,6 +28,14 @@ const INT8: &str = "adaptive, int8";
 pub struct Compare {
     #[command(flatten)]
     model: ModelFlags,
+    /// Compare the policies in front of this server, which runs the model
+    #[arg(
+        long,
+        env = "BRIM_UPSTREAM",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    upstream: Option<String>,
     #[command(flatten)]
     workload: WorkloadFlags,
     #[command(flatten)]
@@ -45,7 +55,10 @@ pub struct Compare {
 
 impl Compare {
     pub async fn run(self) -> Result<ExitCode> {
-        let mut config = self.model.config()?;
+        let mut config = self
+            .model
+            .config(self.upstream.as_deref())?
+            .of_first_model()?;
         let text = self
             .quality_text
             .as_deref()
@@ -57,7 +70,19 @@ impl Compare {
             .workload
             .workload(self.run.sweep, Some(settings::targets(&config)))?;
         self.run.check()?;
-        let mut model = model::load(&config).await?;
+        if config.has_upstream() {
+            ensure!(!self.int8, "--int8 is for a model that brim runs itself");
+            let mut measurement = self.run.begin("Batching from outside compared", workload)?;
+            for (name, policy) in ["serial", "straight through", "adaptive"]
+                .into_iter()
+                .zip(Policy::ALL)
+            {
+                measure(name, policy, None, &config, &mut measurement).await?;
+            }
+            measurement.report.compare_on_target();
+            return measurement.finish();
+        }
+        let model = model::load(&config, Turn::default()).await?;
 
         let mut measurement = self.run.begin("Batching policies compared", workload)?;
         let device = &model.engine.handshake().device;
@@ -69,21 +94,21 @@ impl Compare {
         ));
 
         // One engine serves every policy, each time with an empty prefix cache.
+        let model = Lent::new(model);
         for policy in Policy::ALL {
-            model = measure(policy.name(), policy, model, &config, &mut measurement).await?;
-        }
-        if self.int8 && !measurement.session.stopped() {
-            let tokens = model.tokenizer.tokens_of(&text);
-            drop(model);
-            config.engine.precision = Some(Precision(brim_step::Precision::Int8));
             measure(
-                INT8,
-                Policy::Adaptive,
-                model::load(&config).await?,
+                policy.name(),
+                policy,
+                Some(model.clone()),
                 &config,
                 &mut measurement,
             )
             .await?;
+        }
+        if self.int8 && !measurement.session.stopped() {
+            let tokens = model.take()?.tokenizer.tokens_of(&text);
+            config.engine.precision = Some(Precision(brim_step::Precision::Int8));
+            measure(INT8, Policy::Adaptive, None, &config, &mut measurement).await?;
             tracing::info!("measuring quality");
             let (folder, options) = model::find(&config).await?;
             match tokens.and_then(|tokens| brim_engine::quality(&folder, &options, &tokens)) {
@@ -99,28 +124,20 @@ impl Compare {
     }
 }
 
-/// Hands the model back.
 async fn measure(
     name: &str,
     policy: Policy,
-    model: Model,
+    model: Option<Lent>,
     config: &Config,
     measurement: &mut Measurement<'_>,
-) -> Result<Model> {
-    let mut settings = settings::settings(config, model.engine.handshake())?;
-    // The server is private to this command, so it needs no keys.
-    (settings.access, settings.tls) = Default::default();
-    settings.batching.policy = policy;
-    settings.batching.max_queue = settings
-        .batching
-        .max_queue
-        .max(measurement.session.workload.clients.unwrap_or(0));
+) -> Result<()> {
+    let config = config.for_comparing(policy, measurement.session.workload.clients.unwrap_or(0));
+    let settings = model::server_settings(&config, model.map(|model| Arc::new(model) as _))?;
+    let server = Server::start(settings, None).await?;
     let listeners = listen("127.0.0.1:0", "127.0.0.1:0", None)?;
     let connection = Connection::to(&listeners.http.local_addr()?.to_string());
     let (running, stop) = oneshot::channel();
-    let server = brim::serve(
-        model,
-        settings,
+    let server = server.serve(
         listeners,
         futures::stream::empty(),
         futures::stream::once(async { stop.await.unwrap_or(Stop::Now) }),
@@ -131,5 +148,5 @@ async fn measure(
         measurement.add(&[target]).await
     };
     let (served, measured) = tokio::join!(server, load);
-    served.and_then(|model| measured.map(|()| model))
+    served.and(measured)
 }

@@ -74,7 +74,7 @@ impl Engine {
                 });
                 serde_json::from_str(orders)?
             }
-            None => Orders::of(&self.model.config()?).await?,
+            None => Orders::of(&self.model.config(None)?.of_first_model()?).await?,
         };
         let weights = orders.weights()?;
         let engine = brim_engine::load(&orders.folder, &orders.options)?;

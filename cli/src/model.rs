@@ -4,12 +4,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
-use brim_config::{Config, KvCacheMib, Precision, Process, Sequences, StepTokens, settings};
+use anyhow::{Result, anyhow};
+use brim_config::{
+    Config, KvCacheMib, Precision, Process, Sequences, StepTokens, server, settings,
+};
 use brim_hub::Hub;
-use brim_runtime::{GenerationConfig, Model};
+use brim_runtime::{GenerationConfig, Model, Turn};
+use brim_server::{Loader, Settings};
 use brim_step::{BLOCK_TOKENS, Handshake, ModelShape};
 use brim_text::Tokenizer;
+use brim_upstream::FindShape;
+use futures::future::BoxFuture;
 
 use crate::device::DeviceFlags;
 
@@ -46,15 +51,20 @@ pub struct ModelFlags {
 
 impl ModelFlags {
     /// The config file, with these flags laid over it.
-    pub fn config(&self) -> Result<Config> {
+    pub fn config(&self, upstream: Option<&str>) -> Result<Config> {
         let mut config = self.device.config()?;
+        // clap would quote a URL that it refused, and that may hold a password.
+        let upstream = upstream.map(str::parse).transpose();
+        config.serve_only(
+            self.model.clone(),
+            upstream.map_err(|problem| anyhow!("--upstream {problem}"))?,
+        );
         let Config {
             server,
             engine,
             batching,
             ..
         } = &mut config;
-        server.model = self.model.clone().or(server.model.take());
         server.revision = self.revision.clone().or(server.revision.take());
         engine.random_weights = self.random_weights.or(engine.random_weights);
         engine.precision = self.precision.or(engine.precision);
@@ -68,11 +78,7 @@ impl ModelFlags {
 
 /// Its folder, downloaded if need be, and how to load it.
 pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
-    let (hub, name, options) = (
-        Hub::from_environment()?.with_revision(config.server.revision.as_deref())?,
-        config.model(),
-        settings::engine(config),
-    );
+    let (hub, name, options) = (hub(config)?, config.model(), settings::engine(config));
     let folder = match options.random_weights {
         true => hub.config_only(name).await?,
         false if matches!(config.engine.process, Some(Process::Url(_))) => {
@@ -86,14 +92,13 @@ pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
     Ok((folder, options))
 }
 
-pub async fn load(config: &Config) -> Result<Model> {
+pub async fn load(config: &Config, turn: Turn) -> Result<Model> {
     let (name, started) = (config.model(), Instant::now());
-    let (folder, mut engine) = crate::engine::open(config).await?;
+    let (folder, engine) = crate::engine::open(config).await?;
     let tokenizer = Tokenizer::is_in(&folder)
         .then(|| Tokenizer::load(&folder))
         .transpose()?;
-    let step_time = (brim_batcher::calibrate(&mut *engine).map_err(|error| anyhow!(error)))
-        .context("the engine failed its first steps")?;
+    let (engine, step_time) = turn.calibrate(engine).await?;
 
     let Handshake {
         device,
@@ -129,6 +134,35 @@ pub async fn load(config: &Config) -> Result<Model> {
         defaults: GenerationConfig::load(&folder)?,
         commit,
     })
+}
+
+struct FromConfig(Config);
+
+impl Loader for FromConfig {
+    fn bytes(&self) -> BoxFuture<'static, Result<usize>> {
+        let config = self.0.clone();
+        brim_server::on_own_thread(async move || {
+            let folder = hub(&config)?.config_only(config.model()).await?;
+            brim_engine::footprint(&folder, &settings::engine(&config))
+        })
+    }
+
+    fn load(&self, turn: Turn) -> BoxFuture<'static, Result<Model>> {
+        let config = self.0.clone();
+        brim_server::on_own_thread(async move || load(&config, turn).await)
+    }
+}
+
+/// With `lent` for the local model, if it is loaded already.
+pub fn server_settings(config: &Config, lent: Option<Arc<dyn Loader>>) -> Result<Settings> {
+    let find_shape: FindShape =
+        Arc::new(|name| brim_server::on_own_thread(async move || shape(&name).await));
+    let loader = |config| lent.clone().unwrap_or_else(|| Arc::new(FromConfig(config)));
+    server::settings(config, loader, &find_shape)
+}
+
+fn hub(config: &Config) -> Result<Hub> {
+    Hub::from_environment()?.with_revision(config.server.revision.as_deref())
 }
 
 /// For a model that is described and not run. Only `config.json` is read.

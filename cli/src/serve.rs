@@ -3,21 +3,29 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use brim_config::{Config, Policy, reload, settings};
+use brim_config::{Config, Policy, reload, server};
 use brim_host::{ports::listen, signals};
-use brim_meter::PriceSource;
+use brim_server::Server;
 use futures::StreamExt;
 
 use crate::model::{self, ModelFlags};
 
-/// Serves a model over HTTP (OpenAI's API) and gRPC.
+/// Serves models over HTTP (OpenAI's API) and gRPC.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  brim serve --model HuggingFaceTB/SmolLM2-360M-Instruct --config configs/brim.toml"
+    after_help = "Example:\n  brim serve --model HuggingFaceTB/SmolLM2-360M-Instruct --config configs/brim.toml\n  brim serve --upstream http://127.0.0.1:8001"
 )]
 pub struct Serve {
     #[command(flatten)]
     model: ModelFlags,
+    /// Another server runs the models: vLLM, SGLang, llama.cpp, Ollama or the like. Its key is in BRIM_UPSTREAM_KEY
+    #[arg(
+        long,
+        env = "BRIM_UPSTREAM",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    upstream: Option<String>,
     /// [default: 127.0.0.1:8000]
     #[arg(long, env = "BRIM_HTTP", value_name = "ADDR")]
     http: Option<String>,
@@ -44,7 +52,7 @@ pub struct Serve {
 impl Serve {
     /// The config file, with the flags laid over it.
     fn config(&self) -> Result<Config> {
-        let mut config = self.model.config()?;
+        let mut config = self.model.config(self.upstream.as_deref())?;
         let server = &mut config.server;
         server.served_model_name = self
             .served_model_name
@@ -59,8 +67,8 @@ impl Serve {
     pub async fn run(self) -> Result<()> {
         let configs = reload::configs(self.model.device.config.clone(), || self.config())?;
         let config = self.config()?;
+        server::check(&config)?;
         let server = &config.server;
-        settings::check(&config)?;
 
         // Before the model loads, so that a taken port is reported at once.
         let listeners = listen(
@@ -75,24 +83,11 @@ impl Serve {
             self.admin.as_deref().or(server.admin.as_deref()),
         )?;
         let ledger = config.ledger.options(listeners.http.local_addr()?.port())?;
-        let model = model::load(&config).await?;
-        let engine = model.engine.handshake().clone();
-        let mut settings = settings::settings(&config, &engine)?;
-        let asked = config.server.revision.clone();
-        settings.ledger = ledger.map(|ledger| ledger.with_revision(asked, model.commit.clone()));
-        let reloads = configs.map(|new| settings::settings(&config.reloaded(new?), &engine));
-        if settings.prices.source == PriceSource::Example {
-            let price = settings.prices.usd_per_hour;
-            tracing::info!(
-                "costs use an example price of ${price:.2} an hour; set cost.usd_per_hour to yours"
-            );
-        }
+        let settings = model::server_settings(&config, None)?;
+        let scheme = settings.gateway.tls.as_ref().map_or("http", |_| "https");
+        let server = Server::start(settings, ledger).await?;
+        let reloads = configs.map(|new| model::server_settings(&config.reloaded(new?)?, None));
         let stop = signals::stops()?;
-        let scheme = if settings.tls.is_some() {
-            "https"
-        } else {
-            "http"
-        };
         if let Some(admin) = &listeners.admin {
             tracing::info!(
                 "the dashboard and the metrics are at {scheme}://{}",
@@ -105,8 +100,6 @@ impl Serve {
             scheme.replace("http", "grpc"),
             listeners.grpc.local_addr()?
         );
-        brim::serve(model, settings, listeners, reloads, stop)
-            .await
-            .map(drop)
+        server.serve(listeners, reloads, stop).await
     }
 }

@@ -29,7 +29,7 @@ pub use check::{Check, check};
 pub use checkpoint::{read_dimensions, read_end_tokens};
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
-pub use load::{Options, check_fit, load, read_shape};
+pub use load::{Options, check_fit, footprint, load, read_shape};
 pub use quality::{Quality, quality};
 pub use self_test::KernelCheck;
 pub use target::{DeviceId, Target};

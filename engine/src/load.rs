@@ -8,7 +8,7 @@ use brim_step::{Capacity, Engine, ModelShape, Precision};
 use crate::checkpoint::{Checkpoint, Model, read_config};
 use crate::decoder::{Decoder, Inspected};
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
-use crate::memory::kv_blocks;
+use crate::memory::{CPU_KV_BYTES, kv_blocks};
 use crate::self_test::Case;
 use crate::target::Target;
 use crate::whole_steps;
@@ -61,6 +61,20 @@ pub fn check_fit(folder: &Path, options: &Options) -> Result<()> {
         true => Ok(()),
         false => options.target.with_platform(&fit).map(drop),
     }
+}
+
+/// From `config.json` alone: the memory of the weights, the buffers and the whole KV pool.
+pub fn footprint(folder: &Path, options: &Options) -> Result<usize> {
+    let mut model = read_config(folder)?;
+    if options.precision != Precision::Exact {
+        model.shape.weight_bytes = 1;
+    }
+    let (shape, pool) = (
+        model.shape,
+        options.kv_cache_mib.map_or(CPU_KV_BYTES, |mib| mib << 20),
+    );
+    let buffers = shape.bytes_of_buffers(options.max_step_tokens, options.max_sequences);
+    Ok(shape.bytes_of_weights(model.tied_embeddings) + buffers + pool)
 }
 
 /// Sizes the buffers, or says why the model doesn't fit.

@@ -8,7 +8,7 @@ use crate::checkpoint::Model;
 use crate::device::Free;
 use crate::load::Options;
 
-const CPU_KV_BYTES: usize = 1024 * MIB;
+pub const CPU_KV_BYTES: usize = 1024 * MIB;
 /// Left free on a host, for the gateway and for a tensor before it is packed.
 const HOST_RESERVE: usize = 128 * MIB;
 

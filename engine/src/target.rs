@@ -102,6 +102,12 @@ impl Target {
         self.gpu().is_some_and(|gpu| gpu.find().is_ok())
     }
 
+    /// The device that is named, or else the one that will be tried first.
+    pub fn first_choice(self) -> DeviceId {
+        let found = || self.gpu().filter(|gpu| gpu.find().is_ok());
+        self.device.or_else(found).unwrap_or(DeviceId::Cpu)
+    }
+
     /// The device and kernels that this target came to, and no fallback. An engine that replaces
     /// another must be like it: prices and the step-time model are that device's.
     pub fn settled_on(self, found: &DeviceInfo) -> Self {

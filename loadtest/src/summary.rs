@@ -90,7 +90,7 @@ pub struct Lag {
 /// The sum of the receipts.
 #[derive(Clone, Debug, Serialize)]
 pub struct Bill {
-    pub useful_flops: f64,
+    pub useful_flops: Option<f64>,
     pub device_seconds: f64,
     pub joules: f64,
     pub energy_source: String,
@@ -166,7 +166,10 @@ impl Summary {
                 .shape
                 .map(|shape| usages.iter().map(|usage| flops(usage, &shape)).sum())
         };
-        let useful_flops = bill.as_ref().map(|bill| bill.useful_flops).or_else(counted);
+        let useful_flops = bill
+            .as_ref()
+            .and_then(|bill| bill.useful_flops)
+            .or_else(counted);
         Self {
             rate: workload.rate(),
             requests: records.len(),
@@ -276,7 +279,10 @@ impl Bill {
             .iter()
             .find(|receipt| receipt.energy_source != "measured");
         Some(Self {
-            useful_flops: sum(|r| r.useful_flops as f64),
+            useful_flops: receipts
+                .iter()
+                .map(|receipt| Some(receipt.useful_flops? as f64))
+                .sum(),
             device_seconds: sum(|r| r.device_seconds),
             joules: sum(|r| r.joules),
             energy_source: modelled.or(receipts.first())?.energy_source.clone(),

@@ -289,7 +289,7 @@ fn a_plan_and_a_server_have_the_same_default_prices() {
     let mut engine = device.handshake.clone();
     engine.device.name = "NVIDIA L4".into();
     let served = |config| {
-        brim_config::settings::settings(&read(config), &engine)
+        brim_config::server::terms(&read(config), Some(&engine))
             .unwrap()
             .prices
     };

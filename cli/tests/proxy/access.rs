@@ -312,7 +312,7 @@ async fn a_reload_cannot_take_away_the_last_tenant_or_the_last_admin_key() {
         tenants(&["one"]),
     ] {
         let server = limited(Plan::default(), Quota::default()).start(&[]).await;
-        let settings = brim::Settings {
+        let settings = Settings {
             access,
             ..Plan::default().settings
         };

@@ -1,7 +1,5 @@
 //! Draining, TLS, the routers' gauges, and an engine behind the seam.
 
-mod threads;
-
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;

@@ -2,11 +2,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use brim::Settings;
 use brim_accounting::Account;
-use brim_gateway::{Access, Limits, Listeners, Role, Stop, hash_key};
+use brim_gateway::{Access, Limits, Listeners, Role, Stop, Tls, hash_key};
 use brim_meter::{PriceSource, Prices, StepTimeModel, Targets, Work};
 use brim_runtime::{GenerationConfig, Model};
+use brim_server::{Lent, Loader, LocalSettings, LocalTerms, ModelSettings, Source};
 use brim_step::{Capacity, TokenId};
 use brim_text::Tokenizer;
 use eventsource_stream::Eventsource;
@@ -22,6 +22,68 @@ use crate::tokenizers;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
+
+/// A server with one model of its own, unless `model_name` is empty.
+#[derive(Clone)]
+pub struct Settings {
+    pub model_name: String,
+    pub batching: brim_batcher::Settings,
+    pub step_timeout: Duration,
+    pub prices: Prices,
+    pub other_models: Vec<ModelSettings>,
+    pub max_loaded_bytes: Option<usize>,
+    pub ledger: Option<brim_ledger::Options>,
+    pub needs_ledger: bool,
+    pub access: Access,
+    pub limits: Limits,
+    pub tls: Option<Tls>,
+}
+
+impl Settings {
+    /// A model on the same device and terms as its own.
+    pub fn local(&self, loader: Arc<dyn Loader>) -> LocalSettings {
+        let terms = LocalTerms {
+            batching: self.batching,
+            prices: self.prices,
+        };
+        LocalSettings {
+            device: "cpu".into(),
+            loader,
+            terms: Arc::new(move |_| Ok(terms)),
+            is_on_demand: false,
+            unload_after: None,
+            step_timeout: self.step_timeout,
+            asked_revision: None,
+        }
+    }
+
+    fn with(self, own: &Lent) -> brim_server::Settings {
+        let own = model(
+            &self.model_name,
+            Source::Local(self.local(Arc::new(own.clone()))),
+        );
+        let own = (!self.model_name.is_empty()).then_some(own);
+        brim_server::Settings {
+            models: own.into_iter().chain(self.other_models).collect(),
+            gateway: brim_gateway::Settings {
+                access: self.access,
+                limits: self.limits,
+                tls: self.tls,
+            },
+            max_loaded_bytes: self.max_loaded_bytes,
+            needs_ledger: self.needs_ledger,
+        }
+    }
+}
+
+pub fn model(name: &str, source: Source) -> ModelSettings {
+    ModelSettings {
+        name: Some(name.into()),
+        aliases: Vec::new(),
+        identity: name.into(),
+        source,
+    }
+}
 
 pub struct Plan {
     pub folder: TempDir,
@@ -56,6 +118,8 @@ impl Default for Plan {
                 },
                 step_timeout: Duration::from_secs(60),
                 prices: Prices::rented(36.0, PriceSource::Configured, [5.0, 20.0]),
+                other_models: Vec::new(),
+                max_loaded_bytes: None,
                 ledger: None,
                 needs_ledger: false,
                 access: Access::default(),
@@ -81,7 +145,7 @@ pub struct Running {
     server: Server,
     pub stops: futures::channel::mpsc::UnboundedSender<Stop>,
     pub reloads: futures::channel::mpsc::UnboundedSender<anyhow::Result<Settings>>,
-    pub task: JoinHandle<anyhow::Result<Model>>,
+    pub task: JoinHandle<anyhow::Result<()>>,
 }
 
 impl std::ops::Deref for Running {
@@ -95,7 +159,7 @@ impl std::ops::Deref for Running {
 impl Running {
     pub async fn stop(self) -> anyhow::Result<()> {
         self.stops.unbounded_send(Stop::Now).unwrap();
-        self.task.await.unwrap().map(drop)
+        self.task.await.unwrap()
     }
 }
 
@@ -129,22 +193,26 @@ impl Plan {
         plan
     }
 
-    pub async fn start(self, answer: &[TokenId]) -> Running {
-        let script = Arc::new(Script::default());
-        *script.answer.lock().unwrap() = answer.to_vec();
+    pub fn load(&self, script: &Arc<Script>) -> Model {
         let roofline = |rows: usize| {
             (
                 Work::positions(0, rows),
                 Duration::from_micros(250 * rows.max(8) as u64),
             )
         };
-        let model = Model {
+        Model {
             engine: Box::new(ScriptedEngine::new(self.capacity, script.clone())),
             step_time: StepTimeModel::fit(&[1, 2, 4, 8, 16, 32].map(roofline)),
             tokenizer: Arc::new(Tokenizer::load(self.folder.path()).unwrap()),
             defaults: GenerationConfig::load(self.folder.path()).unwrap(),
-            commit: self.commit,
-        };
+            commit: self.commit.clone(),
+        }
+    }
+
+    pub async fn start(self, answer: &[TokenId]) -> Running {
+        let script = Arc::new(Script::default());
+        *script.answer.lock().unwrap() = answer.to_vec();
+        let (own, ledger) = (Lent::new(self.load(&script)), self.settings.ledger.clone());
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let listeners = Listeners {
             http: bind().await,
@@ -160,13 +228,9 @@ impl Plan {
         };
         let (stops, stopped) = futures::channel::mpsc::unbounded();
         let (reloads, reloaded) = futures::channel::mpsc::unbounded();
-        let task = tokio::spawn(brim::serve(
-            model,
-            self.settings,
-            listeners,
-            reloaded,
-            stopped,
-        ));
+        let started = brim_server::Server::start(self.settings.with(&own), ledger).await;
+        let reloaded = reloaded.map(move |new: anyhow::Result<Settings>| Ok(new?.with(&own)));
+        let task = tokio::spawn(async { started?.serve(listeners, reloaded, stopped).await });
         Running {
             server,
             stops,

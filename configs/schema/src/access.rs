@@ -68,6 +68,10 @@ pub fn access(Config { tenants, keys, .. }: &Config) -> Result<Access> {
             quota.classes != Some(Vec::new()),
             "the tenant {name} has an empty list of classes"
         );
+        ensure!(
+            quota.models != Some(Vec::new()),
+            "the tenant {name} has an empty list of models"
+        );
     }
     Ok(access)
 }
@@ -104,6 +108,8 @@ fn quota(listed: &crate::Tenant) -> Quota {
             .classes
             .as_ref()
             .map(|classes| classes.0.iter().map(|class| class.0).collect()),
+        models: (listed.models.as_ref())
+            .map(|models| models.0.iter().map(|name| name.0.clone()).collect()),
         min_ttft: listed.min_ttft_ms.map(Into::into),
         min_tpot: listed.min_tpot_ms.map(Into::into),
     }

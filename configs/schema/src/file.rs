@@ -69,6 +69,12 @@ pub fn parse<T: DeserializeOwned + Keys>(text: &str) -> Result<T> {
             .split("brim-")
             .next()
             .unwrap_or_default();
+        // Or in place of its variable's name, or in a URL.
+        let typed = if typed.starts_with("upstream") {
+            typed.split(['=', ' ']).next().unwrap_or_default()
+        } else {
+            typed
+        };
         anyhow!(
             "line {}: {typed:.80}: {}{advice}",
             line(&error),

@@ -25,7 +25,6 @@ impl Ledger {
             replica: format!("{}:{port}", gethostname::gethostname().display()),
             keep,
             keep_users,
-            ..Options::default()
         };
         // A container has a new host name at each start, but it is the same replica.
         let inherited = options.last_replica(&format!(":{port}"))?;

@@ -9,9 +9,12 @@ pub mod devices;
 mod file;
 mod key;
 mod ledger;
+mod models;
 pub mod prices;
 pub mod reload;
+pub mod server;
 pub mod settings;
+mod upstreams;
 mod values;
 pub mod workload;
 
@@ -22,9 +25,11 @@ use serde::{Deserialize, Serialize};
 
 pub use file::text;
 pub use key::NewKey;
+pub use models::Model;
 pub use values::{
-    Amount, Card, Class, Device, Instructions, Kernels, KeyHash, Milliseconds, Occupancy,
-    OnFailure, Overload, Policy, Positive, Precision, Process, Pue, Several, Within, YearlyRate,
+    Amount, Card, Class, Device, Instructions, Kernels, KeyHash, Load, Milliseconds, Name,
+    Occupancy, OnFailure, Overload, Policy, Positive, Precision, Process, Pue, Several, Url,
+    Within, YearlyRate,
 };
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -34,7 +39,7 @@ pub type KvCacheMib = Within<1, { 1 << 24 }>;
 pub type Sequences = Within<1, 4096>;
 pub type StepTokens = Within<1, 65_536>;
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: Server,
@@ -46,6 +51,7 @@ pub struct Config {
     pub ledger: Ledger,
     pub keys: Keys,
     pub tenants: Vec<Tenant>,
+    pub models: Vec<Model>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -53,7 +59,9 @@ pub struct Config {
 pub struct Server {
     pub model: Option<String>,
     pub revision: Option<String>,
+    pub upstream: Option<Url>,
     pub served_model_name: Option<String>,
+    pub max_loaded_mib: Option<Within<1, { 1 << 30 }>>,
     pub http: Option<String>,
     pub grpc: Option<String>,
     pub admin: Option<String>,
@@ -84,7 +92,7 @@ pub struct Engine {
     pub dcgm_url: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Batching {
     pub policy: Option<Policy>,
@@ -97,7 +105,7 @@ pub struct Batching {
     pub overload: Option<Overload>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Targets {
     pub ttft_ms: Option<Milliseconds>,
@@ -105,7 +113,7 @@ pub struct Targets {
     pub occupancy: Option<Occupancy>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Cost {
     pub usd_per_hour: Option<Amount>,
@@ -120,7 +128,7 @@ pub struct Cost {
     pub busy_watts: Option<Amount>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Rates {
     pub prompt: Option<Amount>,
@@ -140,7 +148,7 @@ pub struct Ledger {
     pub on_failure: Option<OnFailure>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [[tenants]] section")]
 pub struct Tenant {
     pub name: Option<String>,
@@ -151,11 +159,12 @@ pub struct Tenant {
     pub max_usd_per_day: Option<Amount>,
     pub max_usd_per_month: Option<Amount>,
     pub classes: Option<Several<Class>>,
+    pub models: Option<Several<Name>>,
     pub min_ttft_ms: Option<Milliseconds>,
     pub min_tpot_ms: Option<Milliseconds>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [section]")]
 pub struct Keys {
     pub admin_sha256: Option<Several<KeyHash>>,
@@ -166,6 +175,7 @@ impl file::Keys for Config {
     fn outline() -> Self {
         Self {
             tenants: vec![Tenant::default()],
+            models: vec![Model::default()],
             ..Self::default()
         }
     }
@@ -176,23 +186,36 @@ impl Config {
         self.server.model.as_deref().unwrap_or(DEFAULT_MODEL)
     }
 
+    /// The flags that name a model or an upstream replace the file's.
+    pub fn serve_only(&mut self, model: Option<String>, upstream: Option<Url>) {
+        if model.is_some() || upstream.is_some() {
+            // `--model` alone names the shape of the file's upstream.
+            self.server.upstream = upstream.or(self.server.upstream.take());
+            (self.server.model, self.models) = (model, Vec::new());
+        }
+    }
+
     pub fn read_or_default(path: Option<&Path>) -> Result<Self> {
         Ok(path.map(file::read).transpose()?.unwrap_or_default())
     }
 
     /// `new`, but with this one's sections that are read only at start-up.
-    pub fn reloaded(&self, new: Self) -> Self {
+    pub fn reloaded(&self, new: Self) -> Result<Self> {
+        anyhow::ensure!(
+            self.models.is_empty() || !new.models.is_empty(),
+            "the file has no [[models]] left; restart brim if that is meant"
+        );
         if new.fixed_at_start() != self.fixed_at_start() {
             tracing::warn!(
                 "changes to [server], [engine] and [ledger] take effect at the next start"
             );
         }
-        Self {
+        Ok(Self {
             server: self.server.clone(),
             engine: self.engine.clone(),
             ledger: self.ledger.clone(),
             ..new
-        }
+        })
     }
 
     /// Those sections, in a form that can be compared.

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use brim_meter::{Ownership, PriceSource, Prices, Rates};
 use brim_planner::Spec;
-use brim_step::{DeviceInfo, DeviceKind, RatedCard};
+use brim_step::{DeviceKind, RatedCard};
 
 use crate::{Config, Cost};
 
@@ -13,11 +13,6 @@ const LIFETIME_YEARS: f64 = 4.0;
 
 pub fn or<T: Into<f64>>(given: Option<T>, default: f64) -> f64 {
     given.map_or(default, Into::into)
-}
-
-/// The config's figures, with an example for each that it leaves out.
-pub fn of_device(config: &Config, device: &DeviceInfo) -> Result<Prices> {
-    over(config, example(&device.name, &device.kind))
 }
 
 /// A card that brim knows has the same example in a server as in a plan.

@@ -125,7 +125,10 @@ fn lost_end(old: &str, new: &str) -> Vec<String> {
 }
 
 fn is_price(line: &str) -> bool {
-    line.starts_with("cost") || line.starts_with("rates")
+    let line = line.strip_prefix("models.").unwrap_or(line);
+    ["cost", "rates", "usd_per_hour"]
+        .iter()
+        .any(|start| line.starts_with(start))
 }
 
 #[cfg(unix)]

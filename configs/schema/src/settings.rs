@@ -1,63 +1,17 @@
-//! From a config to the settings of the engine, the batcher and the server.
+//! From a config to the settings of the engine, the batcher and the gateway.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use brim_engine::{Options, Target};
-use brim_gateway::{Access, CorsOrigin, Limits, Tls};
-use brim_meter::{Prices, Targets};
-use brim_step::{Capacity, DeviceKind, Handshake};
+use brim_gateway::{CorsOrigin, Limits, Tls};
+use brim_meter::Targets;
+use brim_step::Capacity;
 
 use crate::Config;
-use crate::{access, prices};
 
 /// Buffers hold at least this many sequences and tokens, so that a reload can raise the limits.
 const LEAST_ROOM: (usize, usize) = (256, 2048);
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub model_name: String,
-    pub batching: brim_batcher::Settings,
-    pub step_timeout: Duration,
-    pub prices: Prices,
-    pub access: Access,
-    pub limits: Limits,
-    pub tls: Option<Tls>,
-    pub ledger: Option<brim_ledger::Options>,
-    /// Whether to refuse new requests while the ledger can't be written.
-    pub needs_ledger: bool,
-}
-
-impl Settings {
-    pub fn gateway(&self) -> brim_gateway::Settings {
-        brim_gateway::Settings {
-            access: self.access.clone(),
-            limits: self.limits.clone(),
-            tls: self.tls.clone(),
-        }
-    }
-
-    pub fn runtime(&self) -> brim_runtime::Settings {
-        let tenants = self.access.accounts.values().map(brim_runtime::tenant);
-        brim_runtime::Settings {
-            batching: self.batching,
-            tenants: tenants.collect(),
-            reader_timeout: self.limits.reader_timeout,
-            step_timeout: self.step_timeout,
-        }
-    }
-
-    pub fn accounting(&self, engine: &Handshake) -> brim_accounting::Settings {
-        brim_accounting::Settings {
-            prices: self.prices,
-            policy: self.batching.policy.name(),
-            targets: self.batching.targets,
-            batch_limits: self.batching.limits(engine),
-            tenants: self.access.accounts.keys().cloned().collect(),
-            needs_ledger: self.needs_ledger,
-        }
-    }
-}
 
 pub fn target(Config { engine, .. }: &Config) -> Target {
     let defaults = Target::default();
@@ -184,37 +138,4 @@ pub fn check_room(batching: &brim_batcher::Settings, capacity: Capacity) -> Resu
         );
     }
     Ok(())
-}
-
-/// Finds the errors that need no engine, so that they come before a model loads.
-pub fn check(config: &Config) -> Result<()> {
-    access::access(config)
-        .and(tls(config))
-        .and(limits(config))?;
-    prices::configured(&config.cost).and(prices::rates(config))?;
-    Ok(())
-}
-
-pub fn settings(config: &Config, engine: &Handshake) -> Result<Settings> {
-    let batching = batching(config, matches!(engine.device.kind, DeviceKind::Gpu { .. }));
-    check_room(&batching, engine.capacity)?;
-    let server = &config.server;
-    Ok(Settings {
-        model_name: server
-            .served_model_name
-            .as_deref()
-            .unwrap_or(config.model())
-            .into(),
-        batching,
-        step_timeout: step_timeout(config),
-        prices: prices::of_device(config, &engine.device)?,
-        ledger: None,
-        needs_ledger: config
-            .ledger
-            .on_failure
-            .is_some_and(|choice| choice.refuses),
-        access: access::access(config)?,
-        limits: limits(config)?,
-        tls: tls(config)?,
-    })
 }

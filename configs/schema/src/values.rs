@@ -11,6 +11,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[derive(Clone, Copy, Debug)]
 pub struct Within<const MIN: usize, const MAX: usize>(usize);
 
+impl<const MIN: usize, const MAX: usize> Within<MIN, MAX> {
+    pub(crate) fn clamped(number: usize) -> Self {
+        Self(number.clamp(MIN, MAX))
+    }
+}
+
 impl<const MIN: usize, const MAX: usize> FromStr for Within<MIN, MAX> {
     type Err = String;
 
@@ -294,8 +300,51 @@ impl FromStr for Class {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    AtStart,
+    OnDemand,
+}
+
+impl FromStr for Load {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose(
+            &text.replace(['-', ' '], "_"),
+            &[("start", Self::AtStart), ("on_demand", Self::OnDemand)],
+        )
+    }
+}
+
+/// Of a model.
+#[derive(Clone, Debug)]
+pub struct Name(pub String);
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            name if (1..=256).contains(&name.len()) => Ok(Self(name.into())),
+            _ => Err("must be a name of 1 to 256 bytes".into()),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Url(pub brim_upstream::Address);
+
+impl FromStr for Url {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self)
+    }
+}
+
 /// A list, or a string with commas between its items.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Several<T>(pub Vec<T>);
 
 impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Several<T> {
@@ -304,9 +353,13 @@ impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Several<T> {
             toml::Value::Array(values) => values,
             one => vec![one],
         };
-        let items = values
-            .iter()
-            .flat_map(|value| value.as_str().unwrap_or(value.type_str()).split(','));
+        let text = |value: &toml::Value| match value {
+            toml::Value::String(text) => text.clone(),
+            toml::Value::Integer(number) => number.to_string(),
+            other => other.type_str().into(),
+        };
+        let texts = Vec::from_iter(values.iter().map(text));
+        let items = texts.iter().flat_map(|text| text.split(','));
         items
             .map(str::parse)
             .collect::<Result<_, _>>()
@@ -346,4 +399,4 @@ macro_rules! from_file {
         }
     )*};
 }
-from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Kernels, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device, Process, Class);
+from_file!(Within<MIN, MAX> [const MIN: usize, const MAX: usize], Amount, Positive, YearlyRate, Pue, Burstiness, OnFailure, Card, Precision, Kernels, Instructions, Milliseconds, Policy, Overload, Occupancy, KeyHash, Device, Process, Class, Load, Name, Url);

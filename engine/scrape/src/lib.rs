@@ -1,5 +1,7 @@
 //! Reads a Prometheus metrics page: a dcgm-exporter's, or another server's.
 
+pub mod dialect;
+
 use std::sync::LazyLock;
 
 use regex::Regex;

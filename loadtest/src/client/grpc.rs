@@ -78,7 +78,7 @@ impl GrpcClient {
             }),
             cost: Some(usage.cost),
             receipt: usage.receipt.map(|receipt| Receipt {
-                useful_flops: receipt.useful_flops,
+                useful_flops: Some(receipt.useful_flops).filter(|&flops| flops > 0),
                 device_seconds: receipt.device_seconds,
                 joules: receipt.joules,
                 energy_source: receipt.energy_source,

@@ -98,7 +98,7 @@ impl Usage {
             }),
             cost: Some(*cost),
             receipt: Some(Receipt {
-                useful_flops: receipt.useful_flops,
+                useful_flops: receipt.has_flops.then_some(receipt.useful_flops),
                 device_seconds: receipt.device_seconds,
                 joules: receipt.joules,
                 energy_source: receipt.energy_source.name().into(),
@@ -118,7 +118,8 @@ impl Usage {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Receipt {
-    pub useful_flops: u64,
+    /// Absent behind an upstream whose shape is not known.
+    pub useful_flops: Option<u64>,
     pub device_seconds: f64,
     pub joules: f64,
     pub energy_source: String,

@@ -26,7 +26,9 @@ impl Report {
                 .map(|column| column.name.clone())
                 .collect(),
             footer: format!(
-                "{TERMS} Measured by brim {} on {}.",
+                "{}{TERMS} Measured by brim {} on {}.",
+                self.gains_of_last()
+                    .map_or(String::new(), |gains| gains + " "),
                 env!("CARGO_PKG_VERSION"),
                 jiff::Zoned::now().strftime("%Y-%m-%d %H:%M %Z")
             ),

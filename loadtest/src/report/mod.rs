@@ -6,7 +6,8 @@ mod requests;
 mod rows;
 mod threshold;
 
-use brim_display::{Page, Table};
+use brim_display::{Page, Table, percent};
+use brim_meter::ratio;
 use serde_json::{Value, json};
 
 use crate::run::Record;
@@ -27,6 +28,8 @@ pub struct Report {
     pub interrupted: bool,
     workload: Workload,
     swept: bool,
+    /// Whether the last target is also held against each of the others, by its requests on target.
+    compares_on_target: bool,
     columns: Vec<Column>,
 }
 
@@ -122,6 +125,7 @@ impl Report {
             interrupted: false,
             workload: workload.clone(),
             swept,
+            compares_on_target: false,
             columns: Vec::new(),
         }
     }
@@ -150,6 +154,36 @@ impl Report {
                 quality: None,
             }),
         }
+    }
+
+    pub fn compare_on_target(&mut self) {
+        self.compares_on_target = true;
+    }
+
+    /// The last target's gain over each of the others, in a sentence.
+    fn gains_of_last(&self) -> Option<String> {
+        let (last, others) = self
+            .columns
+            .split_last()
+            .filter(|_| self.compares_on_target)?;
+        let on_target = |column: &Column| percent(column.headline().attainment());
+        let over = |other: &Column| {
+            let gain = self
+                .speed(last)
+                .zip(self.speed(other))
+                .and_then(|(own, theirs)| ratio(own, theirs));
+            let what = if self.swept { "goodput" } else { "throughput" };
+            let gain = gain.map_or(String::new(), |gain| {
+                format!(", with {gain:.2}× its {what}")
+            });
+            format!("{} for {}{gain}", on_target(other), other.name)
+        };
+        let others = Vec::from_iter(others.iter().map(over)).join("; ");
+        Some(format!(
+            "Requests on target: {} for {}, against {others}.",
+            on_target(last),
+            last.name
+        ))
     }
 
     pub(crate) fn runs_of(&self, target: &str) -> usize {
@@ -302,6 +336,7 @@ impl Report {
         let tables = self.sweep_rows().into_iter().chain([self.side_by_side()]);
         Page {
             title: self.title.clone(),
+            footer: self.gains_of_last().unwrap_or_default(),
             setting: self.setting(),
             warnings: self.warnings(),
             tables: tables

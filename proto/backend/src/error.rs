@@ -21,6 +21,11 @@ pub enum ErrorKind {
     LedgerFailing,
     Failed,
     Stopping,
+    /// An upstream's own refusal or failure, or the lack of an answer from it.
+    Upstream {
+        status: u16,
+        retry_after: Option<u64>,
+    },
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,6 +35,8 @@ pub struct Error {
     /// The request's field at fault.
     pub field: Option<String>,
     pub message: String,
+    /// An upstream's error as it sent it, for a client of the same API.
+    pub verbatim: Option<Box<serde_json::Value>>,
 }
 
 impl Error {
@@ -38,19 +45,31 @@ impl Error {
             kind,
             field: None,
             message: message.into(),
+            verbatim: None,
         }
     }
 
     pub fn in_field(kind: ErrorKind, field: &str, problem: impl std::fmt::Display) -> Self {
         Self {
-            kind,
             field: Some(field.into()),
-            message: format!("{field}: {problem}"),
+            ..Self::new(kind, format!("{field}: {problem}"))
         }
     }
 
     pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
         Self::in_field(ErrorKind::Invalid, field, problem)
+    }
+
+    pub fn expired() -> Self {
+        let message =
+            "the request waited longer than batching.max_queue_ms for its turn; try again later";
+        Self::new(ErrorKind::Expired, message)
+    }
+
+    pub fn stalled(reader_timeout: std::time::Duration) -> Self {
+        let message =
+            format!("the client read nothing for {reader_timeout:?}, so its request was dropped");
+        Self::new(ErrorKind::Failed, message)
     }
 
     pub fn stopping() -> Self {

@@ -10,6 +10,8 @@ use crate::request::TokenId;
 
 /// A request in progress.
 pub struct Generation {
+    /// It stands for the server's set-up, so a client can tell why a seeded answer changed.
+    pub fingerprint: String,
     pub choices: usize,
     pub prompt_tokens: usize,
     /// Ends with the event that holds the usage, or with one error. Dropping it cancels the
@@ -31,6 +33,13 @@ pub enum Event {
         delta: Delta,
         reason: FinishReason,
         /// For the whole request. Only the last choice to finish has it.
+        usage: Option<Box<Usage>>,
+    },
+    /// In place of the others, from a backend that passed [`Verbatim`](crate::Verbatim) on: a chunk of
+    /// the stream, or else the whole response.
+    Verbatim {
+        json: String,
+        /// Only the last has it. Its JSON then holds the upstream's own `usage`, which this adds to.
         usage: Option<Box<Usage>>,
     },
 }

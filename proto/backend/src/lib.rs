@@ -23,27 +23,20 @@ pub use format::{Constraint, MAX_SCHEMA_BYTES, OutputFormat, Schema, Tool};
 pub use receipt::Usage;
 pub use request::{
     Chat, ChatEnding, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
-    MAX_TOP_LOGPROBS, Message, Request, SamplingParams, TokenId, Truncation, check_top_logprobs,
+    MAX_TOP_LOGPROBS, Message, Request, SamplingParams, TokenId, Truncation, Verbatim,
+    check_top_logprobs,
 };
 
 /// How long a stream's last event waits for a client that has stopped reading.
 pub const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub struct ModelCard {
-    /// The name that clients ask for.
-    pub name: String,
-    /// The most tokens that a prompt and its answer can have together.
-    pub max_model_len: usize,
-    /// It stands for the server's set-up, so a client can tell why a seeded answer changed.
-    pub fingerprint: String,
-}
 
 pub trait Backend: Send + Sync {
     /// Accounting's handle on one request. The backend books the request through it, and gets the
     /// receipt back.
     type Tracker;
 
-    fn model(&self) -> &ModelCard;
+    /// The most tokens that a prompt and its answer can have together, once that is known.
+    fn max_model_len(&self) -> Option<usize>;
 
     /// Resolves once the request is checked and handed on. A refusal for lack of capacity may still
     /// come as the stream's first item.

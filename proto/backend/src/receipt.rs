@@ -12,6 +12,17 @@ pub struct Usage {
     pub receipt: Receipt,
 }
 
+impl Usage {
+    /// The receipt as every API shows it.
+    pub fn receipt_json(&self) -> serde_json::Value {
+        let mut json = serde_json::json!(self.receipt);
+        if let Some(fields) = json.as_object_mut().filter(|_| !self.receipt.has_flops) {
+            fields.retain(|name, _| !name.contains("_flops"));
+        }
+        json
+    }
+}
+
 impl From<&Bill> for Usage {
     fn from(bill: &Bill) -> Self {
         Self {

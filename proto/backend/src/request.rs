@@ -50,6 +50,24 @@ pub struct Request {
     pub tags: BTreeMap<String, String>,
     /// Whether tokens reach the client as they come. If not, a client that leaves early got none.
     pub streamed: bool,
+    pub verbatim: Option<Verbatim>,
+}
+
+/// The body of a request to OpenAI's chat or text completions, which an upstream takes as it is.
+pub struct Verbatim {
+    pub is_chat: bool,
+    pub json: Vec<u8>,
+    /// Why brim's own engine can't serve it. If there is a reason, the request has only its model,
+    /// its tier, its labels and `streamed`.
+    pub unsupported: Option<Error>,
+}
+
+impl Request {
+    /// Fails if only an upstream could serve it.
+    pub fn check_supported(&self) -> Result<(), Error> {
+        let unsupported = (self.verbatim.as_ref()).and_then(|body| body.unsupported.clone());
+        unsupported.map_or(Ok(()), Err)
+    }
 }
 
 /// How a prompt that is too long is cut.

@@ -21,6 +21,24 @@ pub struct ModelShape {
 }
 
 impl ModelShape {
+    /// Of a model that another server runs and doesn't describe. Every size that follows from it is 0.
+    pub const UNKNOWN: Self = Self {
+        layers: 0,
+        hidden: 0,
+        intermediate: 0,
+        heads: 0,
+        kv_heads: 0,
+        head_size: 0,
+        vocabulary: 0,
+        context: 0,
+        window: None,
+        weight_bytes: 0,
+    };
+
+    pub fn is_known(&self) -> bool {
+        self.layers > 0
+    }
+
     /// In the matrices of all layers.
     pub fn layer_weights(&self) -> usize {
         let attention = 2 * (self.heads + self.kv_heads) * self.head_size;

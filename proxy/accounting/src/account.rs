@@ -24,6 +24,7 @@ impl Default for Account {
     }
 }
 
+/// In the order of the batcher's classes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ServiceTier {
     Priority,
@@ -61,11 +62,17 @@ pub struct Quota {
     pub max_usd_per_day: Option<f64>,
     pub max_usd_per_month: Option<f64>,
     pub classes: Option<Vec<ServiceTier>>,
+    /// The only models that it may use, by their names.
+    pub models: Option<Vec<String>>,
     pub min_ttft: Option<Duration>,
     pub min_tpot: Option<Duration>,
 }
 
 impl Quota {
+    pub fn allows(&self, model: &str) -> bool {
+        (self.models.as_ref()).is_none_or(|models| models.iter().any(|name| name == model))
+    }
+
     pub(crate) fn has_budget(&self) -> bool {
         self.max_usd_per_day.or(self.max_usd_per_month).is_some()
     }

@@ -1,16 +1,19 @@
 //! Books each request once, enforces quotas, and keeps the metrics and the dashboard's history.
 //!
-//! Amounts come in two ways. Each request has a [`RequestTracker`], which books it when it ends.
-//! The step thread has a [`StepReporter`], which sends device time down a channel and takes no lock.
+//! Each model has [`Books`] on each device that it runs on, and amounts enter them in two ways. Each
+//! request has a [`RequestTracker`], which books it when it ends. Each device has [`DeviceBooks`], which
+//! bill its time once, and send it down a channel with no lock.
 
 mod account;
 mod accounting;
+mod books;
 mod dashboard;
+mod device_books;
 mod labels;
 mod metrics;
 mod outcome;
 mod quota;
-mod reporter;
+mod reports;
 mod reservation;
 mod settings;
 mod stats;
@@ -19,11 +22,13 @@ mod tracker;
 
 pub use account::{Account, Quota, ServiceTier};
 pub use accounting::Accounting;
+pub use books::Books;
 pub use dashboard::dashboard;
+pub use device_books::DeviceBooks;
 pub use metrics::{LOG_LINES_DROPPED, METRICS_CONTENT_TYPE};
 pub use outcome::Outcome;
-pub use reporter::{Estimates, SchedulerStats, StepReporter, StepStats};
+pub use reports::{Estimates, SchedulerStats, StepStats};
 pub use reservation::PromptSize;
-pub use settings::{Deployment, Settings};
+pub use settings::{Deployment, Settings, Terms};
 pub use traces::TRACE_HEADERS;
 pub use tracker::{ChoiceUsage, Origin, RequestTracker};

@@ -99,11 +99,11 @@ fn periods(now: Timestamp) -> [(Date, Date); 2] {
 
 impl QuotaUsage {
     /// Starts from what the ledger holds, so that a restart doesn't reset a budget.
-    pub fn from_ledger(ledger: &Recorder, by_charge: bool) -> Result<Self> {
+    pub fn from_ledger(ledger: &Recorder, is_charged: impl Fn(&str) -> bool) -> Result<Self> {
         let usage = Self::default();
         for (index, (first, _)) in periods(Timestamp::now()).into_iter().enumerate() {
             for (tenant, usd) in
-                ledger.spent_since(first.to_zoned(TimeZone::UTC)?.timestamp(), by_charge)?
+                ledger.spent_since(first.to_zoned(TimeZone::UTC)?.timestamp(), &is_charged)?
             {
                 usage.lock().entry(tenant.into()).or_default().spent[index] = (first, usd);
             }

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::account::{Account, ServiceTier};
 use crate::accounting::Accounting;
-use crate::settings::Settings;
+use crate::settings::Terms;
 
 /// One prompt of a request, and the most that may be generated from it.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub struct PromptSize {
 
 pub(crate) struct Reservation {
     pub accounting: Arc<Accounting>,
-    pub settings: Arc<Settings>,
+    pub terms: Terms,
     pub account: Account,
     pub id: Uuid,
     pub service_tier: ServiceTier,
@@ -41,7 +41,7 @@ impl Reservation {
     /// A cost is at its highest with no batch to share.
     fn most_usd(&self, size: PromptSize) -> f64 {
         let (prompt, output) = (size.prompt_tokens, size.output_tokens);
-        if let Some(rates) = self.settings.prices.rates {
+        if let Some(rates) = self.terms.prices.rates {
             let (prompt, output) = (prompt as f64, (size.choices * output) as f64);
             let charge = |cached| rates.charge([prompt, cached, output], self.service_tier.name());
             return charge(0.0).max(charge(prompt));
@@ -52,7 +52,7 @@ impl Reservation {
                 cached,
                 output,
             };
-            (self.step_time).serial_seconds(tokens, &self.settings.batch_limits)
+            (self.step_time).serial_seconds(tokens, &self.terms.batch_limits)
         };
         let siblings = size.choices.saturating_sub(1) as f64;
         self.busy_usd_per_second * (seconds(0) + siblings * seconds(prompt.saturating_sub(1)))

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use brim_ledger::{Entry, Sums};
-use brim_meter::{EnergyMeter, MINUTE, Prices, Profile, Recent, State, Totals};
-use brim_step::{Counters, DeviceKind, Handshake};
+use brim_ledger::{About, Entry, Sums};
+use brim_meter::{EnergyMeter, MINUTE, Prices, Profile, Recent, State, Totals, ratio};
+use brim_step::Counters;
 
 use crate::account::{Account, ServiceTier};
 use crate::outcome::Outcome;
-use crate::reporter::{Estimates, SchedulerStats};
-use crate::settings::{Deployment, Settings};
+use crate::reports::{Estimates, SchedulerStats};
+use crate::settings::Deployment;
 
 /// How many ended requests the dashboard draws on.
 const LATEST: usize = 500;
@@ -29,16 +29,32 @@ pub struct TenantTotals {
     pub busy_usd: f64,
 }
 
+impl TenantTotals {
+    pub fn add(&mut self, other: &Self) {
+        self.sums += other.sums;
+        for outcome in 0..Outcome::NAMES.len() {
+            self.outcomes[outcome] += other.outcomes[outcome];
+            self.with_targets[outcome] += other.with_targets[outcome];
+        }
+        self.on_target += other.on_target;
+        self.busy_usd += other.busy_usd;
+    }
+
+    /// The share of its requests with targets that met both.
+    pub fn attainment(&self) -> Option<f64> {
+        ratio(self.on_target, self.with_targets.iter().sum())
+    }
+}
+
 #[derive(Clone)]
 pub struct Stats {
+    pub deployment: Deployment,
     pub prices: Prices,
     pub ever: Totals,
     pub recent: Recent<Totals>,
     /// For each of `Deployment::step_limits`, the steps that it bounded: ever, and recently.
     pub limits: Vec<(f64, Recent<f64>)>,
     pub tenants: BTreeMap<Arc<str>, TenantTotals>,
-    /// Requests with no valid key, which belong to no tenant.
-    pub unauthorized: f64,
     /// Newest first.
     pub latest: VecDeque<Entry>,
     pub counters: Counters,
@@ -46,9 +62,9 @@ pub struct Stats {
     /// A copy of the step thread's.
     pub energy: EnergyMeter,
     pub estimates: Estimates,
-    /// The time up to which device time is booked.
+    /// The times from which, and up to which, device time is booked.
+    pub opened_at: Duration,
     pub booked_at: Duration,
-    pub reload_failed: bool,
     pub engine_is_up: bool,
     pub engine_restarts: f64,
 }
@@ -59,7 +75,7 @@ pub fn has_targets(entry: &Entry) -> bool {
 }
 
 impl Stats {
-    pub fn new(deployment: &Deployment, prices: Prices) -> Self {
+    pub fn new(deployment: Deployment, prices: Prices, now: Duration) -> Self {
         Self {
             prices,
             ever: Totals::default(),
@@ -68,22 +84,26 @@ impl Stats {
             tenants: BTreeMap::new(),
             latest: VecDeque::new(),
             counters: Counters::default(),
-            scheduler: deployment.scheduler,
+            scheduler: SchedulerStats::default(),
             energy: EnergyMeter::default(),
-            estimates: deployment.estimates,
-            booked_at: Duration::ZERO,
-            unauthorized: 0.0,
-            reload_failed: false,
+            estimates: Estimates::default(),
+            opened_at: now,
+            booked_at: now,
             engine_is_up: true,
             engine_restarts: 0.0,
+            deployment,
         }
     }
 
+    pub fn describe(&mut self, deployment: Deployment) {
+        (self.limits).resize_with(deployment.step_limits.len(), Default::default);
+        self.deployment = deployment;
+    }
+
     /// A tenant's totals start at zero here, so that its first request shows as a rise.
-    pub fn configure(&mut self, settings: &Settings) {
-        (self.prices, self.reload_failed) = (settings.prices, false);
-        let everyone = (settings.tenants.is_empty()).then(|| Account::default().tenant);
-        for tenant in settings.tenants.iter().chain(&everyone) {
+    pub fn add_tenants(&mut self, tenants: &[Arc<str>]) {
+        let everyone = tenants.is_empty().then(|| Account::default().tenant);
+        for tenant in tenants.iter().chain(&everyone) {
             self.tenants.entry(tenant.clone()).or_default();
         }
     }
@@ -117,26 +137,35 @@ impl Stats {
         waste
     }
 
-    pub fn profile(&self, deployment: &Deployment) -> Profile {
-        let Handshake {
-            shape,
-            capacity,
-            device,
-            ..
-        } = &deployment.engine;
+    /// For the ledger.
+    pub fn about(&self) -> About {
+        let deployment = self.deployment.clone();
+        About {
+            model: deployment.model,
+            device: deployment.device,
+            place: deployment.place,
+            revision: deployment.revision,
+            asked_revision: deployment.asked_revision,
+            prices: self.prices,
+            profile: self.profile(),
+        }
+    }
+
+    pub fn profile(&self) -> Option<Profile> {
+        let deployment = &self.deployment;
         let [busy, idle] =
             [State::Busy, State::Idle].map(|state| self.energy.power(state, &self.prices));
-        Profile {
+        Some(Profile {
             format_version: Profile::FORMAT_VERSION,
             model: deployment.model.clone(),
-            device: device.name.clone(),
-            is_gpu: matches!(device.kind, DeviceKind::Gpu { .. }),
-            shape: *shape,
-            capacity: *capacity,
-            peaks: device.peaks().0,
+            device: deployment.device.clone(),
+            is_gpu: deployment.is_gpu,
+            shape: Some(deployment.shape).filter(|shape| shape.is_known())?,
+            capacity: deployment.capacity?,
+            peaks: deployment.peaks?.0,
             steps: self.ever.steps as u64,
-            step_seconds: self.estimates.typical.step_time(),
-            drift: self.estimates.typical.drift(),
+            step_seconds: self.estimates.typical,
+            drift: self.estimates.drift,
             stall_seconds: self.ever.stalled_seconds / self.ever.steps.max(1.0),
             step_error: self.estimates.median_error,
             usd_per_hour: busy.usd_per_second * 3600.0,
@@ -144,6 +173,6 @@ impl Stats {
             idle_watts: idle.watts,
             busy_watts: busy.watts,
             energy_source: busy.source,
-        }
+        })
     }
 }

@@ -144,7 +144,7 @@ impl Traces {
                 false => KeyValue::new("error.type", outcome.name()),
             },
         ]);
-        let receipt = serde_json::json!(bill.receipt);
+        let receipt = brim_backend::Usage::from(bill).receipt_json();
         flatten("brim.receipt".into(), receipt, &mut attributes);
         let name = format!("{} {model}", span.operation);
         let mut request = (self.tracer.span_builder(name))

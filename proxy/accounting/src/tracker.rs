@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use brim_backend::{Error, ErrorKind, FinishReason, Request, Usage};
 use brim_ledger::{Entry, Labels};
-use brim_meter::{Bill, Biller, Pace, PricedUsage, Targets, Tokens};
+use brim_meter::{Bill, Biller, Pace, PricedUsage, State, Targets, Tokens};
+use brim_step::ModelShape;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
 use crate::account::{Account, ServiceTier};
 use crate::accounting::Accounting;
+use crate::books::Books;
 use crate::labels;
 use crate::outcome::Outcome;
 use crate::reservation::{PromptSize, Reservation};
-use crate::settings::Settings;
+use crate::settings::Terms;
 use crate::traces::PendingSpan;
 
 /// How long a request's last event waits for the ledger to commit its receipt.
@@ -78,13 +80,16 @@ pub struct RequestTracker {
     pub targets: Targets,
     /// So far. A request that is refused halfway is booked with these.
     pub prompt_tokens: usize,
+    /// What its FLOPs are counted by.
+    pub shape: ModelShape,
     id: Uuid,
     account: Account,
     service_tier: ServiceTier,
     labels: Labels,
     pace: Pace,
-    /// The settings that it arrived under.
-    settings: Arc<Settings>,
+    books: Arc<Books>,
+    /// Those that it arrived under.
+    terms: Terms,
     /// A server that is stopping waits until every one of these is dropped.
     closing: watch::Receiver<bool>,
     /// How to book it if it is dropped now. `None` once it is booked.
@@ -97,16 +102,23 @@ pub struct RequestTracker {
     /// The log gets only the kind of an error, since its message may quote the client.
     refusal: Option<ErrorKind>,
     caller_id: Option<String>,
+    response_id: String,
     accounting: Arc<Accounting>,
 }
 
 impl RequestTracker {
-    pub fn new(accounting: &Arc<Accounting>, origin: Origin) -> Self {
-        let settings = accounting.settings();
-        let span = (accounting.traces.as_ref())
-            .map(|_| PendingSpan::new(&origin.trace_headers, origin.is_chat, origin.response_id));
+    pub fn new(accounting: &Arc<Accounting>, books: Arc<Books>, origin: Origin) -> Self {
+        let (terms, shape) = (books.terms(), books.catch_up().stats.deployment.shape);
+        let span = (accounting.traces.as_ref()).map(|_| {
+            PendingSpan::new(
+                &origin.trace_headers,
+                origin.is_chat,
+                origin.response_id.clone(),
+            )
+        });
         Self {
-            targets: settings.targets,
+            targets: terms.targets,
+            shape,
             prompt_tokens: 0,
             id: origin.id,
             service_tier: ServiceTier::Default,
@@ -117,7 +129,8 @@ impl RequestTracker {
             },
             account: origin.account,
             pace: Pace::new(accounting.now()),
-            settings,
+            books,
+            terms,
             closing: accounting.closing.subscribe(),
             outcome: Some(Outcome::Cancelled),
             span,
@@ -125,8 +138,25 @@ impl RequestTracker {
             reservation: None,
             refusal: None,
             caller_id: origin.caller_id,
+            response_id: origin.response_id,
             accounting: accounting.clone(),
         }
+    }
+
+    /// Has it booked on another replica of its model.
+    pub fn move_to(&mut self, books: &Arc<Books>) {
+        if !Arc::ptr_eq(&self.books, books) {
+            (self.books, self.terms) = (books.clone(), books.terms());
+        }
+    }
+
+    pub fn id(&self) -> Uuid {
+        self.id
+    }
+
+    /// The id as its API writes it in a response.
+    pub fn response_id(&self) -> &str {
+        &self.response_id
     }
 
     pub fn account(&self) -> &Account {
@@ -169,14 +199,23 @@ impl RequestTracker {
     }
 
     fn new_reservation(&self) -> Option<Reservation> {
-        self.account.quota.has_budget().then(|| Reservation {
+        let shared = self
+            .account
+            .quota
+            .has_budget()
+            .then(|| self.books.catch_up())?;
+        let stats = &shared.stats;
+        Some(Reservation {
             accounting: self.accounting.clone(),
-            settings: self.settings.clone(),
+            terms: self.terms,
             account: self.account.clone(),
             id: self.id,
             service_tier: self.service_tier,
-            step_time: self.accounting.step_time(),
-            busy_usd_per_second: self.accounting.busy_usd_per_second(),
+            step_time: stats.estimates.step_time,
+            busy_usd_per_second: stats
+                .energy
+                .power(State::Busy, &stats.prices)
+                .usd_per_second,
         })
     }
 
@@ -242,19 +281,28 @@ impl RequestTracker {
         choices: &[ChoiceUsage],
         committed: impl FnOnce() + Send + 'static,
     ) -> Bill {
-        let (accounting, prices) = (&*self.accounting, &self.settings.prices);
+        let (accounting, prices) = (&*self.accounting, &self.terms.prices);
+        let (step_time, time_source, model) = {
+            let stats = &self.books.catch_up().stats;
+            let deployment = &stats.deployment;
+            (
+                stats.estimates.step_time,
+                deployment.time_source,
+                deployment.model.clone(),
+            )
+        };
         let biller = Biller {
-            shape: &accounting.deployment.engine.shape,
+            shape: &self.shape,
             prices,
-            limits: self.settings.batch_limits,
-            step_time: &accounting.step_time(),
+            limits: self.terms.batch_limits,
+            step_time: &step_time,
         };
         let bill_of = |choice: &ChoiceUsage| {
             let ChoiceUsage { priced, pace, .. } = choice;
             let mut tokens = choice.tokens;
             tokens.cached = priced.usage.cached_tokens;
             // The backend never reported its work, so no token is known to have been computed.
-            if priced.usage.flops == 0 {
+            if priced.usage.computed_tokens == 0 {
                 tokens.output = 0;
             }
             let (latency, class) = ((pace, self.targets), &self.labels.class);
@@ -266,6 +314,7 @@ impl RequestTracker {
         let others = choices[1..].iter().map(bill_of);
         let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
         let (tokens, ChoiceUsage { pace, priced, .. }) = (bill.tokens, &choices[0]);
+        bill.receipt.time_source = time_source;
         bill.receipt.targets_met &= outcome.is_answer();
         // Or a caller could use the device for nothing, by leaving before each answer.
         if outcome.is_callers_doing() {
@@ -278,6 +327,7 @@ impl RequestTracker {
         tracing::info!(
             id = %self.id.simple(),
             caller_id = self.caller_id,
+            model,
             tenant = &*self.labels.tenant,
             outcome = %outcome.name(),
             refusal = self.refusal.map(tracing::field::debug),
@@ -312,9 +362,9 @@ impl RequestTracker {
             let first_token = pace.ttft().map(|ttft| arrived + ttft);
             let moments = [Some(arrived), priced.usage.admitted, first_token];
             let ages = moments.map(|at| Some(now.saturating_sub(at?)));
-            traces.write(span, &accounting.deployment.model, (&entry, outcome), ages);
+            traces.write(span, &model, (&entry, outcome), ages);
         }
-        accounting.add_request(entry, outcome, pace, committed);
+        self.books.add_request(entry, outcome, pace, committed);
         bill
     }
 }

@@ -26,7 +26,7 @@ impl Default for Accuracy {
 }
 
 impl Accuracy {
-    pub(crate) fn observe(&mut self, predicted: f64, on_device: f64, with_host: f64) {
+    pub fn observe(&mut self, predicted: f64, on_device: f64, with_host: f64) {
         self.last_error = (predicted / on_device.max(1e-9) - 1.0).abs();
         self.median_error = toward_quantile(self.median_error, self.last_error, 0.5).max(1e-4);
         self.margin = toward_quantile(self.margin, with_host / predicted, COVERED).clamp(1.0, 3.0);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brim_meter::{BatchLimits, StepTime, Work};
+use brim_meter::{BatchLimits, Held, StepTime, Work};
 
 use crate::queues::Queues;
 use crate::sequence::Sequence;
@@ -42,6 +42,20 @@ impl Limit {
         "max_sequences",
         "max_step_tokens",
     ];
+
+    /// For the diagnosis.
+    pub fn held(self) -> Held {
+        match self {
+            Self::MaxSequences | Self::MaxStepTokens => Held::ByLimit,
+            Self::Kv => Held::ByKv,
+            Self::Demand | Self::Tpot | Self::Ttft | Self::Occupancy => Held::ByTarget,
+        }
+    }
+
+    /// Each one's name, and its words.
+    pub fn described() -> Vec<(&'static str, &'static str)> {
+        Self::NAMES.into_iter().zip(Self::IN_WORDS).collect()
+    }
 }
 
 /// A step's time and token budgets, and the limit that it ran into.

@@ -79,12 +79,24 @@ pub struct BatchSizeTuner {
 }
 
 impl BatchSizeTuner {
-    pub fn new(engine: &Handshake, settings: &Settings, model: &StepTime) -> Self {
+    pub(crate) fn of_engine(engine: &Handshake, settings: &Settings, model: &StepTime) -> Self {
         let is_cpu = matches!(engine.device.kind, DeviceKind::Cpu { .. });
-        let mut tuner = Self {
-            target: settings.occupancy,
-            max_rows: settings.limits(engine).step_tokens,
+        Self {
             peak_flops: is_cpu.then_some(engine.device.peaks().0.flops_per_second),
+            ..Self::new(
+                settings.occupancy,
+                settings.limits(engine).step_tokens,
+                model,
+            )
+        }
+    }
+
+    /// It goes by readings of occupancy, and by the model alone where there are none.
+    pub fn new(target: Occupancy, max_rows: usize, model: &StepTime) -> Self {
+        let mut tuner = Self {
+            target,
+            max_rows,
+            peak_flops: None,
             knee: 1,
             grown: 0,
             search: Search::Growing(None),

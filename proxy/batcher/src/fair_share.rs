@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::request::{Class, Tenant};
-use crate::sequence::Sequence;
 
 /// The time constant with which past usage decays.
 const DECAY_SECONDS: f64 = 10.0;
@@ -69,12 +68,12 @@ impl FairShare {
         id
     }
 
-    pub fn add_backlog(&mut self, sequence: &Sequence) {
-        self.tenants[sequence.tenant].backlog += sequence.queueing.expected_time;
+    pub fn add_backlog(&mut self, (id, expected_time): (TenantId, Duration)) {
+        self.tenants[id].backlog += expected_time;
     }
 
-    pub fn remove_backlog(&mut self, sequence: &Sequence) {
-        self.tenants[sequence.tenant].backlog -= sequence.queueing.expected_time;
+    pub fn remove_backlog(&mut self, (id, expected_time): (TenantId, Duration)) {
+        self.tenants[id].backlog -= expected_time;
     }
 
     pub fn add_usage(&mut self, id: TenantId, class: Class, seconds: f64) {

@@ -25,8 +25,10 @@ mod waiting;
 
 pub use accuracy::Accuracy;
 pub use batch::{Budget, Limit};
-pub use batcher::{Batcher, Impossible, Load};
+pub use batch_size::BatchSizeTuner;
+pub use batcher::{Batcher, Due, Impossible, Load};
 pub use calibrate::calibrate;
+pub use fair_share::{FairShare, Rank, TenantId};
 pub use logits::{Bans, LogitsParams, Mask};
 pub use request::{Class, Ending, Event, Extras, Refusal, Request, RequestId, Tenant};
 pub use settings::{Occupancy, Overload, Policy, Settings};

@@ -123,6 +123,11 @@ impl Sequence {
         }
     }
 
+    /// What it adds to its tenant's backlog until it ends.
+    pub fn backlog(&self) -> (TenantId, Duration) {
+        (self.tenant, self.queueing.expected_time)
+    }
+
     pub fn sub_queue(&self) -> SubQueueId {
         (self.class, self.tenant)
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brim_meter::{BatchLimits, Targets};
-use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_step::{BLOCK_TOKENS, Capacity, Handshake};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -85,7 +85,20 @@ impl Default for Settings {
 impl Settings {
     /// What bounds a full batch, whichever policy is running.
     pub fn limits(&self, engine: &Handshake) -> BatchLimits {
-        let capacity = engine.capacity;
+        self.limits_within(engine.capacity, engine.shape.window)
+    }
+
+    /// The same for an engine that is not loaded, or not brim's. Its capacity is taken to be a large GPU's.
+    pub fn assumed_limits(&self) -> BatchLimits {
+        let capacity = Capacity {
+            kv_blocks: 1 << 16,
+            step_tokens: 2048,
+            step_sequences: 256,
+        };
+        self.limits_within(capacity, None)
+    }
+
+    fn limits_within(&self, capacity: Capacity, window: Option<usize>) -> BatchLimits {
         let step_tokens = self.max_step_tokens.min(capacity.step_tokens);
         BatchLimits {
             sequences: self
@@ -95,7 +108,7 @@ impl Settings {
             step_tokens,
             kv_positions: capacity.kv_blocks * BLOCK_TOKENS,
             step_time: self.targets.tpot,
-            window: engine.shape.window,
+            window,
         }
     }
 }

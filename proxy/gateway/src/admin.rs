@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{RawQuery, Request, State};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::middleware::{Next, from_fn_with_state};
@@ -35,7 +35,6 @@ pub fn routes_beside_api(gateway: &Arc<Gateway>, with_pages: bool) -> Router<Arc
 }
 
 fn pages(is_private: bool) -> Router<Arc<Gateway>> {
-    let profile = async |State(gateway): Shared| Json(gateway.accounting.profile());
     Router::new()
         .route("/", get(move |gateway| dashboard(gateway, is_private)))
         .route("/profile", get(profile))
@@ -63,6 +62,23 @@ async fn metrics_by_key(gateway: Shared, headers: HeaderMap) -> Result<Response,
         Err(error) if headers.contains_key(AUTHORIZATION) => Err(error.into()),
         Err(_) => Ok(router_metrics(gateway).await.into_response()),
     }
+}
+
+/// Of the model that `?model=` names, or else the first.
+async fn profile(State(gateway): Shared, RawQuery(query): RawQuery) -> Result<Response, ApiError> {
+    let mut pairs = url::form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
+    let asked = pairs.find(|(key, _)| key == "model").map(|(_, name)| name);
+    let missing = |problem| Error::in_field(ErrorKind::NotFound, "model", problem);
+    let models = gateway.models();
+    let model =
+        (models.0.iter()).find(|model| asked.as_deref().is_none_or(|name| model.name == name));
+    let profile = model
+        .ok_or_else(|| missing("is not served here"))?
+        .books
+        .profile();
+    let profile =
+        profile.ok_or_else(|| missing("has no profile until brim's own engine has loaded it"))?;
+    Ok(Json(profile).into_response())
 }
 
 async fn dashboard(State(gateway): Shared, is_private: bool) -> Result<Html<String>, ApiError> {

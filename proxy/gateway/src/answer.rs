@@ -22,7 +22,6 @@ pub struct Naming {
 pub struct Answer {
     pub id: String,
     pub model: String,
-    pub fingerprint: String,
     pub service_tier: ServiceTier,
     pub generation: Generation,
 }
@@ -34,6 +33,8 @@ pub struct Completion {
     pub tokens: Vec<SampledToken>,
     pub output: Delta,
     pub finish_reason: Option<FinishReason>,
+    /// In place of the rest: the whole response, as an upstream wrote it.
+    pub verbatim: Option<String>,
 }
 
 impl Completion {
@@ -52,6 +53,10 @@ impl Completion {
             } => {
                 self.output.append(delta);
                 self.finish_reason = Some(reason);
+                return usage.map(|usage| *usage);
+            }
+            Event::Verbatim { json, usage } => {
+                self.verbatim = Some(json);
                 return usage.map(|usage| *usage);
             }
         }

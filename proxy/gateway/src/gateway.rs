@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::http::HeaderMap;
 use brim_accounting::{Accounting, Origin, Outcome, RequestTracker, TRACE_HEADERS};
-use brim_backend::{Backend, Error, ErrorKind, Request};
+use brim_backend::{Error, Request};
 use brim_workers::Workers;
 use futures::{StreamExt, stream};
 use tokio::sync::watch;
@@ -14,15 +14,13 @@ use tokio::sync::watch;
 use crate::access::Caller;
 use crate::answer::{Answer, Naming};
 use crate::body::{BodyMemory, MemoryPermit};
+use crate::models::{Models, ServedModel};
 use crate::settings::Settings;
 use crate::targets;
 use crate::wrong_keys::WrongKeyLog;
 
-pub type AnyBackend = Arc<dyn Backend<Tracker = RequestTracker>>;
-
 pub struct Gateway {
-    /// The first serves requests that name no model.
-    pub(crate) backends: Vec<AnyBackend>,
+    pub(crate) models: watch::Sender<Arc<Models>>,
     pub(crate) accounting: Arc<Accounting>,
     pub(crate) workers: Workers,
     pub(crate) settings: watch::Sender<Arc<Settings>>,
@@ -33,16 +31,16 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// There must be at least one backend.
+    /// There must be at least one model. The first serves requests that name none.
     pub fn new(
-        backends: Vec<AnyBackend>,
+        models: Vec<ServedModel>,
         accounting: Arc<Accounting>,
         workers: Workers,
         settings: Settings,
     ) -> Arc<Self> {
-        assert!(!backends.is_empty(), "a gateway needs a backend");
+        assert!(!models.is_empty(), "a gateway needs a model");
         Arc::new(Self {
-            backends,
+            models: watch::Sender::new(Models(models).into()),
             accounting,
             workers,
             settings: watch::Sender::new(settings.into()),
@@ -58,24 +56,20 @@ impl Gateway {
     }
 
     /// Check the new keys with [`Access::check_successor`](crate::Access::check_successor) first.
-    pub fn configure(&self, settings: Settings) {
+    pub fn configure(&self, models: Vec<ServedModel>, settings: Settings) {
+        assert!(!models.is_empty(), "a gateway needs a model");
+        // A new model must not be open, even for a moment, to a tenant that the new settings keep from it.
         self.settings.send_replace(settings.into());
+        self.models.send_replace(Models(models).into());
+    }
+
+    pub(crate) fn models(&self) -> Arc<Models> {
+        self.models.borrow().clone()
     }
 
     pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<Caller, Error> {
         let caller = self.settings().access.caller(headers);
         caller.inspect_err(|_| self.accounting.count_unauthorized())
-    }
-
-    pub(crate) fn backend(&self, model: Option<&str>) -> Result<&AnyBackend, Error> {
-        let asked = model.unwrap_or_default();
-        let is_asked = |backend: &&AnyBackend| asked.is_empty() || backend.model().name == asked;
-        self.backends.iter().find(is_asked).ok_or_else(|| {
-            let names = self.backends.iter().map(|backend| &*backend.model().name);
-            let served = names.collect::<Vec<_>>().join(", ");
-            let problem = format!("{asked:.200} is not served here; this server has {served}");
-            Error::in_field(ErrorKind::UnknownModel, "model", problem)
-        })
     }
 
     /// Resolves at the first event, so that a refusal can still be the response's status. It takes
@@ -90,7 +84,14 @@ impl Gateway {
     ) -> Result<Answer, Error> {
         let origin = origin(caller, headers, naming)?;
         let id = origin.response_id.clone();
-        let mut tracker = RequestTracker::new(&self.accounting, origin);
+        let models = self.models();
+        let name = request
+            .as_ref()
+            .ok()
+            .and_then(|request| request.model.as_deref());
+        let model = models.find(caller, name);
+        let books = model.as_ref().unwrap_or(&&models.0[0]).books.clone();
+        let mut tracker = RequestTracker::new(&self.accounting, books, origin);
         // First, so that a refusal is booked under the request's class.
         let request = request.and_then(|request| {
             tracker.set_service_tier(request.service_tier.as_deref())?;
@@ -98,36 +99,26 @@ impl Gateway {
         });
         let admitted = self.check_taking_requests().and_then(|()| tracker.admit());
         admitted.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
-        let routed =
-            request.and_then(|request| Ok((self.route(&request, headers, &mut tracker)?, request)));
-        let (backend, request) =
-            routed.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
+        let checked = request.and_then(|request| {
+            tracker.set_labels(&request)?;
+            targets::read(headers, &mut tracker)?;
+            Ok((model?, request))
+        });
+        let (model, request) =
+            checked.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
 
         let service_tier = tracker.service_tier();
-        let mut generation = backend.generate(request, tracker).await?;
+        let mut generation = model.backend.generate(request, tracker).await?;
         drop(memory);
         let first = generation.events.next().await;
         let first = first.ok_or_else(Error::stopping)??;
         generation.events = stream::iter([Ok(first)]).chain(generation.events).boxed();
         Ok(Answer {
             id,
-            model: backend.model().name.clone(),
-            fingerprint: backend.model().fingerprint.clone(),
+            model: model.name.clone(),
             service_tier,
             generation,
         })
-    }
-
-    /// Checks what is the same for every backend, and finds the one that has the model.
-    fn route(
-        &self,
-        request: &Request,
-        headers: &HeaderMap,
-        tracker: &mut RequestTracker,
-    ) -> Result<&AnyBackend, Error> {
-        tracker.set_labels(request)?;
-        targets::read(headers, tracker)?;
-        self.backend(request.model.as_deref())
     }
 
     pub(crate) fn begin_draining(&self) {
@@ -137,14 +128,16 @@ impl Gateway {
     /// Fails if the server should be restarted.
     pub(crate) fn check_live(&self) -> Result<(), Error> {
         self.accounting.check_live()?;
-        (self.backends.iter()).try_for_each(|backend| backend.check_live())
+        (self.models().0.iter()).try_for_each(|model| model.backend.check_live())
     }
 
-    /// Fails if the server should be sent no requests.
+    /// Fails if the server should be sent no requests. One model that is down must not take the others with it.
     pub(crate) fn check_ready(&self) -> Result<(), Error> {
         self.check_live()?;
         self.check_taking_requests()?;
-        (self.backends.iter()).try_for_each(|backend| backend.check_ready())
+        let models = self.models();
+        let checks = models.0.iter().map(|model| model.backend.check_ready());
+        checks.reduce(Result::or).unwrap_or(Ok(()))
     }
 
     fn check_taking_requests(&self) -> Result<(), Error> {

@@ -13,6 +13,7 @@ mod gateway;
 mod grpc;
 mod http;
 mod listener;
+mod models;
 mod openai;
 mod serve;
 mod settings;
@@ -21,6 +22,7 @@ mod wrong_keys;
 
 pub use access::{Access, KeyHash, Role, hash_key};
 pub use cors::CorsOrigin;
-pub use gateway::{AnyBackend, Gateway};
+pub use gateway::Gateway;
+pub use models::{AnyBackend, ServedModel};
 pub use serve::{Listeners, Stop, serve};
 pub use settings::{Limits, Settings, Tls};

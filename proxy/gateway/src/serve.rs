@@ -67,20 +67,21 @@ pub async fn serve(
         )
     };
 
-    let (backends, accounting) = (&gateway.backends, &gateway.accounting);
-    let stopped = || backends.iter().map(|backend| backend.stopped());
+    let accounting = &gateway.accounting;
     let mut has_stopped = false;
     let life = async {
         let (mut stops, mut deadline) = (pin!(stops.chain(stream::pending())), Instant::now());
         tokio::select! {
             drained_by = until_stopped(gateway, &mut stops) => deadline = drained_by,
-            _ = select_all(stopped()) => {},
+            () = until_a_backend_stops(gateway) => {},
             () = warn_at_reloads => {},
             () = grpc_health => {},
         }
         gateway.begin_draining();
-        backends.iter().for_each(|backend| backend.stop());
-        has_stopped = timeout(STOP_TIMEOUT, join_all(stopped())).await.is_ok();
+        let models = gateway.models();
+        models.0.iter().for_each(|model| model.backend.stop());
+        let stopped = models.0.iter().map(|model| model.backend.stopped());
+        has_stopped = timeout(STOP_TIMEOUT, join_all(stopped)).await.is_ok();
         drop(open);
         if !has_stopped {
             accounting.abandon_requests();
@@ -96,6 +97,19 @@ pub async fn serve(
     tokio::task::spawn_blocking(move || accounting.close()).await?;
     anyhow::ensure!(has_stopped, "the engine did not finish its last step");
     Ok(())
+}
+
+/// One that a reload has removed doesn't count.
+async fn until_a_backend_stops(gateway: &Gateway) {
+    let mut changes = gateway.models.subscribe();
+    loop {
+        let models = changes.borrow_and_update().clone();
+        tokio::select! {
+            biased;
+            _ = changes.changed() => {}
+            _ = select_all(models.0.iter().map(|model| model.backend.stopped())) => return,
+        }
+    }
 }
 
 /// Waits for a stop, and drains if it asks for that. Gives the time until which

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use brim_ledger::{Backlog, Entry, Labels, Options, Writer};
+use brim_ledger::{About, Backlog, Entry, Labels, Options, RunRecord, Writer};
 use brim_meter::*;
 
 const MINUTES: usize = 30 * 1440;
@@ -70,7 +70,21 @@ fn main() -> Result<()> {
         replica: "made-up".into(),
         ..Options::default()
     };
-    let mut writer = Writer::begin(&options, start, (&prices, &profile))?;
+    let runs = [RunRecord {
+        key: 0,
+        about: About {
+            model: profile.model.clone(),
+            device: profile.device.clone(),
+            place: None,
+            revision: None,
+            asked_revision: None,
+            prices,
+            profile: Some(profile),
+        },
+        started_ms: start,
+        ended_ms: None,
+    }];
+    let mut writer = Writer::open(&options)?;
     let (mut random, mut backlog, mut held) = (fastrand::Rng::with_seed(1), Backlog::default(), 0);
     for minute in 0..MINUTES {
         let at = start + 60_000 * minute as i64;
@@ -82,7 +96,7 @@ fn main() -> Result<()> {
                 user: format!("user-{user}").into(),
                 tags: format!(r#"{{"app":"app-{}"}}"#, user % 50).into(),
             };
-            backlog.add_request(Entry {
+            let entry = Entry {
                 id: uuid::Uuid::now_v7(),
                 arrived_ms: at,
                 ended_ms: at,
@@ -90,11 +104,13 @@ fn main() -> Result<()> {
                 outcome: "stop".into(),
                 prices,
                 bill,
-            });
+            };
+            backlog.add_request(0, entry);
             held += 1;
         }
         for (state, seconds) in [(State::Busy, 40.0), (State::Idle, 20.0)] {
             backlog.add_time(
+                0,
                 at,
                 Totals::of_time(
                     state,
@@ -105,11 +121,7 @@ fn main() -> Result<()> {
             );
         }
         if held > 5000 || minute % 5000 == 0 || minute + 1 == MINUTES {
-            writer.commit(
-                &std::mem::take(&mut backlog),
-                at + 60_000,
-                (&prices, &profile),
-            )?;
+            writer.commit(&runs, &std::mem::take(&mut backlog), at + 60_000)?;
             held = 0;
         }
     }

@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
-use brim_meter::{Bill, EnergySource, Prices, Rates, Receipt, Tokens, Waste, amounts, ratio};
+use brim_meter::{
+    Bill, EnergySource, Prices, Rates, Receipt, TimeSource, Tokens, Waste, amounts, ratio,
+};
 use rusqlite::{Connection, Row, params};
 use uuid::Uuid;
+
+use crate::schema::added_column;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels {
@@ -174,6 +178,8 @@ impl Entry {
             receipt.tpot_ms,
             receipt.longest_gap_ms,
             receipt.targets_met,
+            receipt.has_flops,
+            receipt.time_source == TimeSource::Measured,
         ];
         let insert = format!(
             "INSERT INTO requests VALUES (?{}) ON CONFLICT (id) DO NOTHING",
@@ -194,11 +200,17 @@ impl Entry {
             undelivered: row.get("undelivered_flops")?,
         };
         let receipt = Receipt {
+            has_flops: added_column(row, "has_flops", true)?,
             useful_flops: row.get("useful_flops")?,
             wasted_flops: waste.padding + waste.recomputed + waste.rejected + waste.undelivered,
             wasted_flops_by_cause: waste,
             saved_flops: row.get("saved_flops")?,
             device_seconds: row.get("device_seconds")?,
+            time_source: if added_column(row, "time_is_measured", true)? {
+                TimeSource::Measured
+            } else {
+                TimeSource::Estimated
+            },
             joules: row.get("joules")?,
             energy_source: if row.get("energy_is_measured")? {
                 EnergySource::Measured

@@ -8,14 +8,13 @@ use rusqlite::OptionalExtension;
 
 use crate::schema;
 
+/// In a replica's name, between the server and the place.
+const ARROW: &str = " -> ";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub path: PathBuf,
     pub replica: String,
-    /// The commit of the model's files.
-    pub revision: Option<String>,
-    /// The branch, tag or commit that was asked for.
-    pub asked_revision: Option<String>,
     /// How long a request keeps its own row.
     pub keep: Duration,
     /// How long totals keep their users and tags.
@@ -27,8 +26,6 @@ impl Default for Options {
         Self {
             path: "brim.db".into(),
             replica: String::new(),
-            revision: None,
-            asked_revision: None,
             // Longer than a billing month and its disputes.
             keep: Duration::from_secs(90 * 86_400),
             // A month can be set beside the same month a year before.
@@ -38,26 +35,25 @@ impl Default for Options {
 }
 
 impl Options {
-    pub fn with_revision(self, asked: Option<String>, commit: Option<String>) -> Self {
-        Self {
-            revision: commit,
-            asked_revision: asked,
-            ..self
-        }
-    }
-
-    /// The name of the file's last replica that ends like this. It fails if the file can't be used.
+    /// The name of the file's last server that ends like this. It fails if the file can't be used.
     pub fn last_replica(&self, ending: &str) -> Result<Option<String>> {
-        let query =
-            "SELECT replica FROM runs WHERE substr(replica, -length(?1)) = ?1 ORDER BY id DESC";
+        let query = "SELECT substr(replica, 1, instr(replica || ?2, ?2) - 1) AS server FROM runs
+            WHERE substr(server, -length(?1)) = ?1 ORDER BY id DESC";
         let read = || match schema::open_to_write(&self.path, true) {
             Err(error) if !schema::is_locked(&error) => Err(error),
             _ => schema::read_at_start(&self.path, |connection| {
-                let replica = connection.query_row(query, [ending], |row| row.get(0));
+                let replica = connection.query_row(query, [ending, ARROW], |row| row.get(0));
                 Ok(replica.optional()?)
             }),
         };
         read().with_context(|| self.unusable())
+    }
+
+    pub(crate) fn replica_at(&self, place: Option<&str>) -> String {
+        match place {
+            Some(place) => format!("{}{ARROW}{place}", self.replica),
+            None => self.replica.clone(),
+        }
     }
 
     pub(crate) fn unusable(&self) -> String {

@@ -1,6 +1,6 @@
 //! Reads several ledgers as one. A run that is in more than one file counts once, from its latest copy.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -12,6 +12,9 @@ use crate::entry::{Entry, Sums};
 use crate::period::Period;
 use crate::schema::{self, Level, MS_A_MINUTE};
 
+/// The runs that one stop or crash ends have their last commits within this of each other.
+const TOGETHER_MS: i64 = 10_000;
+
 pub struct Ledgers {
     files: Vec<File>,
 }
@@ -21,6 +24,8 @@ struct File {
     connection: Connection,
     /// Those that count, by their ids in this file.
     runs: HashMap<i64, Run>,
+    /// The amounts of an interval, as SQL. Those that its format lacks are 0.
+    interval_amounts: String,
 }
 
 pub(crate) struct Run {
@@ -31,7 +36,16 @@ pub(crate) struct Run {
     pub revision: Option<String>,
     pub ms: Range<i64>,
     pub prices: Prices,
+    /// Empty if it has none.
     profile: String,
+}
+
+impl Run {
+    /// Whether it ran beside `last`, which ended no earlier, and stopped when that did.
+    pub fn ended_with(&self, last: &Self) -> bool {
+        let overlaps = self.ms.end > last.ms.start || self.uuid == last.uuid;
+        overlaps && self.ms.end >= last.ms.end - TOGETHER_MS
+    }
 }
 
 /// Requests that have their labels in common.
@@ -76,24 +90,48 @@ impl Ledgers {
         Ok(Self { files })
     }
 
-    /// The last well-used profile in the period, and the most replicas that ran at once in its last hour.
-    pub fn hardware(&self, period: &Period) -> Result<Option<(Profile, usize)>> {
-        let within = period.ms();
-        let runs = || {
-            self.runs()
-                .filter(|run| run.ms.start < within.end && run.ms.end >= within.start)
+    /// The period's runs of the model that a plan is for, without those that have no profile.
+    /// Of the models that ran last, it is the one with the most requests.
+    fn runs_to_plan(&self, period: &Period) -> Result<Vec<&Run>> {
+        let (within, minutes) = (period.ms(), period.minutes());
+        let mut runs: Vec<_> = (self.runs().filter(|run| !run.profile.is_empty()))
+            .filter(|run| run.ms.start < within.end && run.ms.end >= within.start)
+            .collect();
+        let Some(&last) = runs.iter().max_by_key(|run| run.ms.end) else {
+            return Ok(runs);
         };
-        let Some(last) = runs().max_by_key(|run| run.ms.end) else {
+        let mut requests: BTreeMap<String, f64> = (runs.iter())
+            .filter(|run| run.ended_with(last))
+            .map(|run| (run.model.clone(), 0.0))
+            .collect();
+        let quarters = Level::Quarter.start_of(minutes.start)..minutes.end;
+        self.totals(Level::Quarter, quarters, &mut |summed| {
+            if let Some(count) = requests.get_mut(&summed.run.model) {
+                *count += summed.sums.requests;
+            }
+            Ok(())
+        })?;
+        let busiest = requests.iter().max_by(|a, b| a.1.total_cmp(b.1));
+        runs.retain(|run| busiest.is_some_and(|(model, _)| *model == run.model));
+        Ok(runs)
+    }
+
+    /// One model's last well-used profile in the period, and the most replicas that ran that model at
+    /// once in its last hour.
+    pub fn hardware(&self, period: &Period) -> Result<Option<(Profile, usize)>> {
+        let planned = self.runs_to_plan(period)?;
+        let runs = || planned.iter().copied();
+        let Some(last) = runs().max_by_key(|&run| (run.ms.end, &run.replica)) else {
             return Ok(None);
         };
         let latest = || runs().filter(|run| run.ms.end > last.ms.end - 60 * MS_A_MINUTE);
         let at_once = |at: i64| {
-            latest()
-                .filter(|run| run.ms.start <= at && at <= run.ms.end)
-                .count()
+            let running = latest().filter(|run| run.ms.start <= at && at <= run.ms.end);
+            let replicas: HashSet<_> = running.map(|run| &run.replica).collect();
+            replicas.len()
         };
         let replicas = latest().map(|run| at_once(run.ms.start)).max().unwrap_or(1);
-        let alike = runs().filter(|run| run.replica == last.replica && run.model == last.model);
+        let alike = runs().filter(|run| run.replica == last.replica);
         let profiles = alike.map(|run| {
             serde_json::from_str::<Profile>(&run.profile).map(|profile| (run.ms.end, profile))
         });
@@ -105,12 +143,17 @@ impl Ledgers {
     }
 
     /// The requests that still have rows, but for those that were not valid, and flex, which needs no capacity.
+    /// If [`Self::hardware`] finds a profile, they are only those of its model.
     pub fn arrivals(&self, period: &Period) -> Result<Vec<Arrival>> {
         let (mut arrivals, within) = (Vec::new(), period.ms());
+        let model = self.runs_to_plan(period)?.pop().map(|run| &run.model);
         let query =
             "SELECT run, arrived_ms, prompt_tokens, cached_tokens, completion_tokens FROM requests
             WHERE ended_ms >= ? AND ended_ms < ? AND prompt_tokens > 0 AND class != 'flex'";
-        self.each_row(query, [within.start, within.end], |_, row| {
+        self.each_row(query, [within.start, within.end], |run, row| {
+            if model.is_some_and(|model| *model != run.model) {
+                return Ok(());
+            }
             arrivals.push(Arrival {
                 at_ms: row.get(1)?,
                 prompt_tokens: row.get(2)?,
@@ -131,17 +174,17 @@ impl Ledgers {
         minutes: Range<i64>,
         mut take: impl FnMut(&Run, i64, Totals) -> Result<()>,
     ) -> Result<()> {
-        let query = format!(
-            "SELECT run, minute, {} FROM intervals WHERE minute >= ? AND minute < ?",
-            Totals::NAMES.join(", ")
-        );
-        self.each_row(&query, [minutes.start, minutes.end], |run, row| {
-            take(
-                run,
-                row.get(1)?,
-                Totals::try_from_fn(|index| row.get(index + 2))?,
-            )
-        })
+        for file in &self.files {
+            let query = format!(
+                "SELECT run, minute, {} FROM intervals WHERE minute >= ? AND minute < ?",
+                file.interval_amounts
+            );
+            file.each_row(&query, [minutes.start, minutes.end], |run, row| {
+                let totals = Totals::try_from_fn(|index| row.get(index + 2))?;
+                take(run, row.get(1)?, totals)
+            })?;
+        }
+        Ok(())
     }
 
     /// Covers the minutes with the first of `levels` as far as it fits, then the ends with the next,
@@ -237,28 +280,13 @@ impl Ledgers {
         Ok(())
     }
 
-    /// The query must have a column `run`.
     fn each_row(
         &self,
         query: &str,
         values: impl Params + Copy,
         mut take: impl FnMut(&Run, &Row) -> Result<()>,
     ) -> Result<()> {
-        for file in self.files.iter().filter(|file| !file.runs.is_empty()) {
-            let mut read = || {
-                let mut statement = file.connection.prepare(query)?;
-                let (column, mut rows) = (statement.column_index("run")?, statement.query(values)?);
-                while let Some(row) = rows.next()? {
-                    file.runs
-                        .get(&row.get(column)?)
-                        .map(|run| take(run, row))
-                        .transpose()?;
-                }
-                anyhow::Ok(())
-            };
-            read().with_context(|| format!("can't read the ledger {}", file.path.display()))?;
-        }
-        Ok(())
+        (self.files.iter()).try_for_each(|file| file.each_row(query, values, &mut take))
     }
 }
 
@@ -273,11 +301,7 @@ impl File {
                 commits: row.get("commits")?,
                 replica: row.get("replica")?,
                 model: row.get("model")?,
-                revision: match row.get("revision") {
-                    // Format 1 has none.
-                    Err(rusqlite::Error::InvalidColumnName(_)) => None,
-                    revision => revision?,
-                },
+                revision: schema::added_column(row, "revision", None)?,
                 ms: row.get("started_ms")?..row.get("ended_ms")?,
                 prices: serde_json::from_str(row.get_ref("json")?.as_str()?)?,
                 profile: row.get("profile")?,
@@ -288,10 +312,42 @@ impl File {
             .prepare("SELECT runs.*, json FROM runs JOIN prices ON prices.id = prices")?)
         .query_and_then([], read)?
         .collect::<Result<_>>()?;
+        let columns: HashSet<String> = (connection
+            .prepare("SELECT name FROM pragma_table_info('intervals')")?)
+        .query_map([], |row| row.get(0))?
+        .collect::<Result<_, _>>()?;
+        let amounts: Vec<_> = (Totals::NAMES.iter())
+            .map(|&name| if columns.contains(name) { name } else { "0.0" })
+            .collect();
         Ok(Self {
             path: path.into(),
             connection,
             runs,
+            interval_amounts: amounts.join(", "),
         })
+    }
+
+    /// The query must have a column `run`.
+    fn each_row(
+        &self,
+        query: &str,
+        values: impl Params + Copy,
+        mut take: impl FnMut(&Run, &Row) -> Result<()>,
+    ) -> Result<()> {
+        if self.runs.is_empty() {
+            return Ok(());
+        }
+        let mut read = || {
+            let mut statement = self.connection.prepare(query)?;
+            let (column, mut rows) = (statement.column_index("run")?, statement.query(values)?);
+            while let Some(row) = rows.next()? {
+                self.runs
+                    .get(&row.get(column)?)
+                    .map(|run| take(run, row))
+                    .transpose()?;
+            }
+            anyhow::Ok(())
+        };
+        read().with_context(|| format!("can't read the ledger {}", self.path.display()))
     }
 }

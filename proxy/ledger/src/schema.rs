@@ -4,12 +4,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, ErrorCode, OpenFlags, Row, Transaction, TransactionBehavior};
 
 /// "brim".
 const APPLICATION_ID: u32 = 0x6272_696d;
 /// Each takes the format from its index to the next. One that was released never changes.
-const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("format-1.sql"),
+    include_str!("format-2.sql"),
+    include_str!("format-3.sql"),
+];
 /// How long to wait for another process's commit.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 /// A server that is starting has better things to do, and tries again later.
@@ -137,4 +142,17 @@ pub fn migrate(transaction: &Transaction) -> Result<()> {
         transaction.pragma_update(None, "user_version", index as u32 + 1)?;
     }
     Ok(())
+}
+
+/// Writes a page and changes nothing, so that a commit with nothing to add still tests the disk.
+pub fn touch(transaction: &Transaction) -> Result<()> {
+    Ok(transaction.pragma_update(None, "user_version", version(transaction)? as u32)?)
+}
+
+/// A column that an older format lacks. `default` must be what its migration gives old rows.
+pub fn added_column<T: FromSql>(row: &Row, name: &str, default: T) -> rusqlite::Result<T> {
+    match row.get(name) {
+        Err(rusqlite::Error::InvalidColumnName(_)) => Ok(default),
+        value => value,
+    }
 }

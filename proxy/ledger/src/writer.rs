@@ -1,10 +1,11 @@
 //! One server's writes to the file. Each commit is whole or not at all, and is in the file that has the
 //! ledger's path when it returns.
 
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use brim_meter::{Prices, Profile, Totals};
+use brim_meter::{Prices, Totals};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params, params_from_iter};
 
@@ -12,6 +13,7 @@ use crate::backlog::Backlog;
 use crate::entry::Sums;
 use crate::file::{Change, File, Lookups};
 use crate::options::Options;
+use crate::run::{RunKey, RunRecord};
 use crate::schema::{self, Level, MS_A_MINUTE};
 use crate::totals::{self, Additions};
 
@@ -26,18 +28,20 @@ pub struct Writer {
     pub(crate) lookups: Lookups,
     /// A missing or empty file is otherwise waited for, since it may be in the middle of a restore.
     pub(crate) may_create: bool,
-    /// There is none before the first commit.
-    run: Option<Run>,
-    /// The time of the last commit, or of the start.
-    written_ms: i64,
+    /// Whether another program's lock kept it from being written when it was opened.
+    pub(crate) was_locked: bool,
+    /// The runs that have had a commit, and have not ended.
+    runs: HashMap<RunKey, Written>,
 }
 
-struct Run {
+/// A run as its last commit left it.
+struct Written {
     uuid: String,
     commits: i64,
+    until_ms: i64,
 }
 
-impl Run {
+impl Written {
     /// If the file has all of its commits.
     fn id(&self, connection: &Connection) -> Result<Option<i64>> {
         Ok(connection
@@ -48,8 +52,8 @@ impl Run {
 }
 
 impl Writer {
-    /// If another program has locked the file, the run is written with the first commit that succeeds.
-    pub fn begin(options: &Options, now_ms: i64, about: (&Prices, &Profile)) -> Result<Self> {
+    /// It fails if the file can't be written, unless that is because another program has locked it.
+    pub fn open(options: &Options) -> Result<Self> {
         let mut writer = Self {
             options: Options {
                 path: std::path::absolute(&options.path)?,
@@ -58,37 +62,34 @@ impl Writer {
             file: None,
             lookups: Lookups::default(),
             may_create: true,
-            run: None,
-            written_ms: now_ms,
+            was_locked: false,
+            runs: HashMap::new(),
         };
-        match writer.commit(&Backlog::default(), now_ms, about) {
-            Err(error) if !schema::is_locked(&error) => Err(error),
-            _ => Ok(writer),
+        match writer.commit(&[], &Backlog::default(), 0) {
+            Err(error) if schema::is_locked(&error) => writer.was_locked = true,
+            written => written?,
         }
+        Ok(writer)
     }
 
-    pub(crate) fn has_begun(&self) -> bool {
-        self.run.is_some()
-    }
-
-    pub fn commit(
-        &mut self,
-        backlog: &Backlog,
-        now_ms: i64,
-        about: (&Prices, &Profile),
-    ) -> Result<()> {
+    /// `runs` must have every run that is in the backlog. No other run is touched.
+    pub fn commit(&mut self, runs: &[RunRecord], backlog: &Backlog, now_ms: i64) -> Result<()> {
         let mut file = self.current_file()?;
-        let written = self.write(&mut file.connection, backlog, now_ms, about);
+        let written = self.write(&mut file.connection, runs, backlog, now_ms);
         self.file = Some(file);
         written?;
 
         let file = self.current_file()?;
         let file = self.file.insert(file);
-        let id = self.run.as_ref().map(|run| run.id(&file.connection));
-        ensure!(
-            id.transpose()?.flatten().is_some(),
-            "it was replaced during a commit"
-        );
+        for run in runs {
+            ensure!(
+                self.runs[&run.key].id(&file.connection)?.is_some(),
+                "it was replaced during a commit"
+            );
+        }
+        for run in runs.iter().filter(|run| run.ended_ms.is_some()) {
+            self.runs.remove(&run.key);
+        }
         // The commit stands, and the next one tries again.
         let _ = file.tidy(false);
         Ok(())
@@ -117,56 +118,58 @@ impl Writer {
     fn write(
         &mut self,
         connection: &mut Connection,
+        runs: &[RunRecord],
         backlog: &Backlog,
         now_ms: i64,
-        (prices, profile): (&Prices, &Profile),
     ) -> Result<()> {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let known = self.run.as_ref().map(|run| run.id(&transaction));
-        let known = known.transpose()?.flatten();
-        // A restored copy of the run must stay a copy, or a report over both files would drop one's requests.
-        let id = match known {
-            Some(id) => id,
-            None => self.insert_run(&transaction, prices, profile)?,
-        };
-        write_backlog(&transaction, id, backlog)?;
-        let update = "UPDATE runs SET ended_ms = max(ended_ms, ?), commits = commits + 1, prices = ?, profile = ?
-            WHERE id = ? RETURNING uuid, commits";
-        let (prices, profile) = (
-            prices_id(&transaction, prices)?,
-            serde_json::to_string(profile)?,
-        );
-        let (uuid, commits) = (transaction.prepare_cached(update)?)
-            .query_row((now_ms, prices, profile, id), |row| row.try_into())?;
+        if runs.is_empty() {
+            schema::touch(&transaction)?;
+        }
+        let (mut ids, mut written, mut lacks_some) = (HashMap::new(), Vec::new(), false);
+        for run in runs {
+            let last = self.runs.get(&run.key);
+            let known = last.map(|last| last.id(&transaction));
+            // A restored copy of the run must stay a copy, or a report over both files would drop one's requests.
+            let id = match known.transpose()?.flatten() {
+                Some(id) => id,
+                None => {
+                    lacks_some |= last.is_some();
+                    let from_ms = last.map_or(run.started_ms, |last| last.until_ms);
+                    self.insert_run(&transaction, run, from_ms)?
+                }
+            };
+            ids.insert(run.key, id);
+            written.push((run.key, update_run(&transaction, id, run, now_ms)?));
+        }
+        write_backlog(&transaction, &ids, backlog)?;
         transaction.commit()?;
-        if known.is_none() && self.has_begun() {
+        if lacks_some {
             tracing::warn!(
                 "the ledger lacks receipts or time that this server wrote to it, as after a restore; a new run begins in it"
             );
         }
-        (self.run, self.written_ms) = (Some(Run { uuid, commits }), now_ms);
+        self.runs.extend(written);
         Ok(())
     }
 
+    /// With only what never changes. [`update_run`] gives it the rest.
     fn insert_run(
         &self,
         transaction: &rusqlite::Transaction,
-        prices: &Prices,
-        profile: &Profile,
+        RunRecord { about, .. }: &RunRecord,
+        from_ms: i64,
     ) -> Result<i64> {
         // SQLite's own `.restore` can bring back an older format with no change of file.
         schema::migrate(transaction)?;
         transaction.execute(
-            "INSERT INTO runs VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?5, 0, ?6, '', ?7, ?8)",
+            "INSERT INTO runs VALUES (NULL, ?1, ?2, ?3, '', ?4, ?4, 0, ?5, '', NULL, NULL)",
             params![
                 uuid::Uuid::new_v4().to_string(),
-                self.options.replica,
-                profile.model,
-                profile.device,
-                self.written_ms,
-                prices_id(transaction, prices)?,
-                self.options.revision,
-                self.options.asked_revision,
+                self.options.replica_at(about.place.as_deref()),
+                about.model,
+                from_ms,
+                prices_id(transaction, &about.prices)?,
             ],
         )?;
         Ok(transaction.last_insert_rowid())
@@ -203,25 +206,57 @@ impl Drop for Writer {
     }
 }
 
-fn write_backlog(connection: &Connection, run: i64, backlog: &Backlog) -> Result<()> {
+fn update_run(connection: &Connection, id: i64, run: &RunRecord, now_ms: i64) -> Result<Written> {
+    let update = "UPDATE runs SET ended_ms = max(ended_ms, ?), commits = commits + 1, device = ?, revision = ?,
+        asked_revision = ?, prices = ?, profile = ? WHERE id = ? RETURNING uuid, commits";
+    let (about, until_ms) = (&run.about, run.ended_ms.unwrap_or(now_ms));
+    let profile = about.profile.as_ref().map(serde_json::to_string);
+    let values = (
+        until_ms,
+        &about.device,
+        &about.revision,
+        &about.asked_revision,
+        prices_id(connection, &about.prices)?,
+        profile.transpose()?.unwrap_or_default(),
+        id,
+    );
+    let (uuid, commits) =
+        (connection.prepare_cached(update)?).query_row(values, |row| row.try_into())?;
+    Ok(Written {
+        uuid,
+        commits,
+        until_ms,
+    })
+}
+
+fn write_backlog(
+    connection: &Connection,
+    ids: &HashMap<RunKey, i64>,
+    backlog: &Backlog,
+) -> Result<()> {
     static ADD_INTERVAL: LazyLock<String> =
         LazyLock::new(|| totals::adding("intervals", &["minute", "run"], Totals::NAMES));
+    let id = |run: &RunKey| {
+        let id = ids.get(run).copied();
+        id.with_context(|| format!("the commit lacks the backlog's run {run}"))
+    };
     let mut additions = Additions::default();
-    for entries in backlog.rows.chunk_by(|a, b| a.prices == b.prices) {
-        let prices = prices_id(connection, &entries[0].prices)?;
-        for entry in entries {
+    for rows in backlog.rows.chunk_by(|(_, a), (_, b)| a.prices == b.prices) {
+        let prices = prices_id(connection, &rows[0].1.prices)?;
+        for (run, entry) in rows {
+            let run = id(run)?;
             if entry.insert(connection, run, prices)? {
                 let minute = entry.ended_ms.div_euclid(MS_A_MINUTE);
                 additions.add(minute, run, &entry.labels, Sums::of(&entry.bill));
             }
         }
     }
-    for ((minute, labels), sums) in &backlog.folded {
-        additions.add(*minute, run, labels, *sums);
+    for ((minute, run, labels), sums) in &backlog.folded {
+        additions.add(*minute, id(run)?, labels, *sums);
     }
     additions.write(connection)?;
-    for (&minute, totals) in &backlog.intervals {
-        let key = [minute, run].map(Value::from).into_iter();
+    for ((minute, run), totals) in &backlog.intervals {
+        let key = [*minute, id(run)?].map(Value::from).into_iter();
         let values = key.chain(totals.values().map(Value::from));
         (connection.prepare_cached(&ADD_INTERVAL)?).execute(params_from_iter(values))?;
     }

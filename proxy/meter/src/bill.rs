@@ -16,11 +16,15 @@ use crate::work::{Tokens, Work};
 /// `usage.receipt` in a response. Money is in US dollars.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
+    /// If not, the four counts of FLOPs are 0, and a response leaves them out.
+    #[serde(skip)]
+    pub has_flops: bool,
     pub useful_flops: u64,
     pub wasted_flops: u64,
     pub wasted_flops_by_cause: Waste,
     pub saved_flops: u64,
     pub device_seconds: f64,
+    pub time_source: TimeSource,
     pub joules: f64,
     pub energy_source: EnergySource,
     pub serial_cost: f64,
@@ -38,6 +42,21 @@ pub struct Receipt {
     pub targets_met: bool,
     /// Whether the ledger holds it.
     pub recorded: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeSource {
+    /// From brim's own steps.
+    Measured,
+    /// From the timing of an upstream's streams.
+    Estimated,
+}
+
+impl TimeSource {
+    pub fn name(self) -> &'static str {
+        ["measured", "estimated"][self as usize]
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -216,6 +235,7 @@ impl Biller<'_> {
         let wasted_flops = usage.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
         let receipt = Receipt {
+            has_flops: shape.is_known(),
             useful_flops: needed.flops(shape),
             wasted_flops,
             wasted_flops_by_cause: Waste {
@@ -229,6 +249,7 @@ impl Biller<'_> {
             },
             saved_flops: saved.flops(shape),
             device_seconds: usage.device_seconds,
+            time_source: TimeSource::Measured,
             joules: priced.joules,
             energy_source: if priced.modelled_energy {
                 EnergySource::Modelled

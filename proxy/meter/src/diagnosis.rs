@@ -12,7 +12,7 @@ const OVERSIZED: f64 = 0.3;
 #[derive(Clone, Debug, Serialize)]
 pub struct Diagnosis {
     /// Its parts sum to the bill.
-    pub waterfall: [Part; 7],
+    pub waterfall: Vec<Part>,
     /// The largest first. They overlap little, but are each an estimate for that change alone.
     pub remedies: Vec<Remedy>,
 }
@@ -39,9 +39,15 @@ impl Diagnosis {
     pub fn of(totals: &Totals) -> Self {
         // A device that is free still has losses; its shares are of time.
         let t = totals;
-        let usd = [t.idle_usd, t.stalled_usd, t.busy_usd + t.correction_usd];
-        let seconds = [t.idle_seconds, t.stalled_seconds, t.busy_seconds];
-        let [idle, stalled, busy] = match t.usd() > 0.0 {
+        let busy_usd = t.busy_usd + t.correction_usd;
+        let usd = [t.idle_usd, t.stalled_usd, busy_usd, t.bypassed_usd];
+        let seconds = [
+            t.idle_seconds,
+            t.stalled_seconds,
+            t.busy_seconds,
+            t.bypassed_seconds,
+        ];
+        let [idle, stalled, busy, bypassed] = match t.usd() > 0.0 {
             true => usd.map(|usd| usd / t.usd()),
             false => seconds.map(|time| t.per_second(time)),
         };
@@ -78,6 +84,7 @@ impl Diagnosis {
                 per_second * t.arithmetic_seconds * kept,
             ),
         ];
+        let bypassed = (bypassed > 0.0).then_some(("bypassed", "Bypassed brim", bypassed));
         let for_traffic = match t.capacity_used() < OVERSIZED {
             true => {
                 "send it more traffic, back-fill it with flex work, or move to a smaller device"
@@ -125,12 +132,14 @@ impl Diagnosis {
         ];
         remedies.sort_by(|a, b| b.3.total_cmp(&a.3));
         Self {
-            waterfall: waterfall.map(|(part, in_words, share)| Part {
-                part,
-                in_words,
-                usd: share * t.usd(),
-                share,
-            }),
+            waterfall: (bypassed.into_iter().chain(waterfall))
+                .map(|(part, in_words, share)| Part {
+                    part,
+                    in_words,
+                    usd: share * t.usd(),
+                    share,
+                })
+                .collect(),
             remedies: (remedies.into_iter().filter(|remedy| remedy.3 >= MIN_SAVING))
                 .map(|(cause, loss, remedy, share)| Remedy {
                     cause,

@@ -73,9 +73,9 @@ pub struct EnergyMeter {
 impl EnergyMeter {
     /// Modelled until the counter has seen the state, and again if the counter goes away.
     pub fn power(&self, state: State, prices: &Prices) -> Power {
-        let (average, modelled) = match state {
-            State::Busy => (self.busy, prices.busy_watts),
-            State::Stalled | State::Idle => (self.idle, prices.idle_watts),
+        let (average, modelled) = match state.is_working() {
+            true => (self.busy, prices.busy_watts),
+            false => (self.idle, prices.idle_watts),
         };
         let (watts, source) = match self.interval.is_some() && average.seconds > 0.0 {
             true => (
@@ -96,9 +96,9 @@ impl EnergyMeter {
         let power = self.power(state, prices);
         if let Some(interval) = &mut self.interval {
             interval.joules += seconds * power.watts;
-            match state {
-                State::Busy => interval.busy_seconds += seconds,
-                State::Stalled | State::Idle => interval.other_seconds += seconds,
+            match state.is_working() {
+                true => interval.busy_seconds += seconds,
+                false => interval.other_seconds += seconds,
             }
         }
         power

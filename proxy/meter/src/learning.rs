@@ -7,6 +7,7 @@
 use std::array::from_fn;
 use std::time::Duration;
 
+use crate::fit::least_squares;
 use crate::step_time::{FIRST_SEGMENT, StepTime, TERMS, Terms, dot};
 use crate::typical::Typical;
 use crate::work::Work;
@@ -26,6 +27,8 @@ const OUTLIER: f64 = 3.0;
 /// so far as to stay within this factor of it.
 const ONE_ROW_TOLERANCE: f64 = 1.3;
 const LASTING_SECONDS: f64 = 15.0;
+/// Of the fit at start-up, which begins from nothing.
+const SWEEPS: usize = 5000;
 
 #[derive(Clone, Debug)]
 pub struct StepTimeModel {
@@ -52,7 +55,8 @@ impl StepTimeModel {
                     .map(|term| term / elapsed.as_secs_f64().max(1e-9))
             })
             .collect();
-        fitted.coefficients = least_squares(&relative);
+        fitted.coefficients =
+            least_squares(relative.iter().map(|&row| (row, 1.0)), [0.0; TERMS], SWEEPS);
 
         // No coefficient can be more than a whole step's time over its term.
         let ceiling = |i: usize| {
@@ -152,20 +156,4 @@ impl StepTimeModel {
                 / LASTING_SECONDS;
         }
     }
-}
-
-/// The non-negative coefficients that bring each row's sum nearest to 1, by coordinate descent.
-fn least_squares(rows: &[Terms]) -> Terms {
-    let sum = |term: &dyn Fn(&Terms) -> f64| rows.iter().map(term).sum::<f64>();
-    let products: [Terms; TERMS] = from_fn(|i| from_fn(|j| sum(&|row| row[i] * row[j])));
-    let targets: Terms = from_fn(|i| sum(&|row| row[i]));
-    let mut coefficients = [0.0; TERMS];
-    for i in (0..5000 * TERMS)
-        .map(|iteration| iteration % TERMS)
-        .filter(|&i| products[i][i] > 0.0)
-    {
-        let slope = targets[i] - dot(&products[i], &coefficients);
-        coefficients[i] = (coefficients[i] + slope / products[i][i]).max(0.0);
-    }
-    coefficients
 }

@@ -20,7 +20,8 @@ pub struct Losses<'a> {
     /// The most rows that the engine takes in a step.
     pub most_rows: usize,
     pub shape: &'a ModelShape,
-    pub peaks: Ceilings,
+    /// Without them or a known shape, all that the largest batch would take counts as arithmetic.
+    pub peaks: Option<Ceilings>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,19 +60,10 @@ impl Losses<'_> {
         let in_time = model.most_copies(work, 1.0..wanted, tpot);
         let largest = (limits.kv_positions as f64 / work.kv_reads as f64).clamp(wanted, most);
 
-        let arithmetic = work.flops(self.shape) as f64 / self.peaks.flops_per_second;
-        let matrices = Work {
-            pairs: 0,
-            kv_reads: 0,
-            ..work
-        };
-        let weights = matrices.step_bytes(self.shape);
-        let for_matrices = matrices.flops(self.shape) as f64 / self.peaks.flops_per_second;
-        let reading = |bytes: f64| bytes / self.peaks.bytes_per_second;
-        // The matrices and attention are separate kernels, so each has its own knee.
-        let roofline = for_matrices.max(reading(weights as f64 / largest))
-            + (arithmetic - for_matrices)
-                .max(reading((work.step_bytes(self.shape) - weights) as f64));
+        let bounds = self.peaks.filter(|_| self.shape.is_known());
+        let [roofline, arithmetic] = bounds.map_or([f64::INFINITY; 2], |peaks| {
+            self.at_peaks(work, largest, peaks)
+        });
 
         let mut left = step.seconds;
         let mut reduce_to = |seconds: f64| {
@@ -96,5 +88,24 @@ impl Losses<'_> {
         totals.memory_seconds = reduce_to(arithmetic);
         totals.arithmetic_seconds = reduce_to(0.0);
         totals
+    }
+
+    /// The seconds for `work` on the roofline, as one of that many copies in a step, and for its
+    /// arithmetic alone.
+    fn at_peaks(&self, work: Work, copies: f64, peaks: Ceilings) -> [f64; 2] {
+        let arithmetic = work.flops(self.shape) as f64 / peaks.flops_per_second;
+        let matrices = Work {
+            pairs: 0,
+            kv_reads: 0,
+            ..work
+        };
+        let weights = matrices.step_bytes(self.shape);
+        let for_matrices = matrices.flops(self.shape) as f64 / peaks.flops_per_second;
+        let reading = |bytes: f64| bytes / peaks.bytes_per_second;
+        // The matrices and attention are separate kernels, so each has its own knee.
+        let roofline = for_matrices.max(reading(weights as f64 / copies))
+            + (arithmetic - for_matrices)
+                .max(reading((work.step_bytes(self.shape) - weights) as f64));
+        [roofline, arithmetic]
     }
 }

@@ -180,6 +180,19 @@ impl StepTime {
         copies
     }
 
+    /// The fewest rows, and at least one, that make a step of `work` take `seconds`.
+    pub fn rows_to_fill(&self, work: Work, seconds: f64) -> usize {
+        let (mut too_few, mut enough) = (0_usize, 1 << 20);
+        while enough - too_few > 1 {
+            let middle = too_few.midpoint(enough);
+            match self.predict(work + Work::of_rows(middle)) < seconds {
+                true => too_few = middle,
+                false => enough = middle,
+            }
+        }
+        enough
+    }
+
     fn seconds_in_steps(&self, work: Work, steps: f64) -> f64 {
         match steps > 0.0 {
             true => steps * self.predict_copies(work, 1.0 / steps),

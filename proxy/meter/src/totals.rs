@@ -6,6 +6,7 @@ use brim_step::Ceilings;
 use serde::Serialize;
 
 use crate::amounts;
+use crate::bill::TimeSource;
 use crate::energy::{EnergySource, Power};
 use crate::prices::{JOULES_A_KWH, PriceSource, Prices};
 
@@ -17,6 +18,20 @@ pub enum State {
     /// There is work, and no step is running.
     Stalled,
     Idle,
+    /// An upstream is serving requests that did not come through brim.
+    Bypassed,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [Self::Busy, Self::Stalled, Self::Idle, Self::Bypassed];
+
+    pub fn name(self) -> &'static str {
+        ["busy", "stalled", "idle", "bypassed"][self as usize]
+    }
+
+    pub fn is_working(self) -> bool {
+        matches!(self, Self::Busy | Self::Bypassed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +124,13 @@ amounts! {
         memory_seconds,
         kernel_seconds,
         arithmetic_seconds,
+        bypassed_seconds,
+        bypassed_joules,
+        bypassed_usd,
+        /// The part of busy time that was split by the timing of an upstream's streams.
+        estimated_seconds,
+        /// The part of busy time whose FLOPs are not known, and so are missing from the counts.
+        uncounted_seconds,
     }
 }
 
@@ -159,6 +181,11 @@ impl Totals {
                 &mut self.idle_joules,
                 &mut self.idle_usd,
             ],
+            State::Bypassed => [
+                &mut self.bypassed_seconds,
+                &mut self.bypassed_joules,
+                &mut self.bypassed_usd,
+            ],
         }
     }
 
@@ -182,7 +209,7 @@ impl Totals {
 
     /// The same time and energy at other prices.
     pub fn at(mut self, prices: &Prices) -> Self {
-        for state in [State::Busy, State::Stalled, State::Idle] {
+        for state in State::ALL {
             let [seconds, joules, usd] = self.in_state(state);
             *usd = prices.usd(*seconds, *joules);
         }
@@ -196,15 +223,33 @@ impl Totals {
     }
 
     pub fn seconds(&self) -> f64 {
-        self.busy_seconds + self.stalled_seconds + self.idle_seconds
+        self.busy_seconds + self.stalled_seconds + self.idle_seconds + self.bypassed_seconds
     }
 
     pub fn joules(&self) -> f64 {
-        self.busy_joules + self.stalled_joules + self.idle_joules + self.correction_joules
+        let booked = self.busy_joules + self.stalled_joules + self.idle_joules;
+        booked + self.bypassed_joules + self.correction_joules
     }
 
     pub fn usd(&self) -> f64 {
+        self.own_usd() + self.bypassed_usd
+    }
+
+    /// What brim's own traffic has to pay for.
+    pub fn own_usd(&self) -> f64 {
         self.busy_usd + self.stalled_usd + self.idle_usd + self.correction_usd
+    }
+
+    pub fn time_source(&self) -> TimeSource {
+        match self.estimated_seconds > 0.0 {
+            true => TimeSource::Estimated,
+            false => TimeSource::Measured,
+        }
+    }
+
+    /// Whether the counts of FLOPs miss under 1% of the busy time.
+    pub fn has_flops(&self) -> bool {
+        self.uncounted_seconds <= 0.01 * self.busy_seconds
     }
 
     pub fn useful_flops(&self) -> f64 {
@@ -232,7 +277,7 @@ impl Totals {
     pub fn usd_per_million(mut self, kind: TokenKind, basis: Basis) -> Option<f64> {
         let [tokens, busy, full_batch, serial] = self.of_kind(kind).map(|amount| *amount);
         let (seconds, usd) = match basis {
-            Basis::AllIn => (busy, self.usd()),
+            Basis::AllIn => (busy, self.own_usd()),
             Basis::Busy => (busy, self.busy_usd),
             Basis::FullBatch => (full_batch, self.busy_usd),
             Basis::Serial => (serial, self.busy_usd),
@@ -242,12 +287,13 @@ impl Totals {
 
     /// All-in.
     pub fn usd_per_useful_pflop(&self) -> Option<f64> {
-        ratio(self.usd(), self.useful_flops() / 1e15)
+        ratio(self.own_usd(), self.useful_flops() / 1e15).filter(|_| self.has_flops())
     }
 
     /// By the device's own energy, in every state.
     pub fn useful_flops_per_kwh(&self) -> Option<f64> {
-        ratio(self.useful_flops(), self.joules() / JOULES_A_KWH)
+        let kwh = (self.joules() - self.bypassed_joules) / JOULES_A_KWH;
+        ratio(self.useful_flops(), kwh).filter(|_| self.has_flops())
     }
 
     /// The headline figures, for JSON.
@@ -257,6 +303,7 @@ impl Totals {
             busy_seconds: f64,
             stalled_seconds: f64,
             idle_seconds: f64,
+            bypassed_seconds: f64,
             joules: f64,
             capacity_used: f64,
             mean_batch: Option<f64>,
@@ -273,6 +320,7 @@ impl Totals {
             busy_seconds: self.busy_seconds,
             stalled_seconds: self.stalled_seconds,
             idle_seconds: self.idle_seconds,
+            bypassed_seconds: self.bypassed_seconds,
             joules: self.joules(),
             capacity_used: self.capacity_used(),
             mean_batch: self.mean_batch(),

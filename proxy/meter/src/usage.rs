@@ -39,6 +39,15 @@ pub struct PricedUsage {
     pub modelled_energy: bool,
 }
 
+impl PricedUsage {
+    /// Adds the energy and the cost of `seconds` at `power`.
+    pub fn add(&mut self, seconds: f64, power: Power) {
+        self.joules += seconds * power.watts;
+        self.cost += seconds * power.usd_per_second;
+        self.modelled_energy |= power.source == EnergySource::Modelled;
+    }
+}
+
 /// The running energy and cost of the requests in flight, by request id.
 #[derive(Debug, Default)]
 pub struct CostMeter {
@@ -49,10 +58,7 @@ impl CostMeter {
     /// Takes each request's seconds in a step that ran at `power`.
     pub fn add_step(&mut self, shares: &[(u64, f64)], power: Power) {
         for &(id, seconds) in shares {
-            let priced = self.requests.entry(id).or_default();
-            priced.joules += seconds * power.watts;
-            priced.cost += seconds * power.usd_per_second;
-            priced.modelled_energy |= power.source == EnergySource::Modelled;
+            self.requests.entry(id).or_default().add(seconds, power);
         }
     }
 

@@ -365,13 +365,9 @@ impl Relay {
         match (abort, ending) {
             (_, Err(refusal)) => refused(refusal),
             (Some(Abort::ClientLeft), _) => failed(Outcome::Cancelled, "the client left"),
-            (Some(Abort::ClientStalled), _) => failed(
-                Outcome::Stalled,
-                &format!(
-                    "the client read nothing for {:?}, so its request was dropped",
-                    self.reader_timeout
-                ),
-            ),
+            (Some(Abort::ClientStalled), _) => {
+                Err((Outcome::Stalled, Error::stalled(self.reader_timeout)))
+            }
             (Some(Abort::Starved), _) => {
                 let pause = self.longest_pause();
                 let message = format!(
@@ -386,10 +382,7 @@ impl Relay {
             (None, Ok(Ending::Displaced)) => refused(Refusal::QueueFull {
                 max_queue: self.step_loop.settings().batching.max_queue,
             }),
-            (None, Ok(Ending::Expired)) => {
-                let message = "the request waited longer than batching.max_queue_ms for its turn; try again later";
-                Err((Outcome::Expired, Error::new(ErrorKind::Expired, message)))
-            }
+            (None, Ok(Ending::Expired)) => Err((Outcome::Expired, Error::expired())),
             (None, Ok(Ending::Crashed)) => failed(
                 Outcome::Failed,
                 "the engine crashed twice on this request alone; see the server's log",

@@ -2,17 +2,31 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+use std::thread::Thread;
 use std::time::Duration;
 
 use brim_batcher::{Ending, MAX_DRAFTS, Mask, Refusal, Request, RequestId, Tenant};
-use brim_meter::PricedUsage;
-use brim_step::{Sampled, Scored};
+use brim_meter::{PricedUsage, StepTimeModel};
+use brim_step::{Engine, Sampled, Scored};
+use brim_text::Tokenizer;
 use tokio::sync::{mpsc::Sender, watch};
+
+use crate::sampling::GenerationConfig;
 
 /// A step can give a request a token for each draft token, one more, and its ending.
 pub const OUTPUTS_PER_STEP: usize = MAX_DRAFTS + 2;
 /// The size of a request's output channel. A request pauses when it is 64 tokens ahead of its client.
 pub const READ_AHEAD: usize = 63 + OUTPUTS_PER_STEP;
+
+/// A model that is ready to serve.
+pub struct Model {
+    pub engine: Box<dyn Engine>,
+    pub step_time: StepTimeModel,
+    pub tokenizer: Arc<Tokenizer>,
+    pub defaults: GenerationConfig,
+    /// The hub's commit that it came from, unless it is a folder of the user's own.
+    pub commit: Option<String>,
+}
 
 /// All of these can change while the runtime runs.
 pub struct Settings {
@@ -75,6 +89,8 @@ pub struct Health {
 /// The step loop, as other threads see it.
 pub struct StepLoopHandle {
     pub commands: mpsc::Sender<Command>,
+    /// The device's, which parks while it has no work.
+    pub thread: Thread,
     pub settings: watch::Sender<Arc<Settings>>,
     pub next_id: AtomicU64,
 }
@@ -83,6 +99,7 @@ impl StepLoopHandle {
     /// If the loop has ended, the command is dropped, and any output channel in it closes.
     pub fn send(&self, command: Command) {
         let _ = self.commands.send(command);
+        self.thread.unpark();
     }
 
     pub fn new_id(&self) -> RequestId {

@@ -2,10 +2,12 @@
 //!
 //! A request is checked and tokenized (`prepare`), and then given a task of its own (`relay`). That
 //! task submits it to the step loop (`step_loop`), turns its tokens into events, and books it. The
-//! step loop has its own thread, and waits for neither text nor clients.
+//! step loops of a device's models take turns on one thread (`device`), which waits for neither text nor
+//! clients.
 
 mod bans;
 mod choice;
+mod device;
 mod handle;
 mod prepare;
 mod refusal;
@@ -14,8 +16,10 @@ mod runtime;
 mod sampling;
 mod stats;
 mod step_loop;
+mod turn;
 
-pub use handle::Settings;
-pub use runtime::{Model, Runtime, StepThread};
+pub use device::Device;
+pub use handle::{Model, Settings};
+pub use runtime::Runtime;
 pub use sampling::GenerationConfig;
-pub use stats::{deployment, tenant};
+pub use turn::Turn;

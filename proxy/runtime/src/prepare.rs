@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
-use brim_accounting::{RequestTracker, ServiceTier};
+use brim_accounting::RequestTracker;
 use brim_backend::{
     ChatEnding, Echo, Error, Input, MAX_CHOICES, MAX_STOP_STRINGS, Request, TokenId, Truncation,
     check_top_logprobs, within,
@@ -109,6 +109,7 @@ impl Preprocessor {
         mut request: Request,
         tracker: &mut RequestTracker,
     ) -> Result<Job, Error> {
+        request.check_supported()?;
         let shape = &self.engine.shape;
         let workers = self.workers.for_tenant(&tracker.account().tenant);
         let (n, min_tokens, max_tokens) = check_lengths(&request)?;
@@ -142,11 +143,7 @@ impl Preprocessor {
             sampling,
             arrived: tracker.arrived(),
             targets: tracker.targets,
-            class: match tracker.service_tier() {
-                ServiceTier::Priority => Class::Priority,
-                ServiceTier::Default => Class::Default,
-                ServiceTier::Flex => Class::Flex,
-            },
+            class: Class::ALL[tracker.service_tier() as usize],
             tenant: stats::tenant(tracker.account()),
             extras: Extras {
                 logits,

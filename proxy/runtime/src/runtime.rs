@@ -1,73 +1,50 @@
-//! Starts the step thread, and implements [`Backend`] in front of it.
+//! Puts a model on its device's step thread, and takes its requests.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use brim_accounting::{Outcome, PromptSize, RequestTracker, StepReporter};
-use brim_backend::{Backend, Error, ErrorKind, Generation, Input, ModelCard, Request, TokenId};
+use brim_accounting::{Books, Deployment, Outcome, PromptSize, RequestTracker};
+use brim_backend::{Error, ErrorKind, Generation, Input, Request, TokenId};
 use brim_batcher::Batcher;
-use brim_meter::StepTimeModel;
-use brim_step::{BLOCK_TOKENS, Engine, EngineError, Handshake};
-use brim_text::{GrammarCompiler, Tokenizer};
+use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_text::GrammarCompiler;
 use brim_workers::Workers;
-use futures::future::BoxFuture;
 use tokio::sync::{SetOnce, watch};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::choice::Relay;
-use crate::handle::{Command, Health, Settings, StepLoopHandle};
+use crate::device::Device;
+use crate::handle::{Command, Health, Model, Settings, StepLoopHandle};
 use crate::prepare::{Job, Preprocessor, Prompt};
-use crate::relay;
-use crate::sampling::GenerationConfig;
 use crate::step_loop::StepLoop;
+use crate::{relay, stats};
 
 /// `tokenize` counts this far past the context, so that a client can learn how much to cut.
 const COUNTED_TOKENS: usize = 1 << 18;
 
-/// A model that is ready to serve.
-pub struct Model {
-    pub engine: Box<dyn Engine>,
-    pub step_time: StepTimeModel,
-    pub tokenizer: Arc<Tokenizer>,
-    pub defaults: GenerationConfig,
-    /// The hub's commit that it came from, unless it is a folder of the user's own.
-    pub commit: Option<String>,
-}
-
 pub struct Runtime {
-    card: ModelCard,
+    /// The most tokens that a prompt and its answer can have together.
+    pub max_model_len: usize,
+    fingerprint: String,
     preprocessor: Preprocessor,
     step_loop: Arc<StepLoopHandle>,
     health: Arc<Health>,
-    /// The zero of the server's clock.
-    started: Instant,
-    /// Closes when the step thread ends, however it ends.
-    ended: watch::Receiver<()>,
-}
-
-pub struct StepThread(JoinHandle<Result<Model, EngineError>>);
-
-impl StepThread {
-    /// Hands the model back. It blocks until the runtime has stopped.
-    pub fn join(self) -> anyhow::Result<Model> {
-        let outcome = self.0.join().map_err(|_| anyhow!("the engine panicked"))?;
-        (outcome.map_err(|error| anyhow!(error))).context("the engine failed")
-    }
+    books: Arc<Books>,
 }
 
 impl Runtime {
+    /// `deployment` need hold only the names. The future hands the model back once the runtime has
+    /// stopped, or says why it failed for good.
     pub fn start(
-        name: String,
-        mut model: Model,
-        batcher: Batcher,
+        model: Model,
         settings: Settings,
-        reporter: StepReporter,
+        device: &Device,
+        (books, deployment): (Arc<Books>, Deployment),
         workers: Workers,
-    ) -> std::io::Result<(Arc<Self>, StepThread)> {
+    ) -> (Self, impl Future<Output = anyhow::Result<Model>> + use<>) {
         let (engine, tokenizer) = (model.engine.handshake().clone(), model.tokenizer.clone());
         let (shape, pool) = (engine.shape, engine.capacity.kv_blocks * BLOCK_TOKENS);
         let grammars = GrammarCompiler::new(
@@ -75,13 +52,13 @@ impl Runtime {
             shape.vocabulary,
             engine.end_tokens.clone(),
         );
-        let ((commands, inbox), (alive, ended)) = (mpsc::channel(), watch::channel(()));
+        let batcher = Batcher::new(engine.clone(), settings.batching, model.step_time.clone());
+        books.describe(model.describe(deployment), stats::estimates(&batcher));
+        books.scheduler(stats::scheduler(&batcher));
+        let (commands, inbox) = mpsc::channel();
         let runtime = Self {
-            card: ModelCard {
-                name,
-                max_model_len: shape.context.min(pool),
-                fingerprint: fingerprint(&engine, model.commit.as_deref()),
-            },
+            max_model_len: shape.context.min(pool),
+            fingerprint: fingerprint(&engine, model.commit.as_deref()),
             preprocessor: Preprocessor {
                 engine,
                 tokenizer,
@@ -91,20 +68,23 @@ impl Runtime {
             },
             step_loop: Arc::new(StepLoopHandle {
                 commands,
+                thread: device.thread.clone(),
                 settings: watch::Sender::new(settings.into()),
                 next_id: 0.into(),
             }),
             health: Arc::default(),
-            started: reporter.started(),
-            ended,
+            books: books.clone(),
         };
-        let step_loop = StepLoop::new(batcher, reporter, runtime.health.clone());
-        let thread = std::thread::Builder::new().name("brim-step".into());
-        let thread = thread.spawn(move || {
-            let _alive = alive;
-            step_loop.run(&mut *model.engine, &inbox).map(|()| model)
-        })?;
-        Ok((runtime.into(), StepThread(thread)))
+        (runtime.health.heartbeat_ms).store(books.now().as_millis() as u64, Relaxed);
+        let finished = device.run(
+            StepLoop::new(batcher, inbox, books, runtime.health.clone()),
+            model,
+        );
+        let finished = async {
+            let outcome = finished.await.map_err(|_| anyhow!("the engine panicked"))?;
+            (outcome.map_err(|error| anyhow!(error))).context("the engine failed")
+        };
+        (runtime, finished)
     }
 
     pub fn configure(&self, settings: Settings) {
@@ -125,7 +105,7 @@ impl Runtime {
             return tracker.reserve_by_token();
         }
         let size = |Prompt { request, .. }: &Prompt| {
-            let room = self.card.max_model_len.saturating_sub(request.prompt.len());
+            let room = self.max_model_len.saturating_sub(request.prompt.len());
             PromptSize {
                 prompt_tokens: request.prompt.len(),
                 choices: job.n,
@@ -134,92 +114,72 @@ impl Runtime {
         };
         tracker.reserve(&job.prompts.iter().map(size).collect::<Vec<_>>())
     }
-}
 
-impl Backend for Runtime {
-    type Tracker = RequestTracker;
-
-    fn model(&self) -> &ModelCard {
-        &self.card
-    }
-
-    fn generate(
+    pub async fn generate(
         &self,
         request: Request,
         mut tracker: RequestTracker,
-    ) -> BoxFuture<'_, Result<Generation, Error>> {
-        Box::pin(async move {
-            let is_open_ended = request.max_tokens.or(request.min_tokens).is_none();
-            let job = self.preprocessor.prepare(request, &mut tracker).await;
-            let job = job.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
-            let reserved = self.reserve(&job, is_open_ended, &mut tracker);
-            reserved.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
-            let (events, receiver) = tokio::sync::mpsc::channel(1);
-            let generation = Generation {
-                choices: job.choices(),
-                prompt_tokens: tracker.prompt_tokens,
-                events: Box::pin(ReceiverStream::new(receiver)),
-            };
-            let relay = Relay {
-                open: job.choices().into(),
-                job,
-                step_loop: self.step_loop.clone(),
-                tokenizer: self.preprocessor.tokenizer.clone(),
-                workers: self
-                    .preprocessor
-                    .workers
-                    .for_tenant(&tracker.account().tenant),
-                events,
-                reader_timeout: self.step_loop.settings().reader_timeout,
-                failure: SetOnce::new(),
-            };
-            tokio::spawn(relay::run(relay, tracker));
-            Ok(generation)
-        })
+    ) -> Result<Generation, Error> {
+        tracker.shape = self.preprocessor.engine.shape;
+        let is_open_ended = request.max_tokens.or(request.min_tokens).is_none();
+        let job = self.preprocessor.prepare(request, &mut tracker).await;
+        let job = job.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
+        let reserved = self.reserve(&job, is_open_ended, &mut tracker);
+        reserved.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
+        let (events, receiver) = tokio::sync::mpsc::channel(1);
+        let generation = Generation {
+            fingerprint: self.fingerprint.clone(),
+            choices: job.choices(),
+            prompt_tokens: tracker.prompt_tokens,
+            events: Box::pin(ReceiverStream::new(receiver)),
+        };
+        let relay = Relay {
+            open: job.choices().into(),
+            job,
+            step_loop: self.step_loop.clone(),
+            tokenizer: self.preprocessor.tokenizer.clone(),
+            workers: self
+                .preprocessor
+                .workers
+                .for_tenant(&tracker.account().tenant),
+            events,
+            reader_timeout: self.step_loop.settings().reader_timeout,
+            failure: SetOnce::new(),
+        };
+        tokio::spawn(relay::run(relay, tracker));
+        Ok(generation)
     }
 
-    fn tokenize(
+    /// This and `detokenize` count against `tenant`'s share of the workers.
+    pub async fn tokenize(
         &self,
         tenant: &str,
         input: Input,
         add_special_tokens: bool,
-    ) -> BoxFuture<'_, Result<Vec<TokenId>, Error>> {
+    ) -> Result<Vec<TokenId>, Error> {
         let most = self.preprocessor.engine.shape.context.max(COUNTED_TOKENS);
         let workers = self.preprocessor.workers.for_tenant(tenant);
-        Box::pin(async move {
-            let tokenized = self
-                .preprocessor
-                .tokenize(&workers, input, add_special_tokens, most);
-            Ok(tokenized.await?.0)
-        })
+        let tokenized = (self.preprocessor).tokenize(&workers, input, add_special_tokens, most);
+        Ok(tokenized.await?.0)
     }
 
-    fn detokenize(
-        &self,
-        tenant: &str,
-        tokens: Vec<TokenId>,
-    ) -> BoxFuture<'_, Result<String, Error>> {
+    pub async fn detokenize(&self, tenant: &str, tokens: Vec<TokenId>) -> Result<String, Error> {
+        let vocabulary = self.preprocessor.engine.shape.vocabulary;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            let problem = format!("has token id {token}; this model's ids are below {vocabulary}");
+            return Err(Error::invalid("tokens", problem));
+        }
+        let (tokenizer, bytes) = (self.preprocessor.tokenizer.clone(), size_of_val(&*tokens));
         let workers = self.preprocessor.workers.for_tenant(tenant);
-        Box::pin(async move {
-            let vocabulary = self.preprocessor.engine.shape.vocabulary;
-            if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-                let problem =
-                    format!("has token id {token}; this model's ids are below {vocabulary}");
-                return Err(Error::invalid("tokens", problem));
-            }
-            let (tokenizer, bytes) = (self.preprocessor.tokenizer.clone(), size_of_val(&*tokens));
-            let decode = move || Ok(tokenizer.decode(&tokens));
-            workers.run(bytes, decode).await
-        })
+        workers
+            .run(bytes, move || Ok(tokenizer.decode(&tokens)))
+            .await
     }
 
     /// A lost engine may come back, so only a loop that has stopped turning fails this.
-    fn check_live(&self) -> Result<(), Error> {
-        if self.ended.has_changed().is_err() {
-            return Err(Error::new(ErrorKind::Stopping, "the step thread has ended"));
-        }
+    pub fn check_live(&self) -> Result<(), Error> {
         let heartbeat = Duration::from_millis(self.health.heartbeat_ms.load(Relaxed));
-        if self.started.elapsed() > heartbeat + 2 * self.step_loop.settings().step_timeout {
+        if self.books.now() > heartbeat + 2 * self.step_loop.settings().step_timeout {
             let message = "a step has taken twice engine.step_timeout_ms";
             return Err(Error::new(ErrorKind::Stopping, message));
         }
@@ -227,7 +187,7 @@ impl Backend for Runtime {
     }
 
     /// Fails while the engine is down. A request that arrives anyway waits for it.
-    fn check_ready(&self) -> Result<(), Error> {
+    pub fn check_ready(&self) -> Result<(), Error> {
         if self.health.engine_is_down.load(Relaxed) {
             let message = "the engine is down, and is being sought again";
             return Err(Error::new(ErrorKind::Stopping, message));
@@ -235,12 +195,9 @@ impl Backend for Runtime {
         Ok(())
     }
 
-    fn stop(&self) {
+    /// Ends its open requests, and takes the model off the device.
+    pub fn stop(&self) {
         self.step_loop.send(Command::Stop);
-    }
-
-    fn stopped(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async { drop(self.ended.clone().changed().await) })
     }
 }
 

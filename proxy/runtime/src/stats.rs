@@ -2,8 +2,9 @@
 
 use brim_accounting::{Account, Deployment, Estimates, SchedulerStats, StepStats};
 use brim_batcher::{Batcher, Budget, Limit, Tenant};
-use brim_meter::{Power, Totals};
-use brim_step::{Handshake, Step};
+use brim_step::{DeviceKind, Step};
+
+use crate::handle::Model;
 
 pub fn tenant(account: &Account) -> Tenant {
     Tenant {
@@ -12,14 +13,25 @@ pub fn tenant(account: &Account) -> Tenant {
     }
 }
 
-/// What accounting needs to know before the first step.
-pub fn deployment(model: &str, engine: &Handshake, batcher: &Batcher) -> Deployment {
-    Deployment {
-        model: model.into(),
-        engine: engine.clone(),
-        estimates: estimates(batcher),
-        scheduler: scheduler(batcher),
-        step_limits: Limit::NAMES.into_iter().zip(Limit::IN_WORDS).collect(),
+impl Model {
+    /// `named`, with what the engine tells.
+    pub fn describe(&self, named: Deployment) -> Deployment {
+        let engine = self.engine.handshake();
+        let device = &engine.device;
+        Deployment {
+            device: device.name.clone(),
+            is_gpu: matches!(device.kind, DeviceKind::Gpu { .. }),
+            runs_on: Some((
+                format!("The {}.", device.kernels_in_words()),
+                device.execution.is_fallback,
+            )),
+            shape: engine.shape,
+            capacity: Some(engine.capacity),
+            peaks: Some(device.peaks()),
+            revision: self.commit.clone(),
+            step_limits: Limit::described(),
+            ..named
+        }
     }
 }
 
@@ -28,38 +40,30 @@ pub fn scheduler(batcher: &Batcher) -> SchedulerStats {
     SchedulerStats {
         running: load.running,
         waiting: load.waiting,
-        held_blocks: load.held_blocks,
+        kv_usage: Some(batcher.kv_usage()),
         preemptions: load.preemptions,
         enough_tokens: load.enough_tokens,
     }
 }
 
 /// For the step that `batcher` has just applied.
-pub fn step(
-    batcher: &Batcher,
-    step: &Step,
-    budget: Budget,
-    totals: Totals,
-    power: Power,
-) -> StepStats {
-    let priced = |(tenant, seconds): (&str, f64)| (tenant.into(), seconds * power.usd_per_second);
+pub fn step(batcher: &Batcher, step: &Step, budget: Budget) -> StepStats {
     StepStats {
         tokens: step.tokens.len(),
         sequences: step.chunks.len(),
         budget_seconds: budget.seconds,
         budget_tokens: budget.tokens,
         limit: budget.limit as usize,
-        totals,
-        usd_by_tenant: batcher.last_step_by_tenant().map(priced).collect(),
         estimates: estimates(batcher),
     }
 }
 
-fn estimates(batcher: &Batcher) -> Estimates {
-    let accuracy = batcher.accuracy();
+pub fn estimates(batcher: &Batcher) -> Estimates {
+    let (accuracy, typical) = (batcher.accuracy(), batcher.typical());
     Estimates {
         step_time: *batcher.step_time(),
-        typical: batcher.typical(),
+        typical: typical.step_time(),
+        drift: typical.drift(),
         median_error: accuracy.median_error,
         last_error: accuracy.last_error,
         margin: accuracy.margin,

@@ -1,35 +1,35 @@
-//! The step loop, on its own thread: plan a step, run it, apply its result.
-//!
-//! Every stretch of the loop is timed by itself and booked as idle, stalled or busy. Each begins at
-//! the instant that ended the one before, so they sum to wall time.
+//! One model's part of the step loop: it takes commands, plans a step, runs it and applies its result.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use brim_accounting::StepReporter;
-use brim_batcher::{Batcher, Budget, Ending, Event, RequestId};
-use brim_meter::{CostMeter, Power, RequestUsage, State};
-use brim_step::{Engine, EngineError, Step, StepResult};
+use brim_accounting::{Books, SchedulerStats};
+use brim_batcher::{Batcher, Budget, Due, Ending, Event, RequestId};
+use brim_meter::{CostMeter, Power, RequestUsage};
+use brim_step::{Counters, Engine, EngineError, Step, StepResult};
 use tokio::sync::mpsc::Sender;
 
 use crate::handle::{Command, Health, OUTPUTS_PER_STEP, Output, READ_AHEAD, Sample};
 use crate::stats;
 
-/// How often an idle loop books its time and looks at paused requests.
-const IDLE_TICK: Duration = Duration::from_millis(10);
+/// Looking for a lost engine takes a moment, so it is done only this often while other models have work.
+const SEEK_PERIOD: Duration = Duration::from_secs(1);
 /// How long the next step waits for grammars' masks, as a share of the last step's time.
 const MASK_WAIT: f64 = 0.02;
 /// The same when every request has a grammar, so that waiting holds up no other.
 const MASK_WAIT_ALONE: f64 = 0.25;
 
 pub struct StepLoop {
+    pub books: Arc<Books>,
     batcher: Batcher,
+    inbox: Receiver<Command>,
     costs: CostMeter,
-    reporter: StepReporter,
     health: Arc<Health>,
+    /// As last reported.
+    scheduler: SchedulerStats,
     /// For each request that the batcher holds.
     outputs: HashMap<RequestId, Sender<Output>>,
     /// Requests whose clients are too far behind.
@@ -41,19 +41,27 @@ pub struct StepLoop {
     /// Kept until the request's first token.
     prompt_logprobs: HashMap<RequestId, Vec<Sample>>,
     events: Vec<(RequestId, Event)>,
-    stopping: bool,
+    pub stopping: bool,
     /// The engine's epoch that the KV blocks belong to. It changes when the engine restarts.
     epoch: Option<u64>,
     down_since: Option<Duration>,
+    sought_at: Duration,
 }
 
 impl StepLoop {
-    pub fn new(batcher: Batcher, reporter: StepReporter, health: Arc<Health>) -> Self {
+    pub fn new(
+        batcher: Batcher,
+        inbox: Receiver<Command>,
+        books: Arc<Books>,
+        health: Arc<Health>,
+    ) -> Self {
         Self {
+            books,
             batcher,
+            inbox,
             costs: CostMeter::default(),
-            reporter,
             health,
+            scheduler: SchedulerStats::default(),
             outputs: HashMap::new(),
             paused: Vec::new(),
             guided: HashSet::new(),
@@ -63,99 +71,120 @@ impl StepLoop {
             stopping: false,
             epoch: None,
             down_since: None,
+            sought_at: Duration::ZERO,
         }
     }
 
-    /// Runs until it is told to stop, or until the engine fails for good.
-    pub fn run(
-        mut self,
-        engine: &mut dyn Engine,
-        inbox: &Receiver<Command>,
-    ) -> Result<(), EngineError> {
-        let (mut step, mut result) = (Step::default(), StepResult::default());
-        let mut began = self.reporter.started();
-        let mut lap = || {
-            let now = Instant::now();
-            now - std::mem::replace(&mut began, now)
-        };
-        // It counts as up so far, so that an engine that is already lost is noticed.
-        self.epoch = engine.epoch().or(Some(0));
-        while !self.stopping {
-            let now_ms = self.reporter.now().as_millis() as u64;
-            self.health.heartbeat_ms.store(now_ms, Relaxed);
-            if !self.track_engine(engine.epoch()) {
-                self.handle_commands(inbox.try_iter());
-                self.reporter.time(State::Stalled, lap());
-                continue;
+    /// Looks at the engine, and takes the commands that have come.
+    pub fn poll(&mut self, engine: &mut dyn Engine, is_device_in_use: bool) {
+        let now = self.books.now();
+        self.health
+            .heartbeat_ms
+            .store(now.as_millis() as u64, Relaxed);
+        if !(self.is_down() && is_device_in_use && now < self.sought_at + SEEK_PERIOD) {
+            let epoch = engine.epoch();
+            // It counts as up so far, so that an engine that is already lost is noticed.
+            if self.epoch.is_none() && !self.is_down() {
+                self.epoch = epoch.or(Some(0));
             }
-            if !self.batcher.has_work() {
-                let command = inbox.recv_timeout(IDLE_TICK);
-                // The runtime was dropped without a stop.
-                self.stopping = matches!(command, Err(RecvTimeoutError::Disconnected));
-                self.handle_commands(command.into_iter());
-                self.reporter.time(State::Idle, lap());
-                self.reporter.counters(engine.counters());
-                continue;
-            }
-
-            self.handle_commands(inbox.try_iter());
-            let budget = self.batcher.plan(self.reporter.now(), &mut step);
-            self.report_scheduler();
-            self.reporter.time(State::Stalled, lap());
-            if step.chunks.is_empty() {
-                continue;
-            }
-
-            let mut plan_ahead = || self.batcher.plan_ahead(self.reporter.now());
-            match engine.run_overlapped(&step, &mut result, &mut plan_ahead) {
-                Ok(()) => {}
-                Err(error) if engine.epoch() == self.epoch => return Err(error),
-                Err(_) => {
-                    self.batcher
-                        .crashed(|id, event| self.events.push((id, event)));
-                    self.send_outputs();
-                    self.reporter.time(State::Stalled, lap());
-                    continue;
-                }
-            }
-            // The engine times the step by the device's clock. The rest of the call is the host's.
-            let around_step = lap().saturating_sub(result.elapsed);
-
-            let power = self.reporter.time(State::Busy, result.elapsed);
-            self.apply(&step, budget, &result, power);
-            let counters = engine.counters();
-            self.batcher.observe(&counters, self.reporter.now());
-            self.reporter.counters(counters);
-            self.await_masks(inbox, result.elapsed);
-            self.reporter.time(State::Stalled, around_step + lap());
+            self.track_engine(epoch);
+            self.sought_at = now;
         }
-        Ok(())
+        loop {
+            match self.inbox.try_recv() {
+                Ok(command) => self.handle(command),
+                Err(TryRecvError::Empty) => break,
+                // The runtime was dropped without a stop.
+                Err(TryRecvError::Disconnected) => break self.stopping = true,
+            }
+        }
+        self.settle();
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.down_since.is_some()
+    }
+
+    /// `None` if it has no step to run.
+    pub fn due(&self) -> Option<Due> {
+        self.batcher
+            .due(self.books.now())
+            .filter(|_| !self.is_down())
+    }
+
+    pub fn plan(&mut self, others_due: f64, step: &mut Step) -> Budget {
+        self.batcher.set_others_due(others_due);
+        let budget = self.batcher.plan(self.books.now(), step);
+        self.report_scheduler();
+        budget
+    }
+
+    /// Says whether there is a result. It fails only if the engine has failed for good.
+    pub fn run(
+        &mut self,
+        engine: &mut dyn Engine,
+        step: &Step,
+        result: &mut StepResult,
+    ) -> Result<bool, EngineError> {
+        let mut plan_ahead = || self.batcher.plan_ahead(self.books.now());
+        match engine.run_overlapped(step, result, &mut plan_ahead) {
+            Ok(()) => Ok(true),
+            Err(error) if engine.epoch() == self.epoch => Err(error),
+            Err(_) => {
+                self.batcher
+                    .crashed(|id, event| self.events.push((id, event)));
+                self.send_outputs();
+                Ok(false)
+            }
+        }
+    }
+
+    /// Reports the step before any token leaves, so a client never holds what the metrics lack.
+    pub fn apply(&mut self, step: &Step, budget: Budget, result: &StepResult, power: Power) {
+        let emit = |id, event| self.events.push((id, event));
+        let totals = self.batcher.apply(step, result, self.books.now(), emit);
+        self.costs
+            .add_step(self.batcher.last_step_by_request(), power);
+        let priced =
+            |(tenant, seconds): (&str, f64)| (tenant.into(), seconds * power.usd_per_second);
+        self.books.work(
+            totals,
+            self.batcher.last_step_by_tenant().map(priced).collect(),
+        );
+        self.books.step(stats::step(&self.batcher, step, budget));
+        self.send_outputs();
+    }
+
+    pub fn after_step(&mut self, counters: &Counters, elapsed: Duration) {
+        self.batcher.observe(counters, self.books.now());
+        self.await_masks(elapsed);
     }
 
     fn report_scheduler(&mut self) {
-        self.reporter.scheduler(stats::scheduler(&self.batcher));
+        let stats = stats::scheduler(&self.batcher);
+        if std::mem::replace(&mut self.scheduler, stats) != stats {
+            self.books.scheduler(stats);
+        }
     }
 
-    /// Notices a lost or restarted engine, and says whether it is up. Requests wait for a lost
-    /// engine as long as they would wait in the queue.
-    fn track_engine(&mut self, epoch: Option<u64>) -> bool {
+    /// Notices a lost or restarted engine. Requests wait for a lost engine as long as they would wait in the queue.
+    fn track_engine(&mut self, epoch: Option<u64>) {
         if epoch != self.epoch {
             self.batcher.forget_blocks();
-            self.reporter.engine_is_up(epoch.is_some());
+            self.books.engine_is_up(epoch.is_some());
             self.health.engine_is_down.store(epoch.is_none(), Relaxed);
-            (self.epoch, self.down_since) = (epoch, epoch.is_none().then(|| self.reporter.now()));
+            (self.epoch, self.down_since) = (epoch, epoch.is_none().then(|| self.books.now()));
         }
         if self
             .down_since
-            .is_some_and(|since| self.reporter.now() - since > self.batcher.max_queue_time())
+            .is_some_and(|since| self.books.now() - since > self.batcher.max_queue_time())
         {
             self.end_all(Ending::Failed);
         }
-        epoch.is_some()
     }
 
     /// Waits briefly for the next masks. A request whose mask is late is paused until it comes.
-    fn await_masks(&mut self, inbox: &Receiver<Command>, step: Duration) {
+    fn await_masks(&mut self, step: Duration) {
         if self.awaiting_mask.is_empty() {
             return;
         }
@@ -167,9 +196,10 @@ impl StepLoop {
         while !self.awaiting_mask.is_empty()
             && let Some(Ok(command)) = deadline
                 .checked_duration_since(Instant::now())
-                .map(|left| inbox.recv_timeout(left))
+                .map(|left| self.inbox.recv_timeout(left))
         {
-            self.handle_commands(std::iter::once(command));
+            self.handle(command);
+            self.settle();
         }
         self.awaiting_mask
             .drain(..)
@@ -181,39 +211,40 @@ impl StepLoop {
         ids.into_iter().for_each(|id| self.end(id, ending));
     }
 
-    fn handle_commands(&mut self, commands: impl Iterator<Item = Command>) {
-        for command in commands {
-            match command {
-                Command::Submit(request, sender) => {
-                    let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
-                    match self.batcher.submit(*request, self.reporter.now()) {
-                        Ok(()) => {
-                            self.outputs.insert(id, sender);
-                            self.guided.extend(is_guided.then_some(id));
-                        }
-                        Err(refusal) => drop(sender.try_send(Output::Refused(refusal))),
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Submit(request, sender) => {
+                let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
+                match self.batcher.submit(*request, self.books.now()) {
+                    Ok(()) => {
+                        self.outputs.insert(id, sender);
+                        self.guided.extend(is_guided.then_some(id));
                     }
+                    Err(refusal) => drop(sender.try_send(Output::Refused(refusal))),
                 }
-                Command::Cancel(id) => self.end(id, Ending::Cancelled),
-                Command::SetMask(id, mask) => {
-                    self.awaiting_mask.retain(|&other| other != id);
-                    self.batcher.guide(id, mask);
-                }
-                Command::Configure(settings) => {
-                    self.batcher.configure(settings.batching);
-                    for tenant in &settings.tenants {
-                        self.batcher.reweigh(tenant);
-                    }
-                }
-                Command::Stop => self.stopping = true,
             }
+            Command::Cancel(id) => self.end(id, Ending::Cancelled),
+            Command::SetMask(id, mask) => {
+                self.awaiting_mask.retain(|&other| other != id);
+                self.batcher.guide(id, mask);
+            }
+            Command::Configure(settings) => {
+                self.batcher.configure(settings.batching);
+                for tenant in &settings.tenants {
+                    self.batcher.reweigh(tenant);
+                }
+            }
+            Command::Stop => self.stopping = true,
         }
+    }
+
+    /// Does what commands and the passing of time call for.
+    fn settle(&mut self) {
         if let Some(impossible) = self.batcher.take_impossible() {
             tracing::warn!("{impossible}");
         }
-        self.batcher.shed(self.reporter.now(), |id, event| {
-            self.events.push((id, event))
-        });
+        self.batcher
+            .shed(self.books.now(), |id, event| self.events.push((id, event)));
         self.send_outputs();
         self.paused.retain(|id| match self.outputs.get(id) {
             Some(sender) if sender.capacity() < READ_AHEAD / 2 => true,
@@ -222,17 +253,6 @@ impl StepLoop {
                 false
             }
         });
-    }
-
-    /// Reports the step before any token leaves, so a client never holds what the metrics lack.
-    fn apply(&mut self, step: &Step, budget: Budget, result: &StepResult, power: Power) {
-        let emit = |id, event| self.events.push((id, event));
-        let totals = self.batcher.apply(step, result, self.reporter.now(), emit);
-        self.costs
-            .add_step(self.batcher.last_step_by_request(), power);
-        let stats = stats::step(&self.batcher, step, budget, totals, power);
-        self.reporter.step(stats);
-        self.send_outputs();
     }
 
     /// Sends each of the batcher's events to its request, and pauses a request whose channel is full.

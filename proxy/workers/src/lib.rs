@@ -14,6 +14,8 @@ use tokio::sync::Semaphore;
 
 use threads::Pool;
 
+/// A body this small is parsed faster than it could be handed to another thread.
+pub const INLINE_BYTES: usize = 16 << 10;
 /// A body or a job over this size counts as large.
 pub const LARGE_BYTES: usize = 64 << 10;
 /// A tenant whose jobs take more than one part in this many of a core runs them at a low priority.

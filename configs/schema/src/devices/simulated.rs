@@ -53,7 +53,7 @@ pub fn simulator(
     let access = access::access(config)?;
     let tenants = (workload.groups().iter())
         .filter_map(|group| group.api_key.as_ref())
-        .filter_map(|key| Some((key.clone(), brim_runtime::tenant(access.account_of(key)?))))
+        .filter_map(|key| Some((key.clone(), brim_server::tenant(access.account_of(key)?))))
         .collect();
     let mut settings = settings::batching(config, device.is_gpu());
     if config.batching.max_queue.is_none() {

@@ -3,7 +3,6 @@
 //!
 //! Each data-parallel engine is a device, so the totals' seconds are summed over the engines.
 
-mod dialect;
 mod polling;
 mod watch;
 
@@ -254,7 +253,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         limits: &limits,
         most_rows: limits.step_tokens,
         shape: &engine.shape,
-        peaks: engine.device.peaks().0,
+        peaks: Some(engine.device.peaks().0),
     };
     for (kind, work, sequences, count) in kinds {
         let seconds = scale * model.predict(work);

@@ -4,8 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
-use super::dialect::{DIALECTS, Dialect, OLD_CACHE_HITS, Quantity, Readings, Series};
+use brim_scrape::dialect::{Dialect, OLD_CACHE_HITS, Quantity, Readings, Series};
 
 /// Far above a page with many engines and histograms.
 const MAX_PAGE_BYTES: usize = 32 << 20;
@@ -195,12 +194,7 @@ impl Watch {
             "the server is brim, which measures what an audit would estimate; run brim report on its ledger"
         );
         let is_first = self.dialect.is_none();
-        let speaks = |dialect: &&Dialect| {
-            samples
-                .iter()
-                .any(|sample| dialect.own_name(sample.name).is_some())
-        };
-        let dialect = self.dialect.or_else(|| DIALECTS.iter().find(speaks));
+        let dialect = self.dialect.or_else(|| Dialect::of(&samples));
         let dialect = *self.dialect.insert(dialect.context(
             "the page has no metric of vLLM, SGLang or llama.cpp; for brim itself, run brim report",
         )?);
@@ -325,7 +319,7 @@ impl Watch {
                 }
                 _ => format!("{} gave no {}:{}", dialect.server, dialect.prefix, names[0]),
             };
-            let so = quantity.without_it().with_context(|| {
+            let so = without(*quantity).with_context(|| {
                 format!("{missing}, which an audit needs; it may appear after the first request")
             })?;
             counted.warnings.push(format!("{missing}, so {so}"));
@@ -378,5 +372,18 @@ impl Watch {
             );
         }
         Ok(counted)
+    }
+}
+
+/// What follows if a quantity's metric is missing. `None` if no audit can be made.
+fn without(quantity: Quantity) -> Option<&'static str> {
+    use Quantity::*;
+    match quantity {
+        PromptTokens | OutputTokens | Running => None,
+        Waiting => Some("no request is taken to have waited"),
+        CachedTokens => Some("no token is taken to have come from the cache"),
+        Requests | Longest => Some("lengths are guessed from how often the counters moved"),
+        Progress => Some("busy time comes from a gauge that reads low"),
+        KvUsage | Preemptions => Some("a full KV pool may be taken for a batch limit"),
     }
 }

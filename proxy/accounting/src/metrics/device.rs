@@ -1,19 +1,20 @@
 //! The device's peaks and its own counters. A counter that isn't measured has no series at all.
 
 use brim_meter::{EnergySource, State};
-use brim_step::{Counter, DeviceInfo};
+use brim_step::Counter;
 
 use super::page::Page;
 use crate::stats::Stats;
 
-pub fn write(page: &Page, device: &DeviceInfo, stats: &Stats) {
-    let (peaks, source) = device.peaks();
-    let source = [("source", source)];
-    let about = "The arithmetic ceiling behind MFU.";
-    let flops = page.family("peak_flops_per_second", about);
-    flops.set(&source, peaks.flops_per_second);
-    let bytes = page.family("peak_bytes_per_second", "The memory bandwidth behind MBU.");
-    bytes.set(&source, peaks.bytes_per_second);
+pub fn write(page: &Page, stats: &Stats) {
+    if let Some((peaks, source)) = stats.deployment.peaks {
+        let source = [("source", source)];
+        let about = "The arithmetic ceiling behind MFU.";
+        let flops = page.family("peak_flops_per_second", about);
+        flops.set(&source, peaks.flops_per_second);
+        let bytes = page.family("peak_bytes_per_second", "The memory bandwidth behind MBU.");
+        bytes.set(&source, peaks.bytes_per_second);
+    }
 
     let ages = page.family("counter_age_seconds", "How old each device reading is.");
     for (counter, reading) in Counter::ALL.into_iter().zip(stats.counters) {

@@ -5,8 +5,9 @@ use brim_meter::Pace;
 use metrics::{Histogram, Recorder};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
-use super::page::{METADATA, key};
-use crate::reporter::StepStats;
+use super::page::{METADATA, key, labels};
+use crate::reports::StepStats;
+use crate::settings::Deployment;
 
 pub struct Histograms {
     /// Each has a recorder of its own, for its own buckets. A recorder keeps every sample until
@@ -22,7 +23,7 @@ pub struct Histograms {
 }
 
 impl Histograms {
-    pub fn new(model: &str) -> Result<Self, BuildError> {
+    pub fn new(deployment: &Deployment) -> Result<Self, BuildError> {
         let mut recorders = Vec::new();
         let mut add = |name: &str, help: &'static str, bounds: Vec<f64>| {
             let recorder = PrometheusBuilder::new()
@@ -32,7 +33,7 @@ impl Histograms {
             recorder.describe_histogram(name.clone().into(), None, help.into());
             recorders.push(recorder.handle());
             Ok::<_, BuildError>(
-                recorder.register_histogram(&key(&name, &[("model", model)]), &METADATA),
+                recorder.register_histogram(&key(&name, &labels(deployment)), &METADATA),
             )
         };
         let doubling = |first: f64, count| (0..count).map(|n| first * f64::from(1 << n)).collect();

@@ -1,13 +1,16 @@
 //! Time, energy and money: running totals, and the last minute's rates.
 
-use brim_meter::{Basis, Diagnosis, State, TokenKind, Totals};
-use brim_step::Ceilings;
+use brim_meter::{Basis, Diagnosis, State, TimeSource, TokenKind, Totals};
 
 use super::page::Page;
+use crate::settings::Deployment;
 use crate::stats::Stats;
 
 pub fn write_totals(page: &Page, stats: &Stats) {
-    let (mut ever, uptime) = (stats.ever, stats.booked_at.as_secs_f64());
+    let (mut ever, uptime) = (
+        stats.ever,
+        (stats.booked_at - stats.opened_at).as_secs_f64(),
+    );
     let help = "Wall time when device time was last booked.";
     page.set("uptime_seconds", help, uptime);
     let help = "Time in each state, each timed on its own.";
@@ -16,8 +19,12 @@ pub fn write_totals(page: &Page, stats: &Stats) {
     let joules = page.family("energy_joules_total", help);
     let help = "Dollars, at the price that brim_info names.";
     let usd = page.family("cost_usd_total", help);
-    let states = [State::Busy, State::Stalled, State::Idle];
-    for (state, name) in states.into_iter().zip(["busy", "stalled", "idle"]) {
+    let can_be_bypassed = stats.deployment.time_source == TimeSource::Estimated;
+    for state in State::ALL
+        .into_iter()
+        .filter(|&state| state != State::Bypassed || can_be_bypassed)
+    {
+        let name = state.name();
         let [in_seconds, in_joules, in_usd] = ever.in_state(state);
         seconds.set(&[("state", name)], *in_seconds);
         joules.set(&[("state", name)], *in_joules);
@@ -34,13 +41,24 @@ pub fn write_totals(page: &Page, stats: &Stats) {
     page.set("energy_correction_usd", help, ever.correction_usd);
 }
 
-pub fn write_rates(page: &Page, minute: &Totals, peaks: &Ceilings) {
+/// `share` is the part of its device's time that these books hold. With it, the ratios of the device's
+/// models add up to the device's.
+pub fn write_rates(page: &Page, deployment: &Deployment, minute: &Totals, share: f64) {
+    let peaks = deployment.peaks.filter(|_| deployment.shape.is_known());
     let help = "An estimate of the time that the last minute's work would take in full batches, over wall time.";
-    page.set("capacity_used_ratio", help, minute.capacity_used());
+    page.set("capacity_used_ratio", help, share * minute.capacity_used());
     let help = "Useful FLOP/s over the peak, in the last minute.";
-    page.set("mfu_ratio", help, minute.mfu(peaks));
+    page.set(
+        "mfu_ratio",
+        help,
+        peaks.map(|(peaks, _)| share * minute.mfu(&peaks)),
+    );
     let help = "Bytes that had to move over peak bandwidth, in the last minute.";
-    page.set("mbu_ratio", help, minute.mbu(peaks));
+    page.set(
+        "mbu_ratio",
+        help,
+        peaks.map(|(peaks, _)| share * minute.mbu(&peaks)),
+    );
     let usd = minute.usd_per_useful_pflop();
     let help = "All-in, over the last minute.";
     page.set("cost_usd_per_useful_pflop", help, usd);

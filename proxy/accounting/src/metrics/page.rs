@@ -5,8 +5,12 @@
 //! neither dollars nor a day's FLOPs. So a total is recorded as a gauge, and a name that ends in
 //! `_total` is then declared a counter.
 
+use std::collections::BTreeMap;
+
 use metrics::{Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+
+use crate::settings::Deployment;
 
 pub const METADATA: Metadata = Metadata::new("brim", Level::INFO, None);
 
@@ -20,9 +24,21 @@ pub fn key(name: &str, labels: &[(&'static str, &str)]) -> Key {
     )
 }
 
+/// The labels that every series of a model's books has.
+pub fn labels(deployment: &Deployment) -> Vec<(&'static str, &str)> {
+    let replica = deployment.place.as_deref().map(|place| ("replica", place));
+    [("model", &*deployment.model)]
+        .into_iter()
+        .chain(replica)
+        .collect()
+}
+
+pub struct Scrape(PrometheusRecorder);
+
+/// The part of a scrape that is one model's on one device.
 pub struct Page<'a> {
-    recorder: PrometheusRecorder,
-    pub model: &'a str,
+    recorder: &'a PrometheusRecorder,
+    labels: Vec<(&'static str, &'a str)>,
 }
 
 /// The series that share a name.
@@ -31,14 +47,42 @@ pub struct Family<'a> {
     name: String,
 }
 
-impl<'a> Page<'a> {
-    pub fn new(model: &'a str) -> Self {
-        Self {
-            recorder: PrometheusBuilder::new().build_recorder(),
-            model,
+impl Scrape {
+    pub fn new() -> Self {
+        Self(PrometheusBuilder::new().build_recorder())
+    }
+
+    pub fn page<'a>(&'a self, deployment: &'a Deployment) -> Page<'a> {
+        Page {
+            recorder: &self.0,
+            labels: labels(deployment),
         }
     }
 
+    /// Merges in the rendered `histograms`, which may hold a family more than once. Families and series
+    /// are sorted, so that two scrapes line up.
+    pub fn render(self, histograms: &str) -> String {
+        let gauges = self.0.handle().render();
+        let gauges = gauges.replace("_total gauge\n", "_total counter\n");
+        let mut families: BTreeMap<Vec<&str>, Vec<&str>> = BTreeMap::new();
+        for (text, is_ordered) in [(&*gauges, false), (histograms, true)] {
+            for family in text.split_terminator("\n\n") {
+                let (heading, mut series): (_, Vec<_>) =
+                    family.lines().partition(|line| line.starts_with('#'));
+                if !is_ordered {
+                    series.sort_unstable();
+                }
+                families.entry(heading).or_default().extend(series);
+            }
+        }
+        let lines = families
+            .iter()
+            .flat_map(|(heading, series)| heading.iter().chain(series));
+        lines.flat_map(|line| [*line, "\n"]).collect()
+    }
+}
+
+impl Page<'_> {
     /// `name` comes without the prefix `brim_`.
     pub fn family(&self, name: &str, help: &'static str) -> Family<'_> {
         self.family_named(format!("brim_{name}"), help)
@@ -54,28 +98,13 @@ impl<'a> Page<'a> {
     pub fn set(&self, name: &str, help: &'static str, value: impl Into<Option<f64>>) {
         self.family(name, help).set(&[], value);
     }
-
-    /// Merges in the rendered `histograms`. Families and series are sorted, so that two scrapes line up.
-    pub fn render(self, histograms: &str) -> String {
-        let gauges = self.recorder.handle().render();
-        let gauges = gauges.replace("_total gauge\n", "_total counter\n");
-        let sorted = |family: &str| {
-            let mut lines: Vec<_> = family.lines().collect();
-            lines.sort_unstable();
-            lines.join("\n")
-        };
-        let mut families: Vec<_> = gauges.split_terminator("\n\n").map(sorted).collect();
-        families.extend(histograms.split_terminator("\n\n").map(String::from));
-        families.sort_unstable();
-        families.join("\n") + "\n"
-    }
 }
 
 impl Family<'_> {
-    /// Adds the label `model`. With no value there is no series.
+    /// Adds the page's labels. With no value there is no series.
     pub fn set(&self, labels: &[(&'static str, &str)], value: impl Into<Option<f64>>) {
         if let Some(value) = value.into() {
-            self.set_exactly(&[labels, &[("model", self.page.model)]].concat(), value);
+            self.set_exactly(&[labels, &self.page.labels].concat(), value);
         }
     }
 
@@ -95,7 +124,8 @@ mod tests {
 
     #[test]
     fn a_counter_holds_fractions_and_totals_past_64_bits_and_a_missing_value_has_no_series() {
-        let page = Page::new("m");
+        let (scrape, deployment) = (Scrape::new(), Deployment::named("m", None, ""));
+        let page = scrape.page(&deployment);
         page.set("flops_total", "Large.", 3e19);
         page.set("cost_total", "Small.", 0.25);
         page.set("power", "Absent.", None);
@@ -107,15 +137,17 @@ mod tests {
             "# TYPE brim_flops_total counter",
             r#"brim_flops_total{model="m"} 30000000000000000000"#,
         ];
-        assert_eq!(page.render(""), expected.join("\n") + "\n");
+        assert_eq!(scrape.render(""), expected.join("\n") + "\n");
     }
 
     #[test]
     fn every_backslash_quote_and_line_end_in_a_label_is_escaped() {
-        let page = Page::new("\\\\ \\\" \\\n");
-        page.set("up", "Up.", 1.0);
+        let scrape = Scrape::new();
+        let deployment = Deployment::named("\\\\ \\\" \\\n", None, "");
+        scrape.page(&deployment).set("up", "Up.", 1.0);
         assert!(
-            page.render("")
+            scrape
+                .render("")
                 .ends_with(concat!(r#"{model="\\\\ \\\" \\\n"} 1"#, "\n"))
         );
     }

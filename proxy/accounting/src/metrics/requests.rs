@@ -1,11 +1,11 @@
 //! Totals over the requests that have ended, by tenant.
 
-use super::page::Page;
+use super::page::{Family, Page};
 use crate::outcome::Outcome;
 use crate::stats::Stats;
 
 pub fn write(page: &Page, stats: &Stats) {
-    let requests = page.family("requests_total", "Requests that ended.");
+    let requests = ended(page);
     let help = "Requests that ended, but for flex ones, which have no targets.";
     let with_targets = page.family("requests_with_targets_total", help);
     let help = "Answers that met both latency targets.";
@@ -18,10 +18,6 @@ pub fn write(page: &Page, stats: &Stats) {
     let help = "An estimate of what cached tokens would have cost.";
     let saved = page.family("saved_cost_usd_total", help);
 
-    if stats.unauthorized > 0.0 {
-        let no_tenant = [("outcome", Outcome::Invalid.name()), ("tenant", "")];
-        requests.set(&no_tenant, stats.unauthorized);
-    }
     for (tenant, totals) in &stats.tenants {
         let (tenant, sums) = (("tenant", &**tenant), &totals.sums);
         for (outcome, count) in Outcome::NAMES.into_iter().zip(totals.outcomes) {
@@ -35,6 +31,11 @@ pub fn write(page: &Page, stats: &Stats) {
         tokens.set(&[("kind", "prompt"), tenant], uncached);
         tokens.set(&[("kind", "cached"), tenant], sums.cached_tokens);
         tokens.set(&[("kind", "output"), tenant], sums.completion_tokens);
+        charge.set(&[tenant], sums.charge);
+        saved.set(&[tenant], sums.saved_cost);
+        if !stats.deployment.shape.is_known() {
+            continue;
+        }
         flops.set(&[("kind", "useful"), tenant], sums.useful_flops);
         flops.set(&[("kind", "wasted"), tenant], sums.wasted_flops());
         flops.set(&[("kind", "saved"), tenant], sums.saved_flops);
@@ -42,7 +43,15 @@ pub fn write(page: &Page, stats: &Stats) {
         waste.set(&[("cause", "recomputed"), tenant], sums.recomputed_flops);
         waste.set(&[("cause", "rejected"), tenant], sums.rejected_flops);
         waste.set(&[("cause", "undelivered"), tenant], sums.undelivered_flops);
-        charge.set(&[tenant], sums.charge);
-        saved.set(&[tenant], sums.saved_cost);
     }
+}
+
+/// Requests with no valid key belong to no tenant.
+pub fn write_unauthorized(page: &Page, count: u64) {
+    let no_tenant = [("outcome", Outcome::Invalid.name()), ("tenant", "")];
+    ended(page).set(&no_tenant, (count > 0).then_some(count as f64));
+}
+
+fn ended<'a>(page: &'a Page) -> Family<'a> {
+    page.family("requests_total", "Requests that ended.")
 }

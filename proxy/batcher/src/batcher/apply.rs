@@ -86,7 +86,7 @@ impl Batcher {
             }
             if let Some(ending) = ending {
                 sequence.evict(pool);
-                self.queues.fair_share.remove_backlog(sequence);
+                self.queues.fair_share.remove_backlog(sequence.backlog());
                 let output_len = sequence.tokens.len() - sequence.prompt_len;
                 self.output_length.observe(output_len.max(1));
                 let usage = sequence.usage;

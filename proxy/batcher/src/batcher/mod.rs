@@ -5,6 +5,7 @@ mod apply;
 mod lookahead;
 mod recovery;
 mod submit;
+mod turns;
 mod usage;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use brim_meter::{BatchLimits, RequestUsage, StepTime, StepTimeModel, Typical};
 use brim_step::{Counter, Counters, Handshake, Step};
 
 pub use self::submit::Impossible;
+pub use self::turns::Due;
 use crate::accuracy::Accuracy;
 use crate::adaptive::{self, PrefillQueue, StepContext};
 use crate::batch::{Batch, Budget, Limit};
@@ -38,6 +40,8 @@ pub struct Batcher {
     output_length: OutputLength,
     planned_at: Duration,
     planned_limit: Limit,
+    /// When another model on the same device is next due.
+    others_due: f64,
     /// Each request's device seconds in the step last applied.
     last_step: Vec<(RequestId, f64)>,
     /// The next step's batch, if it has been planned ahead.
@@ -68,12 +72,13 @@ impl Batcher {
             limits: settings.limits(&engine),
             queues: Queues::new(engine.capacity.kv_blocks),
             prefills: PrefillQueue::default(),
-            tuner: BatchSizeTuner::new(&engine, &settings, model.current()),
+            tuner: BatchSizeTuner::of_engine(&engine, &settings, model.current()),
             proposer: NgramProposer::default(),
             accuracy: Accuracy::default(),
             output_length: OutputLength::default(),
             planned_at: Duration::ZERO,
             planned_limit: Limit::Demand,
+            others_due: f64::INFINITY,
             last_step: Vec::new(),
             next_batch: None,
             displaced: Vec::new(),
@@ -90,7 +95,7 @@ impl Batcher {
         let old = std::mem::replace(&mut self.settings, settings);
         (self.limits, self.next_batch) = (settings.limits(&self.engine), None);
         if (old.occupancy, old.max_step_tokens) != (settings.occupancy, settings.max_step_tokens) {
-            self.tuner = BatchSizeTuner::new(&self.engine, &settings, self.model.current());
+            self.tuner = BatchSizeTuner::of_engine(&self.engine, &settings, self.model.current());
         }
         if old.targets != settings.targets {
             self.impossible = Default::default();
@@ -106,7 +111,7 @@ impl Batcher {
     pub fn cancel(&mut self, id: RequestId) -> Option<RequestUsage> {
         let mut sequence = self.queues.take(id)?;
         sequence.evict(&mut self.queues.pool);
-        self.queues.fair_share.remove_backlog(&sequence);
+        self.queues.fair_share.remove_backlog(sequence.backlog());
         Some(sequence.usage)
     }
 
@@ -157,6 +162,11 @@ impl Batcher {
             preemptions: self.queues.preemptions,
             enough_tokens: self.tuner.saturation_rows(),
         }
+    }
+
+    /// The share of the KV blocks that requests hold.
+    pub fn kv_usage(&self) -> f64 {
+        self.queues.pool.held() as f64 / self.engine.capacity.kv_blocks as f64
     }
 
     pub fn step_time(&self) -> &StepTime {
@@ -219,6 +229,7 @@ impl Batcher {
         if self.schedule_suspect(&mut batch, now) {
             batch.stop(Limit::MaxSequences);
         } else if is_adaptive {
+            self.leave_time_for_others(&mut batch, now);
             let context = StepContext {
                 now,
                 limits: &self.limits,

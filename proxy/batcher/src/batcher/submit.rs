@@ -49,10 +49,10 @@ impl Batcher {
                 Duration::from_secs_f64(seconds).max(Duration::from_nanos(1));
         }
 
-        self.queues.fair_share.add_backlog(&sequence);
+        self.queues.fair_share.add_backlog(sequence.backlog());
         self.queues.fair_share.advance(now.as_secs_f64());
         if let Err(refusal) = self.make_room(&sequence, ttft_alone, now) {
-            self.queues.fair_share.remove_backlog(&sequence);
+            self.queues.fair_share.remove_backlog(sequence.backlog());
             return Err(refusal);
         }
         let checks = [

@@ -1,10 +1,9 @@
 //! Splits a step's measured time among its sequences, in the step-time model's proportions.
 
-use brim_meter::{Held, Losses, Observed, TokenKind, Totals, Work};
+use brim_meter::{Losses, Observed, TokenKind, Totals, Work};
 use brim_step::StepResult;
 
 use super::Batcher;
-use crate::batch::Limit;
 
 impl Batcher {
     /// Adds each sequence's part of the step to its usage and its tenant's. Returns the step's totals,
@@ -25,7 +24,7 @@ impl Batcher {
             limits,
             most_rows: self.engine.capacity.step_tokens,
             shape,
-            peaks: self.engine.device.peaks().0,
+            peaks: Some(self.engine.device.peaks().0),
         };
         let mut totals = losses.split(Observed {
             work,
@@ -33,11 +32,7 @@ impl Batcher {
             seconds,
             starved_seconds: result.starved.as_secs_f64(),
             demand: (queues.running.len() + queues.waiting.len()) as f64 / chunks as f64,
-            held: match self.planned_limit {
-                Limit::MaxSequences | Limit::MaxStepTokens => Held::ByLimit,
-                Limit::Kv => Held::ByKv,
-                Limit::Demand | Limit::Tpot | Limit::Ttft | Limit::Occupancy => Held::ByTarget,
-            },
+            held: self.planned_limit.held(),
         });
         (totals.steps, totals.step_sequences) = (1.0, chunks as f64);
         totals.bytes = work.step_bytes(shape) as f64;

@@ -129,6 +129,7 @@ pub fn usage(used: Usage) -> api::Usage {
             wasted_flops: receipt.wasted_flops,
             saved_flops: receipt.saved_flops,
             device_seconds: receipt.device_seconds,
+            time_source: receipt.time_source.name().into(),
             joules: receipt.joules,
             energy_source: receipt.energy_source.name().into(),
             serial_cost: receipt.serial_cost,
@@ -164,6 +165,13 @@ pub fn status(error: Error) -> Status {
         | ErrorKind::Overloaded(_)
         | ErrorKind::RateLimited(_)
         | ErrorKind::OverBudget(_) => Status::resource_exhausted(error.message),
+        ErrorKind::Upstream { status, .. } => match status {
+            404 => Status::not_found(error.message),
+            429 => Status::resource_exhausted(error.message),
+            400..500 => Status::invalid_argument(error.message),
+            500 => Status::internal(error.message),
+            _ => Status::unavailable(error.message),
+        },
         ErrorKind::Failed => Status::internal(error.message),
         ErrorKind::Stopping
         | ErrorKind::Expired

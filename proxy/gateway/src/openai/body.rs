@@ -1,12 +1,12 @@
 //! Reads a JSON body within its limits, and names the field at fault.
 
-use std::borrow::Cow;
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, Request};
 use brim_backend::{Error, ErrorKind};
+use brim_workers::INLINE_BYTES;
 use serde::de::{self, DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 
@@ -18,13 +18,30 @@ use crate::gateway::Gateway;
 const MAX_BODY_BYTES: usize = 16 << 20;
 const JSON_DEPTH: usize = 100;
 const JSON_VALUES: usize = 1_000_000;
-/// A body this small is parsed faster than it could be handed to another thread.
-const INLINE_BYTES: usize = 16 << 10;
 
-/// A JSON body, whatever its content type. It also refuses OpenAI's fields that brim doesn't support.
+/// What a route makes of a JSON body that is within the limits.
+pub trait FromJson: Sized + Send + 'static {
+    fn from_json(json: Vec<u8>) -> Result<Self, Error>;
+}
+
+/// It also refuses OpenAI's fields that brim doesn't support.
+pub struct Strict<T>(pub T);
+
+impl<T: DeserializeOwned + Send + 'static> FromJson for Strict<T> {
+    fn from_json(json: Vec<u8>) -> Result<Self, Error> {
+        parse_strictly(&json).map(Self)
+    }
+}
+
+pub fn parse_strictly<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    let parsed = parse(json)?;
+    unsupported::check(&parse(json)?).map(|()| parsed)
+}
+
+/// A JSON body, whatever its content type.
 pub struct Parsed<T>(pub Result<T, Error>, pub MemoryPermit);
 
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<T> {
+impl<T: FromJson> FromRequest<Arc<Gateway>> for Parsed<T> {
     type Rejection = Infallible;
 
     async fn from_request(request: Request, gateway: &Arc<Gateway>) -> Result<Self, Infallible> {
@@ -38,11 +55,11 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<
             MAX_BODY_BYTES,
         );
         Ok(match received.await {
-            Ok((bytes, permit)) if bytes.len() <= INLINE_BYTES => Self(read(&bytes), permit),
+            Ok((bytes, permit)) if bytes.len() <= INLINE_BYTES => Self(read(bytes), permit),
             Ok((bytes, permit)) => {
                 let tenant = parts.extensions.get().map_or("", Caller::tenant);
                 let workers = gateway.workers.for_tenant(tenant);
-                let parsed = workers.run(bytes.len(), move || read(&bytes));
+                let parsed = workers.run(bytes.len(), move || read(bytes));
                 Self(parsed.await, permit)
             }
             Err(error) => Self(Err(error), MemoryPermit::default()),
@@ -50,33 +67,38 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<Gateway>> for Parsed<
     }
 }
 
-fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    check_shape(json)?;
-    let json = &*without_lone_surrogates(json);
-    let parsed = parse(json)?;
-    unsupported::check(&parse(json)?).map(|()| parsed)
+fn read<T: FromJson>(mut json: Vec<u8>) -> Result<T, Error> {
+    let mark = "\u{feff}".as_bytes();
+    json.drain(
+        ..if json.starts_with(mark) {
+            mark.len()
+        } else {
+            0
+        },
+    );
+    check_shape(&json)?;
+    mend_lone_surrogates(&mut json);
+    T::from_json(json)
 }
 
 /// A client that cuts text by UTF-16 units leaves half a character. That becomes U+FFFD.
-fn without_lone_surrogates(json: &[u8]) -> Cow<'_, [u8]> {
-    let unit = |at: usize| {
+fn mend_lone_surrogates(json: &mut [u8]) {
+    let unit = |json: &[u8], at: usize| {
         let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    let mut at = 0;
     while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += found;
-        at += match unit(at) {
-            Some(0xd800..0xdc00) if matches!(unit(at + 6), Some(0xdc00..0xe000)) => 12,
+        at += match unit(json, at) {
+            Some(0xd800..0xdc00) if matches!(unit(json, at + 6), Some(0xdc00..0xe000)) => 12,
             Some(0xd800..0xe000) => {
-                mended.to_mut()[at..at + 6].copy_from_slice(br"\ufffd");
+                json[at..at + 6].copy_from_slice(br"\ufffd");
                 6
             }
             _ => 2,
         };
     }
-    mended
 }
 
 /// Bounds the nesting and the number of values before any is built, even in fields that are ignored.
@@ -117,7 +139,7 @@ fn after_string(mut rest: &[u8]) -> &[u8] {
     &[]
 }
 
-fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
+pub fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
     let not_valid = |error| {
         Error::new(
             ErrorKind::Invalid,
@@ -185,10 +207,9 @@ mod tests {
             "\u{fffd}\u{1f600}",
             "\\ud83d\u{fffd}\u{fffd}\n",
         ];
-        assert_eq!(
-            parse::<Vec<String>>(&without_lone_surrogates(json)).unwrap(),
-            expected
-        );
+        let mut json = json.to_vec();
+        mend_lone_surrogates(&mut json);
+        assert_eq!(parse::<Vec<String>>(&json).unwrap(), expected);
     }
 
     #[test]
@@ -201,7 +222,7 @@ mod tests {
                 "]".repeat(depth)
             )
         };
-        assert!(read::<serde_json::Value>(nested(JSON_DEPTH - 1).as_bytes()).is_ok());
+        assert!(read::<Strict<serde_json::Value>>(nested(JSON_DEPTH - 1).into()).is_ok());
         assert!(check_shape(nested(JSON_DEPTH).as_bytes()).is_err());
     }
 }

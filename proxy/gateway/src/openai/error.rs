@@ -40,10 +40,17 @@ fn status_and_code(kind: ErrorKind) -> (StatusCode, Option<&'static str>) {
         ErrorKind::LedgerFailing => (StatusCode::SERVICE_UNAVAILABLE, Some("ledger_failing")),
         ErrorKind::Failed => (StatusCode::INTERNAL_SERVER_ERROR, None),
         ErrorKind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, None),
+        ErrorKind::Upstream { status, .. } => (
+            StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
+            Some("upstream_error"),
+        ),
     }
 }
 
 pub fn body(error: &Error) -> Value {
+    if let Some(verbatim) = &error.verbatim {
+        return (**verbatim).clone();
+    }
     let (status, code) = status_and_code(error.kind);
     let class = match status {
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -64,6 +71,10 @@ impl IntoResponse for ApiError {
             | ErrorKind::Stopping => Some([(RETRY_AFTER, "1".into())]),
             ErrorKind::Overloaded(seconds)
             | ErrorKind::RateLimited(seconds)
+            | ErrorKind::Upstream {
+                retry_after: Some(seconds),
+                ..
+            }
             | ErrorKind::OverBudget(seconds) => Some([(RETRY_AFTER, seconds.to_string())]),
             ErrorKind::Unauthorized => Some([(WWW_AUTHENTICATE, "Bearer".into())]),
             ErrorKind::NotAdmin => Some([(WWW_AUTHENTICATE, "Basic realm=\"brim\"".into())]),

@@ -11,6 +11,7 @@ mod routes;
 mod structured;
 mod tools;
 mod unsupported;
+mod verbatim;
 
 pub use error::{ApiError, body as error_body};
 pub use message::RawMessage;

@@ -113,7 +113,7 @@ enum Logprobs {
 
 /// A string, or any other JSON as it was written: a label is no reason to refuse an answer.
 #[derive(Deserialize)]
-struct Label(Box<serde_json::value::RawValue>);
+pub struct Label(Box<serde_json::value::RawValue>);
 
 impl Label {
     fn text(self) -> String {
@@ -122,7 +122,7 @@ impl Label {
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
-struct StreamOptions {
+pub struct StreamOptions {
     include_usage: Option<bool>,
     continuous_usage_stats: Option<bool>,
 }
@@ -139,17 +139,37 @@ pub struct ResponseOptions {
     pub usage_in_every_chunk: bool,
 }
 
+impl ResponseOptions {
+    pub fn of_stream(stream: Option<bool>, options: Option<StreamOptions>) -> Self {
+        let options = options.unwrap_or_default();
+        let usage_in_every_chunk = options.continuous_usage_stats == Some(true);
+        Self {
+            streamed: stream == Some(true),
+            usage_at_end: options.include_usage == Some(true) || usage_in_every_chunk,
+            usage_in_every_chunk,
+            ..Self::default()
+        }
+    }
+}
+
+/// A request with nothing but a user and tags.
+pub fn labelled(user: Option<Label>, metadata: Option<BTreeMap<String, Option<Label>>>) -> Request {
+    Request {
+        user: user.map(Label::text).unwrap_or_default(),
+        tags: (metadata.into_iter().flatten())
+            .filter_map(|(key, value)| Some((key, value?.text())))
+            .collect(),
+        ..Request::default()
+    }
+}
+
 impl Body {
     pub fn options(&self) -> ResponseOptions {
-        let options = self.stream_options.unwrap_or_default();
-        let usage_in_every_chunk = options.continuous_usage_stats == Some(true);
         ResponseOptions {
-            streamed: self.stream == Some(true),
             echo: self.echo == Some(true),
             logprobs: self.alternatives().map(|count| count as usize),
             prompt_logprobs: self.prompt_logprobs.map(|count| count as usize),
-            usage_at_end: options.include_usage == Some(true) || usage_in_every_chunk,
-            usage_in_every_chunk,
+            ..ResponseOptions::of_stream(self.stream, self.stream_options)
         }
     }
 
@@ -234,10 +254,7 @@ impl Body {
             cache_salt: self.cache_salt,
             ignore_eos: self.ignore_eos.unwrap_or(false),
             service_tier: self.service_tier,
-            user: self.user.map(Label::text).unwrap_or_default(),
-            tags: (self.metadata.into_iter().flatten())
-                .filter_map(|(key, value)| Some((key, value?.text())))
-                .collect(),
+            ..labelled(self.user, self.metadata)
         })
     }
 

@@ -4,7 +4,7 @@ use brim_accounting::ServiceTier;
 use brim_backend::{
     ChoiceEvent, Delta, Echo, Event, FinishReason, SampledToken, ToolCallDelta, Usage,
 };
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::request::{Endpoint, ResponseOptions};
 use super::{error, logprobs};
@@ -37,7 +37,7 @@ impl ResponseWriter {
         let mut writer = Self {
             frame: None,
             model: answer.model.clone(),
-            fingerprint: answer.fingerprint.clone(),
+            fingerprint: answer.generation.fingerprint.clone(),
             endpoint,
             options,
             id: answer.id.clone(),
@@ -63,6 +63,9 @@ impl ResponseWriter {
     }
 
     pub fn whole(&mut self, choices: Vec<Completion>, used: &Usage) -> Value {
+        if let Some(json) = choices.first().and_then(|first| first.verbatim.as_deref()) {
+            return with_receipt(json, used);
+        }
         let options = self.options;
         let of_prompt = |whole: &Completion| {
             Some(logprobs::of_prompt(
@@ -98,6 +101,18 @@ impl ResponseWriter {
     /// The data of each server-sent message that `event` becomes.
     pub fn chunks(&mut self, event: ChoiceEvent) -> Vec<String> {
         let (index, event) = match event {
+            Ok((_, Event::Verbatim { json, usage: None })) => return vec![json],
+            Ok((
+                _,
+                Event::Verbatim {
+                    json,
+                    usage: Some(used),
+                },
+            )) => {
+                let last =
+                    (self.options.usage_at_end).then(|| with_receipt(&json, &used).to_string());
+                return last.into_iter().chain(["[DONE]".into()]).collect();
+            }
             Ok(event) => event,
             Err(error) => return vec![error::body(&error).to_string(), "[DONE]".into()],
         };
@@ -109,6 +124,7 @@ impl ResponseWriter {
             chunks.push(self.chunk(choice(index, role, Value::Null, None)));
         }
         match event {
+            Event::Verbatim { .. } => {}
             Event::Echo(echo) => {
                 let logprobs = self.logprobs(index, Some(&echo), &[]);
                 let text = ("text", echo.text.as_str().into());
@@ -262,6 +278,29 @@ fn with_prompt_logprobs(mut object: Value, logprobs: Option<Value>) -> Value {
     object
 }
 
+/// An upstream's response, whose own `usage` keeps the fields that brim has no figure for.
+fn with_receipt(json: &str, used: &Usage) -> Value {
+    let mut response: Map<String, Value> = serde_json::from_str(json).unwrap_or_default();
+    let (mut all, ours) = (
+        response
+            .get("usage")
+            .and_then(Value::as_object)
+            .cloned()
+            .unwrap_or_default(),
+        usage(used),
+    );
+    for (name, value) in ours.as_object().into_iter().flatten() {
+        match (all.get_mut(name), value) {
+            (Some(Value::Object(theirs)), Value::Object(ours)) if name != "receipt" => {
+                theirs.extend(ours.clone())
+            }
+            _ => drop(all.insert(name.clone(), value.clone())),
+        }
+    }
+    response.insert("usage".into(), all.into());
+    response.into()
+}
+
 fn token_counts(prompt: usize, output: usize) -> Value {
     json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output})
 }
@@ -270,6 +309,6 @@ pub fn usage(used: &Usage) -> Value {
     let mut usage = token_counts(used.prompt_tokens, used.completion_tokens);
     usage["prompt_tokens_details"] = json!({"cached_tokens": used.cached_tokens});
     usage["cost"] = json!(used.cost);
-    usage["receipt"] = json!(used.receipt);
+    usage["receipt"] = used.receipt_json();
     usage
 }

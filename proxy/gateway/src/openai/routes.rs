@@ -17,14 +17,16 @@ use brim_backend::{Error, ErrorKind};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::body::Parsed;
+use super::body::{Parsed, Strict};
 use super::error::ApiError;
 use super::receipts;
 use super::request::{Body, Detokenize, Endpoint};
 use super::response::ResponseWriter;
+use super::verbatim::CompletionBody;
 use crate::access::Caller;
 use crate::answer::Naming;
-use crate::gateway::{AnyBackend, Gateway};
+use crate::gateway::Gateway;
+use crate::models::ServedModel;
 
 type Shared = State<Arc<Gateway>>;
 /// The last part of a route.
@@ -82,10 +84,14 @@ async fn complete(
     endpoint: Endpoint,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
-    Parsed(body, permit): Parsed<Body>,
+    Parsed(body, permit): Parsed<CompletionBody>,
 ) -> Result<Response, ApiError> {
-    let options = body.as_ref().map(Body::options).unwrap_or_default();
-    let request = body.and_then(|body| body.into_request(endpoint));
+    let read = body.and_then(|body| body.into_request(endpoint));
+    let options = read
+        .as_ref()
+        .map(|(_, options)| *options)
+        .unwrap_or_default();
+    let request = read.map(|(request, _)| request);
     let is_chat = endpoint == Endpoint::Chat;
     let id_prefix = if is_chat { "chatcmpl-" } else { "cmpl-" };
     let naming = Naming { id_prefix, is_chat };
@@ -105,30 +111,42 @@ async fn complete(
         let of_prompt = choice.echo.iter().flat_map(|echo| &echo.logprobs);
         choice.tokens.iter().chain(of_prompt)
     });
-    let bytes = scored.map(|sampled| ENTRY_BYTES * sampled.top.len()).sum();
+    let verbatim = choices.iter().flat_map(|choice| &choice.verbatim);
+    let bytes = (scored.map(|sampled| ENTRY_BYTES * sampled.top.len()))
+        .chain(verbatim.map(String::len))
+        .sum();
     let write = move || Ok(Json(writer.whole(choices, &usage)).into_response());
     let workers = gateway.workers.for_tenant(caller.tenant());
     Ok(workers.run(bytes, write).await?)
 }
 
-fn describe(gateway: &Gateway, backend: &AnyBackend) -> Value {
+fn describe(gateway: &Gateway, name: &str, model: &ServedModel) -> Value {
     json!({
-        "id": backend.model().name,
+        "id": name,
         "object": "model",
         "created": gateway.started.as_second(),
         "owned_by": "brim",
-        "max_model_len": backend.model().max_model_len,
+        "max_model_len": model.backend.max_model_len(),
     })
 }
 
-async fn models(State(gateway): Shared) -> Json<Value> {
-    let models = (gateway.backends.iter()).map(|backend| describe(&gateway, backend));
-    Json(json!({"object": "list", "data": models.collect::<Value>()}))
+async fn models(State(gateway): Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
+    let models = gateway.models();
+    let listed = (models.visible(&caller)).map(|model| describe(&gateway, &model.name, model));
+    Json(json!({"object": "list", "data": listed.collect::<Value>()}))
 }
 
-async fn model(State(gateway): Shared, name: Name) -> Result<Json<Value>, ApiError> {
-    let backend = gateway.backend(Some(&named(name)?))?;
-    Ok(Json(describe(&gateway, backend)))
+async fn model(
+    State(gateway): Shared,
+    Extension(caller): Extension<Caller>,
+    name: Name,
+) -> Result<Json<Value>, ApiError> {
+    let (name, models) = (named(name)?, gateway.models());
+    Ok(Json(describe(
+        &gateway,
+        &name,
+        models.find(&caller, Some(&name))?,
+    )))
 }
 
 async fn receipt(
@@ -142,10 +160,10 @@ async fn receipt(
 async fn tokenize(
     State(gateway): Shared,
     Extension(caller): Extension<Caller>,
-    Parsed(body, _permit): Parsed<Body>,
+    Parsed(body, _permit): Parsed<Strict<Body>>,
 ) -> Result<Json<Value>, ApiError> {
-    let mut body = body?;
-    let backend = gateway.backend(body.model.as_deref())?;
+    let (Strict(mut body), models) = (body?, gateway.models());
+    let backend = &models.find(&caller, body.model.as_deref())?.backend;
     let endpoint = match body.messages {
         Some(_) => Endpoint::Chat,
         None => Endpoint::Text,
@@ -157,17 +175,17 @@ async fn tokenize(
         .tokenize(caller.tenant(), input, add_special_tokens)
         .await?;
     Ok(Json(
-        json!({"count": tokens.len(), "max_model_len": backend.model().max_model_len, "tokens": tokens}),
+        json!({"count": tokens.len(), "max_model_len": backend.max_model_len(), "tokens": tokens}),
     ))
 }
 
 async fn detokenize(
     State(gateway): Shared,
     Extension(caller): Extension<Caller>,
-    Parsed(body, _permit): Parsed<Detokenize>,
+    Parsed(body, _permit): Parsed<Strict<Detokenize>>,
 ) -> Result<Json<Value>, ApiError> {
-    let Detokenize { model, tokens } = body?;
-    let backend = gateway.backend(model.as_deref())?;
+    let (Strict(Detokenize { model, tokens }), models) = (body?, gateway.models());
+    let backend = &models.find(&caller, model.as_deref())?.backend;
     let text = backend.detokenize(caller.tenant(), tokens).await?;
     Ok(Json(json!({"prompt": text})))
 }

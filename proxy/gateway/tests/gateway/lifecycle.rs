@@ -9,10 +9,11 @@ use crate::rig::*;
 use crate::scripted::Ending;
 
 #[tokio::test]
-async fn a_backend_that_is_down_fails_readiness_and_not_liveness() {
+async fn readiness_fails_once_every_backend_is_down_and_liveness_does_not() {
     let server = start().await;
-    assert_eq!(server.get("/health").await.status(), 200);
     server.second.is_down.store(true, SeqCst);
+    assert_eq!(server.get("/health").await.status(), 200);
+    server.first.is_down.store(true, SeqCst);
     assert_eq!(server.get("/health").await.status(), 503);
     assert_eq!(server.get("/health/live").await.status(), 200);
 }

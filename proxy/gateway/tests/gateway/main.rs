@@ -7,3 +7,4 @@ mod lifecycle;
 mod openai;
 mod rig;
 mod scripted;
+mod threads;

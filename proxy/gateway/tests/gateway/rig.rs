@@ -1,10 +1,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use brim_accounting::{Accounting, Deployment, Estimates};
-use brim_gateway::{AnyBackend, Gateway, Listeners, Settings, Stop};
-use brim_meter::{BatchLimits, PriceSource, Prices, StepTimeModel, Targets, Work};
-use brim_step::*;
+use brim_accounting::{Accounting, Books, Deployment, Terms};
+use brim_gateway::{Gateway, Listeners, ServedModel, Settings, Stop};
+use brim_meter::{BatchLimits, PriceSource, Prices, Targets};
+use brim_step::ModelShape;
 use futures::channel::mpsc;
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
@@ -23,59 +23,16 @@ pub struct Server {
     pub first: Arc<Scripted>,
     /// Serves the model `second`, and answers "Bonjour".
     pub second: Arc<Scripted>,
+    pub accounting: Arc<Accounting>,
+    /// Those of `first`.
+    pub books: Arc<Books>,
     pub stops: mpsc::UnboundedSender<Stop>,
     pub task: JoinHandle<anyhow::Result<()>>,
 }
 
-fn accounting() -> Arc<Accounting> {
-    let step_time = StepTimeModel::fit(
-        &[1, 64].map(|rows| (Work::positions(0, rows), Duration::from_millis(1))),
-    );
-    let engine = Handshake {
-        shape: ModelShape {
-            layers: 1,
-            hidden: 16,
-            intermediate: 16,
-            heads: 1,
-            kv_heads: 1,
-            head_size: 16,
-            vocabulary: 16,
-            context: 100,
-            window: None,
-            weight_bytes: 2,
-        },
-        end_tokens: Vec::new(),
-        capacity: Capacity {
-            kv_blocks: 8,
-            step_tokens: 64,
-            step_sequences: 8,
-        },
-        device: DeviceInfo {
-            name: "scripted".into(),
-            kind: DeviceKind::Cpu { threads: 1 },
-            measured: Ceilings {
-                flops_per_second: 1e9,
-                bytes_per_second: 1e9,
-            },
-            rated: None,
-            execution: Default::default(),
-        },
-    };
-    let deployment = Deployment {
-        model: "first".into(),
-        engine,
-        estimates: Estimates {
-            step_time: *step_time.current(),
-            typical: *step_time.typical(),
-            median_error: 0.0,
-            last_error: 0.0,
-            margin: 1.0,
-        },
-        scheduler: Default::default(),
-        step_limits: vec![("demand", "No more traffic")],
-    };
+pub fn terms() -> Terms {
     let second = Duration::from_secs(1);
-    let settings = brim_accounting::Settings {
+    Terms {
         prices: Prices::rented(1.0, PriceSource::Example, [1.0; 2]),
         policy: "fixed",
         targets: Targets {
@@ -89,21 +46,53 @@ fn accounting() -> Arc<Accounting> {
             step_time: second,
             window: None,
         },
-        tenants: Vec::new(),
-        needs_ledger: false,
-    };
-    Accounting::start(deployment, settings, None).unwrap().0
+    }
 }
+
+const SHAPE: ModelShape = ModelShape {
+    layers: 1,
+    hidden: 16,
+    intermediate: 16,
+    heads: 1,
+    kv_heads: 1,
+    head_size: 16,
+    vocabulary: 16,
+    context: 100,
+    window: None,
+    weight_bytes: 2,
+};
 
 pub async fn start() -> Server {
     start_with(Settings::default()).await
 }
 
 pub async fn start_with(settings: Settings) -> Server {
+    start_with_ledger(settings, None).await
+}
+
+pub async fn start_with_ledger(settings: Settings, ledger: Option<brim_ledger::Options>) -> Server {
     let first = Arc::new(Scripted::new("first", &["Hello", " world"]));
     let second = Arc::new(Scripted::new("second", &["Bonjour"]));
-    let backends: Vec<AnyBackend> = vec![first.clone(), second.clone()];
-    let gateway = Gateway::new(backends, accounting(), Default::default(), settings);
+    let own = brim_accounting::Settings {
+        tenants: Vec::new(),
+        needs_ledger: false,
+    };
+    let accounting = Accounting::start(own, ledger, |_| false).unwrap();
+    let served = |backend: &Arc<Scripted>| {
+        let deployment = Deployment {
+            shape: SHAPE,
+            ..Deployment::named(backend.name, None, "scripted")
+        };
+        ServedModel {
+            name: backend.name.into(),
+            aliases: Vec::new(),
+            backend: backend.clone(),
+            books: accounting.open_books(deployment, terms()).unwrap(),
+        }
+    };
+    let models = vec![served(&first), served(&second)];
+    let books = models[0].books.clone();
+    let gateway = Gateway::new(models, accounting.clone(), Default::default(), settings);
     let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
     let listeners = Listeners {
         http: bind().await,
@@ -117,6 +106,8 @@ pub async fn start_with(settings: Settings) -> Server {
         grpc: url(&listeners.grpc),
         first,
         second,
+        accounting,
+        books,
         stops,
         task: tokio::spawn(async move { brim_gateway::serve(&gateway, listeners, stopped).await }),
     }

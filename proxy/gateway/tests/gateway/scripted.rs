@@ -20,7 +20,7 @@ pub enum Ending {
 }
 
 pub struct Scripted {
-    card: ModelCard,
+    pub name: &'static str,
     pub pieces: Mutex<Vec<&'static str>>,
     pub ending: Mutex<Ending>,
     pub requests: Mutex<Vec<Request>>,
@@ -29,13 +29,9 @@ pub struct Scripted {
 }
 
 impl Scripted {
-    pub fn new(name: &str, pieces: &[&'static str]) -> Self {
+    pub fn new(name: &'static str, pieces: &[&'static str]) -> Self {
         Self {
-            card: ModelCard {
-                name: name.into(),
-                max_model_len: 100,
-                fingerprint: "scripted".into(),
-            },
+            name,
             pieces: pieces.to_vec().into(),
             ending: Mutex::default(),
             requests: Mutex::default(),
@@ -71,8 +67,8 @@ fn token(piece: &str) -> ChoiceEvent {
 impl Backend for Scripted {
     type Tracker = RequestTracker;
 
-    fn model(&self) -> &ModelCard {
-        &self.card
+    fn max_model_len(&self) -> Option<usize> {
+        Some(100)
     }
 
     fn generate(
@@ -86,6 +82,7 @@ impl Backend for Scripted {
         tracker.prompt_tokens = PROMPT_TOKENS;
         let mut used = tracker.unserved();
         (used.tokens.output, used.priced.usage.flops) = (pieces.len(), 1 << 30);
+        used.priced.usage.computed_tokens = PROMPT_TOKENS + pieces.len();
         let last = async move {
             match ending {
                 Ending::Finish => {
@@ -111,6 +108,7 @@ impl Backend for Scripted {
         Box::pin(async {
             Ok(Generation {
                 choices: 1,
+                fingerprint: "scripted".into(),
                 prompt_tokens: PROMPT_TOKENS,
                 events: events.boxed(),
             })
@@ -122,7 +120,7 @@ impl Backend for Scripted {
     }
 
     fn detokenize(&self, _: &str, tokens: Vec<TokenId>) -> BoxFuture<'_, Result<String, Error>> {
-        Box::pin(async move { Ok(format!("{} {tokens:?}", self.card.name)) })
+        Box::pin(async move { Ok(format!("{} {tokens:?}", self.name)) })
     }
 
     fn check_live(&self) -> Result<(), Error> {

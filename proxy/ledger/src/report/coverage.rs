@@ -69,6 +69,12 @@ impl Report {
                 ));
             }
         }
+        if !self.totals.has_flops() {
+            warnings.push(
+                "the FLOPs leave out requests whose model's shape or token counts were not known"
+                    .into(),
+            );
+        }
         warnings
     }
 }

@@ -40,6 +40,7 @@ impl Report {
             "total_cost": self.lines.iter().map(Line::usd).sum::<f64>(),
             "price_source": self.price_source,
             "energy_source": self.energy_source,
+            "time_source": self.totals.time_source(),
             "requests": self.amounts(&self.requests).collect::<Value>(),
             "break_even_rates": self.break_even_rates().map(|[prompt, output]| json!({"prompt": prompt, "cached": 0, "output": output})),
         });
@@ -89,6 +90,8 @@ impl Report {
         fields.insert("energy_source".into(), self.energy_source.into());
         let with_targets = line.with_targets as u64;
         fields.insert("requests_with_targets".into(), with_targets.into());
+        let time_source = self.totals.time_source().name();
+        fields.insert("time_source".into(), time_source.into());
         fields
     }
 

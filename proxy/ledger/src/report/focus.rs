@@ -153,6 +153,7 @@ impl Report {
             ("x_PriceSource", json!(self.price_source)),
             ("x_EnergySource", json!(self.energy_source)),
             ("x_Revision", value(Dimension::Revision)),
+            ("x_TimeSource", json!(self.totals.time_source())),
         ])
     }
 }

@@ -87,6 +87,12 @@ pub fn gather<'a>(ledgers: &Ledgers, question: &'a Question) -> Result<Gathered<
             [t.idle_seconds, t.idle_joules, t.idle_usd],
         )?;
         gathered.add_time(
+            Kind::Bypassed,
+            run,
+            minute,
+            [t.bypassed_seconds, t.bypassed_joules, t.bypassed_usd],
+        )?;
+        gathered.add_time(
             Kind::EnergyCorrection,
             run,
             minute,
@@ -169,34 +175,42 @@ impl Gathered<'_> {
         for runs in replicas.values_mut() {
             runs.sort_by_key(|run| run.ms.start);
             let mut last = runs[0];
-            for &run in runs.iter() {
-                self.add_gap(last, last.ms.end..run.ms.start)?;
+            for (index, &run) in runs.iter().enumerate() {
+                self.add_gap(&runs[..index], last, run.ms.start)?;
                 self.cover(&run.ms);
                 last = std::cmp::max_by_key(last, run, |run| run.ms.end);
             }
             if period.to.is_some() && last.ms.end >= period.ms().start {
-                self.add_gap(last, last.ms.end..self.question.now_ms)?;
+                self.add_gap(runs, last, self.question.now_ms)?;
             }
         }
         Ok(())
     }
 
-    /// No energy is known for it, so it costs only the price of its hours.
-    fn add_gap(&mut self, before: &Run, gap: Range<i64>) -> Result<()> {
-        let prices = self.question.prices.unwrap_or(before.prices);
-        let Range { mut start, end } = self.cover(&gap);
+    /// From the end of `last`, which is the latest of the runs `before`. Like idle time, it is shared
+    /// equally by the models that were on the device. No energy is known for it, so it costs only the
+    /// price of its hours.
+    fn add_gap(&mut self, before: &[&Run], last: &Run, until_ms: i64) -> Result<()> {
+        let Range { mut start, end } = self.cover(&(last.ms.end..until_ms));
+        if start >= end {
+            return Ok(());
+        }
+        let sharing: Vec<_> = before.iter().filter(|run| run.ended_with(last)).collect();
         while start < end {
             let minute = start.div_euclid(MS_A_MINUTE);
             self.move_to(minute)?;
             let stop = end.min(self.slot.minutes.end * MS_A_MINUTE);
-            let seconds = (stop - start) as f64 / 1e3;
-            self.add_time(
-                Kind::Unobserved,
-                before,
-                minute,
-                [seconds, 0.0, seconds * prices.usd_per_hour / 3600.0],
-            )?;
-            self.has_example_price |= prices.source == PriceSource::Example;
+            let seconds = (stop - start) as f64 / 1e3 / sharing.len() as f64;
+            for run in &sharing {
+                let prices = self.question.prices.unwrap_or(run.prices);
+                self.add_time(
+                    Kind::Unobserved,
+                    run,
+                    minute,
+                    [seconds, 0.0, seconds * prices.usd_per_hour / 3600.0],
+                )?;
+                self.has_example_price |= prices.source == PriceSource::Example;
+            }
             start = stop;
         }
         Ok(())

@@ -46,6 +46,8 @@ enum Kind {
     InFlight,
     Stalled,
     Idle,
+    /// Used by requests that reached an upstream without going through brim. No tenant pays for it.
+    Bypassed,
     EnergyCorrection,
     Unobserved,
     InvoiceDifference,
@@ -58,6 +60,7 @@ impl Kind {
             "in_flight",
             "stalled",
             "idle",
+            "bypassed",
             "energy_correction",
             "unobserved",
             "invoice_difference",
@@ -141,18 +144,26 @@ impl Report {
         }
         let recorded_usd: f64 = lines.iter().map(Line::usd).sum();
         if let Some(invoice) = question.invoice_usd {
-            let cost = invoice - recorded_usd;
+            let mut cost = invoice - recorded_usd;
             // A smaller invoice means that every hour was cheaper than the config said.
             let factor = ratio(invoice, totals.usd()).unwrap_or(1.0).min(1.0);
             for usd in [
                 &mut totals.busy_usd,
                 &mut totals.stalled_usd,
                 &mut totals.idle_usd,
+                &mut totals.bypassed_usd,
                 &mut totals.correction_usd,
             ] {
                 *usd *= factor;
             }
             totals.idle_usd += invoice - totals.usd();
+            if question.spread {
+                // Or the tenants would get the saving on hours that they don't pay for.
+                for line in lines.iter_mut().filter(|line| line.kind == Kind::Bypassed) {
+                    line.overhead = line.sums.cost * (factor - 1.0);
+                    cost -= line.overhead;
+                }
+            }
             lines.push(Line {
                 kind: Kind::InvoiceDifference,
                 minutes: minutes.clone(),
@@ -213,7 +224,7 @@ impl Report {
                 totals, requests, ..
             },
             million,
-        ) = (self, 1e6 * self.totals.usd());
+        ) = (self, 1e6 * self.totals.own_usd());
         let for_prompts = ratio(
             totals.prompt_seconds,
             totals.prompt_seconds + totals.output_seconds,
@@ -233,11 +244,12 @@ impl Report {
 }
 
 /// A model's overheads go to its own requests over the whole period, so that a tenant's total is the
-/// same however the report is grouped. Those of a model with no requests go to all.
+/// same however the report is grouped. Those of a model with no requests go to all. Bypassed time stays
+/// on its own lines.
 fn spread(lines: &mut Vec<Line>) {
     let model = |line: &Line| line.values.last().cloned().unwrap_or_default();
     let mut models: HashMap<Arc<str>, [f64; 2]> = HashMap::new();
-    for line in lines.iter() {
+    for line in lines.iter().filter(|line| line.kind != Kind::Bypassed) {
         models.entry(model(line)).or_default()[usize::from(line.kind != Kind::Requests)] +=
             line.sums.cost;
     }
@@ -248,10 +260,12 @@ fn spread(lines: &mut Vec<Line>) {
         .map(|[_, overhead]| overhead)
         .sum();
     lines.retain_mut(|line| {
-        let [own, overhead] = models[&model(line)];
-        line.overhead = line.sums.cost
-            * (ratio(overhead, own).unwrap_or(0.0) + ratio(unclaimed, used).unwrap_or(0.0));
+        if line.kind == Kind::Requests {
+            let [own, overhead] = models[&model(line)];
+            line.overhead = line.sums.cost
+                * (ratio(overhead, own).unwrap_or(0.0) + ratio(unclaimed, used).unwrap_or(0.0));
+        }
         line.values = line.values[..line.values.len() - 1].into();
-        line.kind == Kind::Requests || used == 0.0
+        matches!(line.kind, Kind::Requests | Kind::Bypassed) || used == 0.0
     });
 }

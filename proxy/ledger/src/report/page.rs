@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use brim_display::{Page, Table, number, percent, scaled, usd};
-use brim_meter::{Basis, Diagnosis, JOULES_A_KWH, TokenKind, Totals, ratio};
+use brim_meter::{Basis, Diagnosis, JOULES_A_KWH, TimeSource, TokenKind, Totals, ratio};
 
 use super::{Kind, Line, Report};
 use crate::entry::Sums;
@@ -86,10 +86,14 @@ impl Report {
         } else {
             ""
         };
+        let split = match totals.time_source() {
+            TimeSource::Measured => "",
+            TimeSource::Estimated => "; estimated split of time",
+        };
         let hidden = self.lines.len().saturating_sub(MOST_LINES);
         let page = Page {
             setting: vec![format!(
-                "{} to {}, {} of it recorded; {} price{repriced}; {} energy",
+                "{} to {}, {} of it recorded; {} price{repriced}; {} energy{split}",
                 time(self.minutes.start)?,
                 time(self.minutes.end)?,
                 percent(self.coverage),
@@ -214,6 +218,7 @@ pub fn costs_table(totals: &Totals) -> Table {
 pub fn waterfall_tables(diagnosis: &Diagnosis) -> Vec<Table> {
     let parts = diagnosis
         .waterfall
+        .iter()
         .map(|part| [part.in_words.into(), usd(part.usd), percent(part.share)]);
     let remedies = diagnosis
         .remedies

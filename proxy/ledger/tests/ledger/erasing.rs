@@ -93,16 +93,16 @@ fn an_erased_user_is_in_no_byte_of_the_files_and_the_money_stays() {
 fn a_user_is_erased_while_a_server_writes() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
-    let (recorder, ann) = (
+    let ((recorder, run), ann) = (
         start(&path),
         entry(now(), ["a", "default", "<ann>", ""], 1.0),
     );
-    assert!(is_committed(&recorder, ann.clone()) && holds(folder.path(), "<ann>"));
+    assert!(is_committed(&run, ann.clone()) && holds(folder.path(), "<ann>"));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for _ in 0..100 {
                 assert!(is_committed(
-                    &recorder,
+                    &run,
                     entry(now(), ["a", "default", "bob", ""], 1.0)
                 ));
             }

@@ -1,12 +1,14 @@
 use std::collections::HashMap;
+use std::path::Path;
 
 use brim_ledger::*;
+use brim_meter::{State, TimeSource};
 use tempfile::tempdir;
 
 use crate::reports::three_hours;
 use crate::rig::*;
 
-fn rows(csv: &[u8]) -> Vec<HashMap<String, String>> {
+pub fn rows(csv: &[u8]) -> Vec<HashMap<String, String>> {
     csv::Reader::from_reader(csv)
         .deserialize()
         .map(Result::unwrap)
@@ -18,15 +20,57 @@ fn a_ledger_of_the_first_format_opens_whole() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
     write_first_format(&path);
-    let released = std::fs::read(&path).unwrap();
+    assert_reads_and_migrates_whole(&path, None);
+}
+
+#[test]
+fn a_ledger_of_the_second_format_opens_whole() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    write_first_format(&path);
+    let change = concat!(
+        include_str!("../../src/format-2.sql"),
+        "UPDATE runs SET revision = 'def456'; PRAGMA user_version = 2"
+    );
+    (rusqlite::Connection::open(&path)
+        .unwrap()
+        .execute_batch(change))
+    .unwrap();
+    assert_reads_and_migrates_whole(&path, Some("def456"));
+}
+
+/// It must have the first format's three requests.
+fn assert_reads_and_migrates_whole(path: &Path, revision: Option<&str>) {
+    let released = std::fs::read(path).unwrap();
     let expected: serde_json::Value =
         serde_json::from_str(include_str!("../fixtures/ledger-1.json")).unwrap();
-    let report = json(&[&path], question("tenant,class,user,tag"));
+    let report = json(&[path], question("tenant,class,user,tag"));
     for (field, amount) in expected.as_object().unwrap() {
         assert_near(sum(&report, &["requests"], field), amount.as_f64().unwrap());
     }
+    // From the middle of a quarter hour, so that rows are read and not totals.
+    let of_rows = || {
+        let period = Period::new(Some("2026-12-25T20:50"), Some("2026-12-25T20:59"), "UTC");
+        json(
+            &[path],
+            Question {
+                period: period.unwrap(),
+                ..question("revision")
+            },
+        )
+    };
+    let before = of_rows();
+    assert_eq!(before["requests"]["requests"], 3);
+    assert_eq!(before["lines"][0]["revision"].as_str(), revision);
+    assert_near(
+        before["device"]["busy_seconds"].as_f64().unwrap(),
+        0.46089565,
+    );
+    assert_eq!(before["device"]["bypassed_seconds"], 0.0);
+    assert_eq!(before["time_source"], "measured");
+    assert_eq!(before["warnings"], serde_json::json!([]));
     let (ledgers, period) = (
-        Ledgers::open(std::slice::from_ref(&path)).unwrap(),
+        Ledgers::open(&[path.into()]).unwrap(),
         question("day").period,
     );
     assert_eq!(
@@ -37,20 +81,23 @@ fn a_ledger_of_the_first_format_opens_whole() {
     assert!(ledgers.hardware(&period).unwrap().is_some());
     drop(ledgers);
     assert!(
-        std::fs::read(&path).unwrap() == released,
+        std::fs::read(path).unwrap() == released,
         "reading changed it"
     );
 
-    let options = Options {
+    let about = About {
         revision: Some("abc123".into()),
-        ..options(&path)
+        ..about("small")
     };
-    let (about, later) = ((&PRICES, &profile("small")), ms("2027-01-01T00:00Z"));
-    let mut backlog = Backlog::default();
-    backlog.add_request(entry(later, ["new", "default", "", ""], 1.0));
-    let mut writer = Writer::begin(&options, later, about).unwrap();
-    writer.commit(&backlog, later + 1, about).unwrap();
-    let migrated = json(&[&path], question("tenant,revision"));
+    let (later, mut backlog) = (ms("2027-01-01T00:00Z"), Backlog::default());
+    backlog.add_request(0, entry(later, ["new", "default", "", ""], 1.0));
+    backlog.add_time(0, later, time(State::Bypassed, 2.0));
+    let mut writer = Writer::open(&options(path)).unwrap();
+    writer
+        .commit(&one_run(about, later), &backlog, later + 1)
+        .unwrap();
+    assert_eq!(of_rows(), before);
+    let migrated = json(&[path], question("tenant,revision"));
     for (field, amount) in expected.as_object().unwrap() {
         assert_near(
             sum(&migrated, &["default"], field),
@@ -59,6 +106,17 @@ fn a_ledger_of_the_first_format_opens_whole() {
     }
     assert_eq!(sum(&migrated, &["abc123"], "requests"), 1.0);
     assert_eq!(sum(&migrated, &["abc123", "new"], "requests"), 1.0);
+    assert_eq!(sum(&migrated, &["bypassed"], "device_seconds"), 2.0);
+
+    drop(writer);
+    let keeping_rows = Options {
+        keep: std::time::Duration::MAX,
+        ..options(path)
+    };
+    let id = "01a2aeffdbdf740a96d42a1656f3b6c0".parse().unwrap();
+    let found = Recorder::start(keeping_rows).unwrap().find(id).unwrap();
+    let receipt = found.unwrap().0.bill.receipt;
+    assert!(receipt.has_flops && receipt.time_source == TimeSource::Measured);
 }
 
 #[test]
@@ -129,7 +187,7 @@ fn a_file_that_is_no_ledger_of_ours_is_named_and_left_alone() {
         let before = std::fs::read(&path).unwrap();
         let errors = [
             Ledgers::open(std::slice::from_ref(&path)).err(),
-            Writer::begin(&options(&path), 0, (&PRICES, &profile(""))).err(),
+            Writer::open(&options(&path)).err(),
         ];
         assert!(
             errors

@@ -2,8 +2,10 @@
 
 mod erasing;
 mod formats;
+mod models;
 mod recording;
 #[cfg(unix)]
 mod replacing;
 mod reports;
 mod rig;
+mod runs;

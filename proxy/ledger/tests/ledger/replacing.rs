@@ -14,10 +14,6 @@ fn shell(folder: &Path, script: &str) {
     assert!(status.unwrap().success(), "{script}");
 }
 
-fn record(recorder: &Recorder, tenant: &str) -> bool {
-    is_committed(recorder, entry(now(), [tenant, "default", "", ""], 1.0))
-}
-
 /// Of those that a crash would leave.
 fn requests<const N: usize>(folder: &Path, tenants: [&str; N]) -> [f64; N] {
     shell(folder, "rm -rf crash; cp -RL live crash; rm -f crash/*-shm");
@@ -31,18 +27,18 @@ fn requests<const N: usize>(folder: &Path, tenants: [&str; N]) -> [f64; N] {
 
 /// live/a.db has a request of `early` and one of `late`. copy.db is a backup from between them.
 /// other.db is a larger ledger of another server, and first.db one in the first format.
-fn serve(folder: &Path) -> Recorder {
+fn serve(folder: &Path) -> (Recorder, Run) {
     shell(folder, "mkdir live");
     write_first_format(&folder.join("first.db"));
     let entries = [(); 300].map(|()| entry(5, ["other", "default", "", ""], 0.1));
     write_run(&folder.join("other.db"), ("two", "small"), 0, 1, &entries);
-    let recorder = start(&folder.join("live/a.db"));
-    assert!(record(&recorder, "early"));
+    let (recorder, run) = start(&folder.join("live/a.db"));
+    assert!(record(&run, "early"));
     let connection = rusqlite::Connection::open(folder.join("live/a.db")).unwrap();
     (connection.execute("VACUUM INTO ?", [folder.join("copy.db").to_str()])).unwrap();
     drop(connection);
-    assert!(record(&recorder, "late"));
-    recorder
+    assert!(record(&run, "late"));
+    (recorder, run)
 }
 
 #[test]
@@ -71,10 +67,10 @@ fn later_receipts_are_in_the_file_that_has_the_path() {
         ("cp other.db live/a.db", None),
     ] {
         let folder = tempdir().unwrap();
-        let (folder, recorder) = (folder.path(), serve(folder.path()));
+        let (folder, (recorder, run)) = (folder.path(), serve(folder.path()));
         shell(folder, script);
         let next = entry(now(), ["next", "default", "", ""], 1.0);
-        assert!(is_committed(&recorder, next.clone()), "{script}");
+        assert!(is_committed(&run, next.clone()), "{script}");
         assert!(recorder.find(next.id).unwrap().is_some(), "{script}");
         let [next, found @ ..] = requests(folder, ["next", "early", "late", "other"]);
         assert_eq!((next, found), (1.0, kept.unwrap_or(found)), "{script}");
@@ -95,12 +91,9 @@ fn it_is_failing_until_a_ledger_is_at_the_path_again() {
         "head -c 20000 other.db > part; mv part live/a.db",
     ] {
         let folder = tempdir().unwrap();
-        let (folder, recorder) = (folder.path(), serve(folder.path()));
+        let (folder, (recorder, run)) = (folder.path(), serve(folder.path()));
         shell(folder, script);
-        assert!(
-            !record(&recorder, "next") && recorder.is_failing(),
-            "{script}"
-        );
+        assert!(!record(&run, "next") && recorder.is_failing(), "{script}");
         shell(folder, "mkdir -p live; cp copy.db live/a.db");
         until_written(&recorder);
         assert_eq!(requests(folder, ["early", "next"]), [1.0; 2], "{script}");
@@ -110,15 +103,35 @@ fn it_is_failing_until_a_ledger_is_at_the_path_again() {
 #[test]
 fn a_ledger_that_is_moved_away_is_whole_and_the_rest_goes_to_a_new_one_at_shutdown() {
     let folder = tempdir().unwrap();
-    let (folder, recorder) = (folder.path(), serve(folder.path()));
+    let (folder, (recorder, run)) = (folder.path(), serve(folder.path()));
     shell(folder, "mv live/a.db old.db");
-    assert!(!record(&recorder, "next"));
+    assert!(!record(&run, "next"));
     recorder.close();
     let paths = ["old.db", "copy.db", "live/a.db"].map(|name| folder.join(name));
     let report = json(&paths.each_ref().map(|path| &**path), question("tenant"));
     for tenant in ["early", "late", "next"] {
         assert_eq!(sum(&report, &[tenant], "requests"), 1.0, "{tenant}");
     }
+}
+
+#[test]
+fn each_of_a_servers_runs_goes_on_in_a_restored_file_and_counts_once() {
+    let folder = tempdir().unwrap();
+    let (folder, (recorder, small)) = (folder.path(), serve(folder.path()));
+    let large = recorder.begin_run(about_at("large", "cuda:1"));
+    assert!(record(&large, "late"));
+    let connection = rusqlite::Connection::open(folder.join("live/a.db")).unwrap();
+    (connection.execute("VACUUM INTO ?", [folder.join("old.db").to_str()])).unwrap();
+    drop(connection);
+    shell(folder, "mv copy.db live/a.db");
+    assert!(record(&small, "next") && record(&large, "next"));
+    recorder.close();
+    let paths = ["old.db", "live/a.db"].map(|name| folder.join(name));
+    let report = json(&paths.each_ref().map(|path| &**path), question("model"));
+    assert_eq!(
+        ["small", "large"].map(|model| sum(&report, &[model], "requests")),
+        [3.0, 2.0]
+    );
 }
 
 #[test]
@@ -136,9 +149,9 @@ fn a_server_that_stops_leaves_a_restored_file_as_it_is() {
 fn two_servers_can_share_a_file() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("a.db");
-    let recorders = [start(&path), start(&path)];
+    let servers = [start(&path), start(&path)];
     // Enough for each to checkpoint under the other.
-    assert!((0..600).all(|index| record(&recorders[index % 3 % 2], "a")));
+    assert!((0..600).all(|index| record(&servers[index % 3 % 2].1, "a")));
     let connection = rusqlite::Connection::open(&path).unwrap();
     let query = "SELECT count(*), count(DISTINCT run) FROM requests";
     let counts: (u32, u32) = connection

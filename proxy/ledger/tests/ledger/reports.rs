@@ -197,9 +197,9 @@ fn a_run_in_two_files_counts_once_from_its_later_copy() {
         .execute("VACUUM INTO ?", [backup.to_str()])
         .unwrap();
     let mut later = Backlog::default();
-    later.add_request(entry(end - 1, ["search", "default", "", ""], 1.0));
+    later.add_request(0, entry(end - 1, ["search", "default", "", ""], 1.0));
     writer
-        .commit(&later, end, (&PRICES, &profile("small")))
+        .commit(&one_run(about("small"), end - 30 * MINUTE_MS), &later, end)
         .unwrap();
     write_run(
         &other,

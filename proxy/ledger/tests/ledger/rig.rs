@@ -27,24 +27,71 @@ pub fn options(path: &Path) -> Options {
     }
 }
 
-pub fn start(path: &Path) -> Recorder {
-    Recorder::start(options(path), PRICES, profile("small")).unwrap()
+/// On the server's first device.
+pub fn about(model: &str) -> About {
+    About {
+        model: model.into(),
+        device: "CPU".into(),
+        place: None,
+        revision: None,
+        asked_revision: None,
+        prices: PRICES,
+        profile: Some(profile(model)),
+    }
 }
 
-pub fn is_committed(recorder: &Recorder, entry: Entry) -> bool {
+pub fn about_at(model: &str, place: &str) -> About {
+    About {
+        place: Some(place.into()),
+        ..about(model)
+    }
+}
+
+/// Its key is 0.
+pub fn one_run(about: About, started_ms: i64) -> [RunRecord; 1] {
+    [RunRecord {
+        key: 0,
+        about,
+        started_ms,
+        ended_ms: None,
+    }]
+}
+
+pub fn start(path: &Path) -> (Recorder, Run) {
+    let recorder = Recorder::start(options(path)).unwrap();
+    let run = recorder.begin_run(about("small"));
+    (recorder, run)
+}
+
+pub fn is_committed(run: &Run, entry: Entry) -> bool {
     let (committed, commit) = mpsc::channel();
-    recorder.request(entry, move || committed.send(()).unwrap());
+    run.request(entry, move || committed.send(()).unwrap());
     commit.recv().is_ok()
 }
 
-pub fn until_written(recorder: &Recorder) {
+/// Says whether a request of one second was committed.
+pub fn record(run: &Run, tenant: &str) -> bool {
+    is_committed(run, entry(now(), [tenant, "default", "", ""], 1.0))
+}
+
+#[track_caller]
+pub fn until(is_done: impl Fn() -> bool) {
     for _ in 0..3000 {
-        if recorder.unwritten_requests() == 0.0 && !recorder.is_failing() {
+        if is_done() {
             return;
         }
         std::thread::sleep(Duration::from_millis(20));
     }
     panic!("the ledger never caught up");
+}
+
+pub fn until_written(recorder: &Recorder) {
+    until(|| recorder.unwritten_requests() == 0.0 && !recorder.is_failing());
+}
+
+pub fn time(state: State, seconds: f64) -> Totals {
+    let power = EnergyMeter::default().power(state, &PRICES);
+    Totals::of_time(state, seconds, power, PRICES.source)
 }
 
 /// Three requests, of which one is flex, as the first release wrote them.
@@ -131,12 +178,12 @@ pub fn write_run(
     minutes: i64,
     entries: &[Entry],
 ) -> Writer {
-    let (about, mut backlog) = ((&PRICES, &profile(model)), Backlog::default());
+    let mut backlog = Backlog::default();
     let options = Options {
         replica: replica.into(),
         ..options(path)
     };
-    let mut writer = Writer::begin(&options, start_ms, about).unwrap();
+    let mut writer = Writer::open(&options).unwrap();
     for at in (0..minutes).map(|minute| start_ms + minute * MINUTE_MS) {
         let within = entries
             .iter()
@@ -147,17 +194,10 @@ pub fn write_run(
             (State::Stalled, 1.0),
             (State::Idle, 59.0 - busy),
         ] {
-            backlog.add_time(
-                at,
-                Totals::of_time(
-                    state,
-                    seconds,
-                    EnergyMeter::default().power(state, &PRICES),
-                    PRICES.source,
-                ),
-            );
+            backlog.add_time(0, at, time(state, seconds));
         }
         backlog.add_time(
+            0,
             at,
             Totals {
                 prompt_seconds: 0.25 * busy,
@@ -169,9 +209,10 @@ pub fn write_run(
     }
     entries
         .iter()
-        .for_each(|entry| assert!(backlog.add_request(entry.clone())));
+        .for_each(|entry| assert!(backlog.add_request(0, entry.clone())));
+    let runs = one_run(about(model), start_ms);
     writer
-        .commit(&backlog, start_ms + minutes * MINUTE_MS, about)
+        .commit(&runs, &backlog, start_ms + minutes * MINUTE_MS)
         .unwrap();
     writer
 }

@@ -14,7 +14,7 @@ fn split(step: Observed, limits: &BatchLimits) -> Totals {
         limits,
         most_rows: 2048,
         shape: &SMOLLM2_135M,
-        peaks,
+        peaks: Some(peaks),
     }
     .split(step);
     totals += time(State::Busy, step.seconds, &PRICES);

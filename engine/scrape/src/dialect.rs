@@ -1,8 +1,8 @@
-//! What each server calls the quantities that an audit needs, and how to read its metrics page.
+//! What each server calls its counts of tokens and requests, and how to read its metrics page.
 
 use std::collections::HashMap;
 
-use brim_scrape::Sample;
+use crate::Sample;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Quantity {
@@ -29,18 +29,6 @@ impl Quantity {
             PromptTokens | OutputTokens | CachedTokens | Requests | Preemptions | Progress
         )
     }
-
-    /// What follows if its metric is missing. `None` if no audit can be made.
-    pub fn without_it(self) -> Option<&'static str> {
-        match self {
-            PromptTokens | OutputTokens | Running => None,
-            Waiting => Some("no request is taken to have waited"),
-            CachedTokens => Some("no token is taken to have come from the cache"),
-            Requests | Longest => Some("lengths are guessed from how often the counters moved"),
-            Progress => Some("busy time comes from a gauge that reads low"),
-            KvUsage | Preemptions => Some("a full KV pool may be taken for a batch limit"),
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -58,7 +46,7 @@ pub struct Dialect {
 
 pub const OLD_CACHE_HITS: &str = "gpu_prefix_cache_hits_total";
 
-pub const DIALECTS: [Dialect; 3] = [
+static DIALECTS: [Dialect; 3] = [
     Dialect {
         server: "vLLM",
         prefix: "vllm",
@@ -130,6 +118,16 @@ pub struct Series {
 pub type Readings = HashMap<Quantity, HashMap<Series, f64>>;
 
 impl Dialect {
+    /// The one that a page is in.
+    pub fn of(samples: &[Sample]) -> Option<&'static Self> {
+        let speaks = |dialect: &&Self| {
+            samples
+                .iter()
+                .any(|sample| dialect.own_name(sample.name).is_some())
+        };
+        DIALECTS.iter().find(speaks)
+    }
+
     /// A quantity whose unit is not known is left out.
     pub fn read(&self, page: &str, samples: &[Sample]) -> Readings {
         let mut readings = Readings::new();
@@ -173,7 +171,7 @@ impl Dialect {
 
     /// vLLM's `gpu_prefix_cache_hits` counted blocks and later tokens. Only its description says which.
     fn tokens_in_a_hit(&self, metric: &str, page: &str, samples: &[Sample]) -> Option<f64> {
-        let help = brim_scrape::help(page, metric).unwrap_or_default();
+        let help = crate::help(page, metric).unwrap_or_default();
         if self.own_name(metric) != Some(OLD_CACHE_HITS) || help.contains("tokens") {
             return Some(1.0);
         }

@@ -1,0 +1,157 @@
+//! Learns an upstream's step-time model from its traffic alone.
+//!
+//! Steps that are alike are averaged in a bin, and the model is fitted to the bins. A roofline through them
+//! fills in the sizes that traffic has not had. The fit is slow to move, so two scales follow the speed of
+//! the moment: one for decodes, and one for prompts.
+
+use std::collections::BTreeMap;
+
+use brim_meter::{Measurement, StepTime, TokenKind, Work};
+
+const REFIT_SECONDS: f64 = 0.5;
+/// A bin's sums are halved when it holds this many steps.
+const BIN_STEPS: f64 = 64.0;
+/// The weight of each point of the roofline, beside 1 for a bin with several steps.
+const PRIOR_WEIGHT: f64 = 0.02;
+/// The time of a shorter prompt is mostly the network's and the tokenizer's.
+const LEAST_PROMPT_ROWS: u64 = 32;
+/// A time counts as at most this far from the one expected, since a stream can be held up on its way.
+const OUTLIER: f64 = 3.0;
+/// How far one prompt, and one step of decodes, moves its scale.
+const RATES: [f64; 2] = [0.25, 0.1];
+
+#[derive(Clone, Copy)]
+struct Scale {
+    factor: f64,
+    seen: f64,
+    /// What it was last learned from.
+    work: Work,
+}
+
+pub struct Learner {
+    pub model: StepTime,
+    /// By whether it is of decodes, and the powers of two of its rows and of its context.
+    bins: BTreeMap<(bool, u32, u32), Measurement>,
+    /// In the order of [`TokenKind::ALL`].
+    scales: [Scale; 2],
+    refit_at: f64,
+}
+
+impl Default for Learner {
+    fn default() -> Self {
+        let scale = Scale {
+            factor: 1.0,
+            seen: 0.0,
+            work: Work::of_rows(1),
+        };
+        Self {
+            model: StepTime::default(),
+            bins: BTreeMap::new(),
+            scales: [scale; 2],
+            refit_at: 0.0,
+        }
+    }
+}
+
+impl Learner {
+    /// For a step of that work, at today's speed.
+    pub fn seconds(&self, kind: TokenKind, work: Work) -> f64 {
+        self.scales[kind as usize].factor * self.model.predict(work)
+    }
+
+    pub fn has_timed_decodes(&self) -> bool {
+        self.scales[TokenKind::Output as usize].seen > 0.0
+    }
+
+    /// Moves a scale. Gives the time, cut back if it is an outlier.
+    pub fn follow(&mut self, kind: TokenKind, work: Work, seconds: f64) -> f64 {
+        let expected = self.seconds(kind, work);
+        let scale = &mut self.scales[kind as usize];
+        let most = if scale.seen < 3.0 { 1e3 } else { OUTLIER };
+        let ratio = (seconds / expected).clamp(1.0 / most, most);
+        let weight = match kind {
+            TokenKind::Prompt => (work.rows as f64 / LEAST_PROMPT_ROWS as f64).min(1.0),
+            TokenKind::Output => 1.0,
+        };
+        scale.seen += weight;
+        scale.factor *= ratio.powf(weight * RATES[kind as usize].max(1.0 / scale.seen.max(1.0)));
+        scale.work = work;
+        ratio * expected
+    }
+
+    /// Adds a step whose work is known to the fit.
+    pub fn record(&mut self, kind: TokenKind, work: Work, seconds: f64, now: f64) {
+        let is_decode = kind == TokenKind::Output;
+        if seconds <= 0.0 || work.rows < if is_decode { 1 } else { LEAST_PROMPT_ROWS } {
+            return;
+        }
+        let context = (work.pairs / work.rows).max(1);
+        let bin = (self
+            .bins
+            .entry((is_decode, work.rows.ilog2(), context.ilog2())))
+        .or_default();
+        (bin.work, bin.steps, bin.seconds) =
+            (bin.work + work, bin.steps + 1.0, bin.seconds + seconds);
+        let is_new = bin.steps == 1.0;
+        if bin.steps >= BIN_STEPS {
+            let Work {
+                rows,
+                pairs,
+                kv_reads,
+                samples,
+            } = bin.work;
+            bin.work = Work {
+                rows: rows / 2,
+                pairs: pairs / 2,
+                kv_reads: kv_reads / 2,
+                samples: samples / 2,
+            };
+            (bin.steps, bin.seconds) = (bin.steps / 2.0, bin.seconds / 2.0);
+        }
+        if is_new || now >= self.refit_at {
+            self.refit();
+            self.refit_at = now + REFIT_SECONDS;
+        }
+    }
+
+    fn refit(&mut self) {
+        let (one_row, further_row) = self.roofline();
+        let prior = (0..=13).map(|power| {
+            let rows = 1 << power;
+            let point = Measurement {
+                work: Work::of_rows(rows),
+                steps: 1.0,
+                seconds: one_row.hypot(further_row * (rows - 1) as f64),
+            };
+            (point, PRIOR_WEIGHT)
+        });
+        let bins = self
+            .bins
+            .values()
+            .map(|bin| (*bin, (bin.steps / 4.0).min(1.0)));
+        let before = self.model;
+        self.model.refit(&Vec::from_iter(bins.chain(prior)));
+        // What a scale has learned stays true.
+        for scale in self.scales.iter_mut().filter(|scale| scale.seen > 0.0) {
+            scale.factor *= before.predict(scale.work) / self.model.predict(scale.work);
+        }
+    }
+
+    /// The seconds for one row, and for each further row in a large step.
+    fn roofline(&self) -> (f64, f64) {
+        let mean = |bin: &Measurement| (bin.work.rows as f64 / bin.steps, bin.seconds / bin.steps);
+        let large = self
+            .bins
+            .values()
+            .map(mean)
+            .filter(|&(rows, _)| rows >= 8.0);
+        let further_row = large.map(|(rows, seconds)| seconds / rows).reduce(f64::min);
+        let decodes = self.bins.iter().filter(|((is_decode, ..), _)| *is_decode);
+        let alone = |(rows, seconds): (f64, f64)| {
+            (seconds - further_row.unwrap_or(0.0) * (rows - 1.0)).max(seconds / 4.0)
+        };
+        let smallest = decodes.map(|(_, bin)| mean(bin)).next();
+        let one_row = smallest.map_or(StepTime::default().predict(Work::of_rows(1)), alone);
+        (one_row, further_row.unwrap_or(one_row / 128.0))
+    }
+}

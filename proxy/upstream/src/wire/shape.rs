@@ -1,0 +1,133 @@
+//! Finds the shape of a model that an upstream runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use brim_step::ModelShape;
+use futures::future::BoxFuture;
+use serde_json::{Value, json};
+
+use super::client::Client;
+use super::discovery::{Kind, Listed, count};
+
+/// A machine with no way to the hub must not wait for its retries.
+const HUB_TIMEOUT: Duration = Duration::from_secs(15);
+/// In GGUF's names: dense decoders with a gated MLP, and attention over every position.
+const COUNTABLE: [&str; 6] = ["llama", "qwen2", "qwen3", "smollm3", "granite", "gemma"];
+/// Above any real model's, and low enough that no count of FLOPs overflows.
+const MAX_SIZE: usize = 1 << 20;
+
+/// From a Hugging Face name or a folder.
+pub type FindShape = Arc<dyn Fn(String) -> BoxFuture<'static, Result<ModelShape>> + Send + Sync>;
+
+pub async fn find(
+    client: &Client,
+    kind: Kind,
+    model: &Listed,
+    given: Option<&str>,
+    find_shape: &FindShape,
+) -> Result<ModelShape> {
+    let page = async |route| client.json(route, None).await.unwrap_or_default();
+    let name = match (given, kind) {
+        (Some(name), _) => Value::from(name),
+        (_, Kind::Ollama) => {
+            let shown = client
+                .json("/api/show", Some(json!({"model": model.id})))
+                .await?;
+            return of_ollama(&shown);
+        }
+        (_, Kind::Sglang) => page("/model_info").await["model_path"].clone(),
+        (_, Kind::Brim) => {
+            let route = format!("/profile?{}", query(&model.id));
+            let profile = client.json(&route, None).await.unwrap_or_default();
+            if let Ok(shape) = serde_json::from_value(profile["shape"].clone()) {
+                return checked(shape);
+            }
+            Value::Null
+        }
+        _ => model.entry["root"].clone(),
+    };
+    let name = name.as_str().unwrap_or(&model.id);
+    // llama.cpp names a model by its repository of GGUF files, and transformers adds the revision.
+    let name = if given.is_some() {
+        name
+    } else {
+        name.split([':', '@'])
+            .next()
+            .unwrap_or(name)
+            .trim_end_matches("-GGUF")
+    };
+    ensure!(
+        given.is_some() || name.contains('/'),
+        "{name} is not a Hugging Face name or a folder"
+    );
+    let found = tokio::time::timeout(HUB_TIMEOUT, find_shape(name.into())).await;
+    let shape = found.with_context(|| format!("the hub did not answer for {name}"))??;
+    for (key, size) in [("n_embd", shape.hidden), ("n_vocab", shape.vocabulary)] {
+        let reported = count(&model.entry["meta"][key]).unwrap_or(size);
+        ensure!(
+            reported == size,
+            "the upstream's {key} is {reported}, and that of {name} is {size}"
+        );
+    }
+    checked(shape)
+}
+
+fn query(model: &str) -> String {
+    model
+        .bytes()
+        .fold("model=".into(), |query, byte| format!("{query}%{byte:02x}"))
+}
+
+fn checked(shape: ModelShape) -> Result<ModelShape> {
+    let ModelShape {
+        layers,
+        hidden,
+        intermediate,
+        heads,
+        kv_heads,
+        head_size,
+        vocabulary,
+        ..
+    } = shape;
+    let is_possible = [hidden, intermediate, vocabulary]
+        .iter()
+        .all(|size| (1..=MAX_SIZE).contains(size))
+        && [layers, heads, kv_heads, head_size]
+            .iter()
+            .all(|size| (1..=1024).contains(size))
+        && shape.layer_weights() < 1 << 40;
+    ensure!(is_possible, "its shape is impossible");
+    Ok(shape)
+}
+
+fn of_ollama(shown: &Value) -> Result<ModelShape> {
+    let info = &shown["model_info"];
+    let architecture = info["general.architecture"]
+        .as_str()
+        .unwrap_or("not stated");
+    let value = |key: &str| count(&info[format!("{architecture}.{key}")]);
+    ensure!(
+        COUNTABLE.contains(&architecture) && value("expert_count").is_none(),
+        "brim can't count the work of its architecture, {architecture}"
+    );
+    let size = |key: &str| value(key).with_context(|| format!("Ollama does not give its {key}"));
+    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
+    let mut tensors = shown["tensors"].as_array().into_iter().flatten();
+    let embedding = tensors.find(|tensor| tensor["name"] == "token_embd.weight");
+    checked(ModelShape {
+        layers: size("block_count")?,
+        hidden,
+        intermediate: size("feed_forward_length")?,
+        heads,
+        kv_heads: value("attention.head_count_kv").unwrap_or(heads),
+        head_size: value("attention.key_length").unwrap_or(hidden / heads),
+        vocabulary: embedding
+            .and_then(|tensor| count(&tensor["shape"][1]))
+            .map_or_else(|| size("vocab_size"), Ok)?,
+        context: size("context_length")?,
+        weight_bytes: 2,
+        ..ModelShape::UNKNOWN
+    })
+}
