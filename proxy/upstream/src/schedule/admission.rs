@@ -74,7 +74,10 @@ impl Batch {
 
         let slots_are_scarce = new.expected_tokens * step / size as f64 > SLOT_WAIT * ttft;
         let kept_free = usize::from(need == Need::Spare && bounds.expects_more && slots_are_scarce);
-        check(size + kept_free <= bounds.slots, Limit::MaxSequences)?;
+        check(
+            size + kept_free <= bounds.slots.min(self.slots.most(now)),
+            Limit::MaxSequences,
+        )?;
         check(
             bounds.kv_usage.is_none_or(|usage| usage < FULL_POOL),
             Limit::Kv,
@@ -83,15 +86,16 @@ impl Batch {
         check(size <= most || need == Need::Urgent, Limit::Occupancy)?;
 
         let pending = self.pending_seconds();
-        let has_caught_up = pending <= PENDING_SHARE * ttft && !self.is_queueing(now);
-        check(has_caught_up || need == Need::Urgent, Limit::Ttft)?;
+        let has_caught_up = pending <= PENDING_SHARE * ttft || need == Need::Urgent;
+        check(has_caught_up && !self.is_queueing(now), Limit::Ttft)?;
 
         let (margin, prefill) = (need.margin(), self.prefill_seconds(new));
         // A target that even one request misses must not keep the batch small.
         let alone = self.learner.seconds(TokenKind::Output, new.decode());
         let own_tpot = new.targets.map_or(tpot, |(_, own)| own);
+        let lasting = self.with_prompts_to_come(new, work) * margin.max(Need::Usual.margin());
         check(
-            alone > own_tpot || step * margin <= own_tpot.max(alone * margin),
+            alone > own_tpot || lasting <= own_tpot.max(alone * margin),
             Limit::Tpot,
         )?;
         let step_now = self.learner.seconds(TokenKind::Output, work - new.decode());
@@ -121,5 +125,18 @@ impl Batch {
             )?;
         }
         Ok(())
+    }
+
+    /// A step of those decodes, with its part of the prompts that will be let in later. They are taken to
+    /// come as they lately have, but no faster than streams end and others like them begin.
+    fn with_prompts_to_come(&self, new: &Stream, decodes: Work) -> f64 {
+        let step = self.learner.seconds(TokenKind::Output, decodes);
+        let (mut prompts, mut tokens) = (Work::NONE, 0.0);
+        for stream in self.streams.values().chain([new]) {
+            (prompts, tokens) = (prompts + stream.prefill, tokens + stream.expected_tokens);
+        }
+        let turnover = (self.streams.len() + 1) as f64 / tokens.max(1.0);
+        let replacing = turnover * self.learner.seconds(TokenKind::Prompt, prompts);
+        (step + replacing).min(step / (1.0 - self.pool.recent_share).max(1e-3))
     }
 }

@@ -2,22 +2,28 @@
 //!
 //! The tokens of one step arrive in a burst, so the time from one burst to the next is a step. It is split
 //! when the next begins, among the streams that were in the last. A step that is longer than its decodes
-//! need also computed prompts. That excess is pooled, and requests claim it at their first tokens.
+//! need also computed prompts. That excess goes to the [`Pool`].
 
 use std::collections::BTreeMap;
 
 use brim_batcher::Accuracy;
-use brim_meter::{TokenKind, Work};
+use brim_meter::{Measurement, TokenKind, Work};
 
 use super::learner::Learner;
+use super::pool::{Expected, Pool};
 use super::queue::RequestId;
+use super::slots::Slots;
 
 /// In one-row steps: tokens closer together than this are of one burst.
 const BURST: f64 = 0.4;
 /// A step this many times as long as expected computed a prompt, even one that came in the middle of it.
 const SURELY_MIXED: f64 = 1.8;
-/// Prompts that have taken this many times what they need are waiting in the upstream's own queue.
-const STUCK: f64 = 4.0;
+/// A step under this many times as long as expected shows no sign of a prompt.
+const QUIET: f64 = 1.25;
+/// A prompt that has waited this many times what it needs, and at least this long, is in the upstream's
+/// own queue.
+const STUCK: f64 = 2.0;
+const STUCK_SECONDS: f64 = 0.3;
 
 #[derive(Clone, Debug, Default)]
 pub struct Stream {
@@ -36,13 +42,14 @@ pub struct Stream {
     pub sent_at: f64,
     pub first_token_at: Option<f64>,
     pub tokens: usize,
-    /// The time of its prompt, once it has claimed that.
-    pub prefill_seconds: Option<f64>,
+    /// The decodes that shared a step with its prompt, and whether it has claimed that prompt's time.
+    pub beside: Work,
+    pub has_claimed: bool,
     /// Its tokens in the current burst.
     pub in_burst: usize,
     /// Tokens that it turned out to have had with no chunk for them.
     pub unseen_tokens: usize,
-    /// How much had been pooled when it was sent. None of that is its own.
+    /// [`Pool::total`] when it was sent.
     pub pooled_before: f64,
 }
 
@@ -89,14 +96,15 @@ pub struct Batch {
     pub accuracy: Accuracy,
     /// The most sequences that it has been seen to run at once.
     pub largest: usize,
+    pub slots: Slots,
     /// For the caller to take.
     pub slices: Vec<Slice>,
     /// Where the step that is not split yet began.
     step_began: f64,
     last_token_at: f64,
-    /// Seconds spent on prompts since the batch was last empty, and how many of them are claimed.
-    pooled: f64,
-    claimed: f64,
+    /// The decodes of the last step.
+    last_step: Work,
+    pub pool: Pool,
     /// [`BURST`] in seconds.
     burst_seconds: f64,
 }
@@ -119,14 +127,17 @@ impl Batch {
 
     /// Whether the upstream is keeping requests in a queue of its own, for lack of slots or memory.
     pub fn is_queueing(&self, now: f64) -> bool {
-        let oldest = self.pending().map(|stream| stream.sent_at).reduce(f64::min);
-        let patience = || STUCK * (self.pending_seconds() + self.burst_seconds / BURST);
-        oldest.is_some_and(|sent_at| now - sent_at > patience())
+        let oldest = self
+            .pending()
+            .min_by(|a, b| a.sent_at.total_cmp(&b.sent_at));
+        oldest.is_some_and(|oldest| {
+            now - oldest.sent_at > STUCK_SECONDS.max(STUCK * self.prefill_seconds(oldest))
+        })
     }
 
     pub fn add(&mut self, id: RequestId, stream: Stream, now: f64) {
         if self.streams.is_empty() {
-            (self.step_began, self.pooled, self.claimed) = (now, 0.0, 0.0);
+            (self.step_began, self.pool) = (now, Pool::default());
             self.last_token_at = f64::NEG_INFINITY;
         } else if !self.has_visible_decodes() {
             // No token will come to end the time that it has no part in.
@@ -134,7 +145,7 @@ impl Batch {
         }
         let stream = Stream {
             sent_at: now,
-            pooled_before: self.pooled,
+            pooled_before: self.pool.total,
             ..stream
         };
         self.streams.insert(id, stream);
@@ -156,7 +167,9 @@ impl Batch {
             stream.tokens += progress.new_tokens;
             if progress.has_stepped {
                 stream.in_burst += progress.new_tokens.max(1);
-                stream.first_token_at.get_or_insert(now);
+                if stream.is_pending() {
+                    (stream.first_token_at, stream.beside) = (Some(now), self.last_step);
+                }
             }
         }
     }
@@ -170,20 +183,18 @@ impl Batch {
 
     /// Takes out a request that has ended with `tokens` for each choice. One that the upstream failed
     /// owes nothing more.
-    pub fn remove(&mut self, id: RequestId, tokens: Option<usize>, now: f64) -> Option<Stream> {
-        let stream = self.streams.get(&id)?;
-        if let Some(tokens) = tokens {
+    pub fn remove(&mut self, id: RequestId, tokens: Option<usize>, now: f64) {
+        if let Some((stream, tokens)) = self.streams.get(&id).zip(tokens) {
             if (stream.is_pending() || stream.is_silent) && !self.has_visible_decodes() {
                 self.end_step(now, Some(id));
             }
-            let stream = self.streams.get_mut(&id)?;
-            stream.unseen_tokens = tokens.saturating_sub(stream.tokens.max(1));
-            stream.first_token_at.get_or_insert(now);
-            if stream.prefill_seconds.is_none() {
-                self.claim_prompts();
-            }
+            self.streams.entry(id).and_modify(|stream| {
+                stream.unseen_tokens = tokens.saturating_sub(stream.tokens.max(1));
+                stream.first_token_at.get_or_insert(now);
+            });
+            self.settle(Some(id), now);
         }
-        self.streams.remove(&id)
+        self.streams.remove(&id);
     }
 
     fn pending(&self) -> impl Iterator<Item = &Stream> {
@@ -216,18 +227,25 @@ impl Batch {
             }
         }
         self.largest = self.largest.max(in_burst);
-        self.claim_prompts();
-        if parts.is_empty() {
-            self.pooled += if self.pending().next().is_some() {
-                seconds
-            } else {
-                0.0
-            };
-        } else if seconds > 0.0 {
+        self.settle(None, now);
+        let pooled_before = self.pool.total;
+        self.last_step = parts.iter().map(|part| part.1).sum();
+        if parts.is_empty() && self.pending().next().is_some() {
+            let steps = by.is_some().into();
+            self.pool.add(
+                Measurement {
+                    work: Work::NONE,
+                    steps,
+                    seconds,
+                },
+                seconds,
+            );
+        } else if !parts.is_empty() && seconds > 0.0 {
             // Chunks that merge, or drafts that are accepted, put several tokens in one burst.
             let steps = (tokens as f64 / parts.len() as f64).max(1.0);
             self.split(parts, began..now, steps, is_whole);
         }
+        self.pool.end_step(seconds, pooled_before);
         self.burst_seconds = BURST * self.learner.seconds(TokenKind::Output, Work::of_rows(1));
     }
 
@@ -238,15 +256,15 @@ impl Batch {
         steps: f64,
         is_whole: bool,
     ) {
-        let (seconds, work) = (time.end - time.start, parts.iter().map(|part| part.1).sum());
+        let (seconds, work) = (time.end - time.start, self.last_step);
         let expected = steps * self.learner.seconds(TokenKind::Output, work);
-        let is_long = seconds > SURELY_MIXED * expected;
-        let is_mixed = match self.is_queueing(time.start) {
-            true => is_long && self.learner.has_timed_decodes(),
-            false => self
-                .pending()
-                .any(|stream| is_long || stream.sent_at <= time.start),
-        };
+        let is_quiet = seconds < QUIET * expected;
+        let has_passed_over = is_quiet && self.is_queueing(time.start);
+        self.slots
+            .observe_step(work.rows as usize, has_passed_over, time.end);
+        let could_be_in =
+            |stream: &Stream| seconds > SURELY_MIXED * expected || stream.sent_at <= time.start;
+        let is_mixed = !has_passed_over && self.pending().any(could_be_in);
         let model = self.learner.model;
         let prompt_rows = match is_mixed {
             true => model.rows_to_fill(work, model.predict(work) * seconds / expected),
@@ -258,14 +276,29 @@ impl Batch {
             *part = seconds * share(*work) / model.predict(all);
         }
         if is_mixed {
-            self.pooled += seconds - parts.iter().map(|part| part.2).sum::<f64>();
+            let of_decodes: f64 = parts.iter().map(|part| part.2).sum();
+            self.pool.add(
+                Measurement {
+                    work,
+                    steps: 1.0,
+                    seconds,
+                },
+                seconds - of_decodes,
+            );
         } else if is_whole {
             self.accuracy.observe(expected, seconds, seconds);
             let seconds = self
                 .learner
                 .follow(TokenKind::Output, work, seconds / steps);
-            self.learner
-                .record(TokenKind::Output, work, seconds, time.end);
+            self.learner.record(
+                TokenKind::Output,
+                Measurement {
+                    work,
+                    steps: 1.0,
+                    seconds,
+                },
+                time.end,
+            );
         }
         self.slices.push(Slice {
             kind: TokenKind::Output,
@@ -276,7 +309,7 @@ impl Batch {
 
     /// A silent stream is taken to decode once the pool holds its prompt's time.
     fn start_silent_streams(&mut self) {
-        let (learner, pooled) = (&self.learner, self.pooled);
+        let (learner, pooled) = (&self.learner, self.pool.total);
         for stream in self
             .streams
             .values_mut()
@@ -288,50 +321,56 @@ impl Batch {
         }
     }
 
-    /// Requests whose prompts are done take what the model expects of them from the pool. They also take
-    /// whatever no pending request can have used.
-    fn claim_prompts(&mut self) {
-        let is_owed = |stream: &Stream| !stream.is_pending() && stream.prefill_seconds.is_none();
-        let one_token = self.learner.seconds(TokenKind::Output, Work::of_rows(1));
-        let expect = |(&id, stream): (&RequestId, &Stream)| {
-            (
-                id,
-                stream.prefill,
-                self.prefill_seconds(stream) + one_token * stream.unseen_tokens as f64,
-            )
+    /// Its prompt's part of the steps that it shared, and the time of its tokens that were not seen.
+    fn expected_of(&self, stream: &Stream) -> f64 {
+        let beside = if stream.is_pending() {
+            self.last_step
+        } else {
+            stream.beside
         };
-        let mut parts: Vec<_> = self
-            .streams
-            .iter()
-            .filter(|(_, stream)| is_owed(stream))
-            .map(expect)
-            .collect();
+        let (model, step) = (&self.learner.model, beside + stream.prefill);
+        let share =
+            model.shares(step, beside.rows as usize + 1)(stream.prefill) / model.predict(step);
+        let one_token = self.learner.seconds(TokenKind::Output, Work::of_rows(1));
+        share * self.learner.seconds(TokenKind::Prompt, step)
+            + one_token * stream.unseen_tokens as f64
+    }
+
+    /// Prompts that are done claim their time when the pool's window ends. One that is `leaving` can't wait.
+    fn settle(&mut self, leaving: Option<RequestId>, now: f64) {
+        let is_owed = |stream: &Stream| !stream.is_pending() && !stream.has_claimed;
+        let owed = self.streams.iter().filter(|(_, stream)| is_owed(stream));
+        let mut parts = Vec::from_iter(
+            owed.map(|(&id, stream)| (id, stream.prefill, self.expected_of(stream))),
+        );
         if parts.is_empty() {
             return;
         }
-        let expected: f64 = parts.iter().map(|part| part.2).sum();
-        let others_from = self
-            .pending()
-            .map(|stream| stream.pooled_before)
-            .fold(self.pooled, f64::min);
-        let seconds = (expected.max(others_from - self.claimed))
-            .min(self.pooled - self.claimed)
-            .max(0.0);
-        self.claimed += seconds;
-        for (id, work, part) in &mut parts {
-            *part *= seconds / expected;
-            let Some(stream) = self.streams.get_mut(id) else {
-                continue;
-            };
-            stream.prefill_seconds = Some(*part);
-            if stream.tokens > 0 && stream.unseen_tokens == 0 && !stream.is_silent {
-                self.learner.follow(TokenKind::Prompt, *work, *part);
-            }
-        }
-        self.slices.push(Slice {
-            kind: TokenKind::Prompt,
-            batch_size: self.sequences().max(1),
-            parts,
+        let pending = self.pending().map(|stream| self.expected_of(stream)).sum();
+        let rate = self.pool.rate(Expected {
+            owed: parts.iter().map(|part| part.2).sum(),
+            pending,
         });
+        let ends_window = pending == 0.0 || self.pool.is_overdue();
+        parts.retain(|part| Some(part.0) == leaving || ends_window);
+        for (id, work, part) in &mut parts {
+            self.streams.entry(*id).and_modify(|stream| {
+                let is_seen = stream.tokens > 0 && stream.unseen_tokens <= 1 && !stream.is_silent;
+                self.pool
+                    .claim(is_seen.then_some(*work), *part, rate * *part);
+                stream.has_claimed = true;
+            });
+            *part *= rate;
+        }
+        if ends_window {
+            self.pool.end_window(pending, &mut self.learner, now);
+        }
+        if !parts.is_empty() {
+            self.slices.push(Slice {
+                kind: TokenKind::Prompt,
+                batch_size: self.sequences().max(1),
+                parts,
+            });
+        }
     }
 }

@@ -11,8 +11,15 @@ use brim_meter::{Measurement, StepTime, TokenKind, Work};
 const REFIT_SECONDS: f64 = 0.5;
 /// A bin's sums are halved when it holds this many steps.
 const BIN_STEPS: f64 = 64.0;
-/// The weight of each point of the roofline, beside 1 for a bin with several steps.
+/// The weight of each point of the roofline, beside 1 for a bin that is half full.
 const PRIOR_WEIGHT: f64 = 0.02;
+/// A point of the roofline. Contexts grow with the batch, so without it they would be blamed for its rows.
+const LONG_CONTEXTS: Work = Work {
+    rows: 16,
+    pairs: 16 * 512,
+    kv_reads: 16 * 512,
+    samples: 16,
+};
 /// The time of a shorter prompt is mostly the network's and the tokenizer's.
 const LEAST_PROMPT_ROWS: u64 = 32;
 /// A time counts as at most this far from the one expected, since a stream can be held up on its way.
@@ -59,10 +66,6 @@ impl Learner {
         self.scales[kind as usize].factor * self.model.predict(work)
     }
 
-    pub fn has_timed_decodes(&self) -> bool {
-        self.scales[TokenKind::Output as usize].seen > 0.0
-    }
-
     /// Moves a scale. Gives the time, cut back if it is an outlier.
     pub fn follow(&mut self, kind: TokenKind, work: Work, seconds: f64) -> f64 {
         let expected = self.seconds(kind, work);
@@ -79,20 +82,29 @@ impl Learner {
         ratio * expected
     }
 
-    /// Adds a step whose work is known to the fit.
-    pub fn record(&mut self, kind: TokenKind, work: Work, seconds: f64, now: f64) {
+    /// Adds steps whose work is known to the fit. Those with a prompt may hold decodes too.
+    pub fn record(
+        &mut self,
+        kind: TokenKind,
+        Measurement {
+            work,
+            steps,
+            seconds,
+        }: Measurement,
+        now: f64,
+    ) {
         let is_decode = kind == TokenKind::Output;
         if seconds <= 0.0 || work.rows < if is_decode { 1 } else { LEAST_PROMPT_ROWS } {
             return;
         }
-        let context = (work.pairs / work.rows).max(1);
-        let bin = (self
-            .bins
-            .entry((is_decode, work.rows.ilog2(), context.ilog2())))
-        .or_default();
+        let (rows, context) = (
+            (work.rows / steps as u64).max(1),
+            (work.pairs / work.rows).max(1),
+        );
+        let bin = (self.bins.entry((is_decode, rows.ilog2(), context.ilog2()))).or_default();
+        let is_new = bin.steps == 0.0;
         (bin.work, bin.steps, bin.seconds) =
-            (bin.work + work, bin.steps + 1.0, bin.seconds + seconds);
-        let is_new = bin.steps == 1.0;
+            (bin.work + work, bin.steps + steps, bin.seconds + seconds);
         if bin.steps >= BIN_STEPS {
             let Work {
                 rows,
@@ -116,19 +128,23 @@ impl Learner {
 
     fn refit(&mut self) {
         let (one_row, further_row) = self.roofline();
-        let prior = (0..=13).map(|power| {
-            let rows = 1 << power;
-            let point = Measurement {
-                work: Work::of_rows(rows),
-                steps: 1.0,
-                seconds: one_row.hypot(further_row * (rows - 1) as f64),
-            };
-            (point, PRIOR_WEIGHT)
-        });
+        let point = |work: Work| {
+            let seconds = one_row.hypot(further_row * (work.rows - 1) as f64);
+            (
+                Measurement {
+                    work,
+                    steps: 1.0,
+                    seconds,
+                },
+                PRIOR_WEIGHT,
+            )
+        };
+        let sizes = (0..=13).map(|power| Work::of_rows(1 << power));
+        let prior = sizes.chain([LONG_CONTEXTS]).map(point);
         let bins = self
             .bins
             .values()
-            .map(|bin| (*bin, (bin.steps / 4.0).min(1.0)));
+            .map(|bin| (*bin, (bin.steps / (BIN_STEPS / 2.0)).min(1.0)));
         let before = self.model;
         self.model.refit(&Vec::from_iter(bins.chain(prior)));
         // What a scale has learned stays true.

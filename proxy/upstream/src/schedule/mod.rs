@@ -6,12 +6,14 @@ mod batch;
 mod bypass;
 mod learner;
 mod lengths;
+mod pool;
 mod prefixes;
 mod queue;
 mod replica;
 mod scheduler;
 #[cfg(test)]
 mod simulated;
+mod slots;
 mod timeline;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

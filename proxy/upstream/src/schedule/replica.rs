@@ -222,25 +222,8 @@ impl Replica {
             self.prefixes
                 .observe(seen * tokens.prompt as f64, tokens.cached);
         }
-        let stream = self.batch.remove(
-            id,
-            (!ending.has_failed).then_some(tokens.output / choices),
-            now,
-        );
-        // Time that holds tokens which were not seen says nothing about its prompt.
-        if let Some(Stream {
-            prefill,
-            prefill_seconds: Some(seconds),
-            unseen_tokens: ..=1,
-            is_silent: false,
-            ..
-        }) = stream
-            && ending.has_counts
-        {
-            self.batch
-                .learner
-                .record(TokenKind::Prompt, prefill, seconds, now);
-        }
+        let each = (!ending.has_failed).then_some(tokens.output / choices);
+        self.batch.remove(id, each, now);
         if !ending.is_answer {
             lock(&self.timeline).bypass.add_cancelled(choices);
         }

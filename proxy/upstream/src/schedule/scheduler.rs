@@ -132,13 +132,19 @@ impl Scheduler {
         receiver
     }
 
-    /// It runs for every chunk, and looks at the queue only when a step or a prompt has ended.
+    /// It runs for every chunk, and looks at the queue only when a step or a prompt has ended. The step
+    /// is booked at the next tick, so that its first token doesn't wait for that.
     pub fn observe(&mut self, replica: usize, id: RequestId, progress: Progress, now: f64) {
-        let streams = &self.replicas[replica].batch.streams;
-        let was_pending = self.queue.len() > 0 && streams.get(&id).is_some_and(Stream::is_pending);
-        self.replicas[replica].observe(id, progress, now);
-        if was_pending || !self.replicas[replica].batch.slices.is_empty() {
-            self.book(replica, now);
+        let (replica, has_queue) = (&mut self.replicas[replica], self.queue.len() > 0);
+        let slices = replica.batch.slices.len();
+        let was_pending = has_queue
+            && replica
+                .batch
+                .streams
+                .get(&id)
+                .is_some_and(Stream::is_pending);
+        replica.observe(id, progress, now);
+        if was_pending || has_queue && replica.batch.slices.len() > slices {
             self.dispatch(now);
         }
     }

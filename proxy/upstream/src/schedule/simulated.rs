@@ -260,7 +260,6 @@ fn requests_and_tenants_are_billed_close_to_their_true_costs() {
                 .abs()
         });
         let median = errors[errors.len() / 2];
-        println!("{load} {slots}: {median} {tenants:?}");
         assert!(
             median < 0.1 && tenants.iter().all(|&error| error < 0.05),
             "{load} {slots}: {median} {tenants:?}"
@@ -278,7 +277,6 @@ fn far_more_requests_meet_their_targets_past_capacity_and_no_fewer_below_it() {
         };
         let ([past, straight_past], [below, straight_below]) =
             (shares(if slots == 4 { 0.8 } else { 1.4 }), shares(0.25));
-        println!("{slots}: {past} {straight_past} {below} {straight_below}");
         assert!(
             past > 0.45 && past > 4.0 * straight_past,
             "{slots}: {past} {straight_past}"
@@ -302,7 +300,6 @@ fn flex_work_fills_what_others_leave_without_costing_them_their_targets() {
         .map(|request| ROW * request.computed as f64)
         .sum::<f64>()
         / 130.0;
-    println!("{busy} {}", on_target(&done, "chat"));
     assert!(
         busy > 0.8 && on_target(&done, "chat") > 0.9,
         "{busy} {}",
@@ -320,7 +317,6 @@ fn a_tenant_that_floods_the_upstream_does_not_crowd_out_one_within_its_share() {
             traffic("calm", 0.15, 130, 60),
         ],
     );
-    println!("{} {}", on_target(&done, "calm"), on_target(&done, "flood"));
     assert!(
         on_target(&done, "calm") > 0.9,
         "{}",
