@@ -1,12 +1,11 @@
 //! The backend that forwards to another server, which is called an upstream.
 //!
-//! A request waits in brim's queue until the upstream's batch has room for it (`schedule`). A task of
+//! A request waits in brim's queue until the upstream's batch has room for it (`brim_schedule`). A task of
 //! its own then sends it on, passes the chunks back and books it (`relay`). No step of the upstream can be
 //! seen, so its steps are worked out from when the chunks come.
 
 mod relay;
 mod reply;
-mod schedule;
 mod server;
 mod shared;
 mod tally;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use brim_accounting::{ChoiceUsage, Outcome, RequestTracker};
 use brim_backend::{ChoiceEvent, Error, ErrorKind, FinishReason, LAST_EVENT_TIMEOUT};
 use brim_meter::{PricedUsage, Tokens, Work, ratio};
+use brim_schedule::{Ending, Health, Job};
 use brim_step::ModelShape;
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
@@ -18,7 +19,6 @@ use tokio::sync::mpsc::{
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::reply::{Asked, Reply};
-use crate::schedule::{Ending, Health, Job};
 use crate::server::Server;
 use crate::shared::Shared;
 use crate::tally::{Counted, Tally};

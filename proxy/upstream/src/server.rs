@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use brim_meter::Prices;
+use brim_schedule::{Health, Status, Timeline, lock};
 use brim_scrape::dialect::{Dialect, Quantity};
 use brim_step::{Ceilings, Counter, Counters};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::schedule::{Health, Status, Timeline, lock};
 use crate::wire::{Address, Client, Facts, FindShape, Kind, Listed, Wanted};
 
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use brim_accounting::Books;
 use brim_batcher::Tenant;
+use brim_schedule::{Scheduler, lock};
 use tokio::sync::watch;
 
-use crate::schedule::{Scheduler, lock};
 use crate::server::Server;
 use crate::wire::Facts;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use brim_backend::{Error, FinishReason};
 use brim_meter::{Pace, Tokens};
+use brim_schedule::Progress;
 
-use crate::schedule::Progress;
 use crate::wire::{Chunk, Counts, broken};
 
 #[derive(Clone)]

@@ -9,6 +9,7 @@ use brim_accounting::{Accounting, Books, Deployment, Outcome, PromptSize, Reques
 use brim_backend::{Backend, ChoiceEvent, Error, ErrorKind, Generation, Input, Request, TokenId};
 use brim_batcher::{Class, Limit, Tenant};
 use brim_meter::{Prices, TimeSource};
+use brim_schedule::{Health, Job, PromptSize, Replica, Scheduler, lock, prefix_hashes};
 use brim_workers::{INLINE_BYTES, Workers};
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
@@ -16,7 +17,6 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::relay::Relay;
 use crate::reply::{Asked, Reply};
-use crate::schedule::{self, Health, Job, Replica, Scheduler, lock, prefix_hashes};
 use crate::server::{Hardware, Server};
 use crate::shared::{Link, Settings, Shared};
 use crate::tally::Tally;
@@ -197,10 +197,7 @@ impl Upstream {
                     .await?
             }
         };
-        let (size, account) = (
-            schedule::PromptSize { text_bytes, tokens },
-            tracker.account(),
-        );
+        let (size, account) = (PromptSize { text_bytes, tokens }, tracker.account());
         let job = Job {
             id: self.next_id.fetch_add(1, Relaxed),
             tenant: Tenant {

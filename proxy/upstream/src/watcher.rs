@@ -4,8 +4,8 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use brim_accounting::Deployment;
+use brim_schedule::Health;
 
-use crate::schedule::Health;
 use crate::server::Hardware;
 use crate::shared::Shared;
 use crate::wire::{Facts, FindShape, Wanted};

@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use brim_batcher::Accuracy;
 use brim_meter::{Measurement, TokenKind, Work};
 
-use super::learner::Learner;
-use super::pool::{Expected, Pool};
-use super::queue::RequestId;
-use super::slots::Slots;
+use crate::learner::Learner;
+use crate::pool::{Expected, Pool};
+use crate::queue::RequestId;
+use crate::slots::Slots;
 
 /// In one-row steps: tokens closer together than this are of one burst.
 const BURST: f64 = 0.4;

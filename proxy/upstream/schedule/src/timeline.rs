@@ -9,7 +9,7 @@ use brim_accounting::{Books, DeviceBooks};
 use brim_meter::{Power, Prices, State};
 use brim_step::Counters;
 
-use super::bypass::Bypass;
+use crate::bypass::Bypass;
 
 struct Model {
     books: Arc<Books>,

@@ -6,7 +6,7 @@
 use brim_batcher::Limit;
 use brim_meter::{Targets, TokenKind, Work};
 
-use super::batch::{Batch, Stream};
+use crate::batch::{Batch, Stream};
 
 /// The batch that an upstream is trusted with before any has been seen to run.
 const FIRST_BATCH: usize = 8;

@@ -7,11 +7,11 @@ use brim_batcher::{Class, FairShare, Limit, Overload, Policy, Refusal, Settings,
 use brim_meter::{PricedUsage, TokenKind};
 use tokio::sync::oneshot;
 
-use super::admission::{Need, PENDING_SHARE};
-use super::batch::{Progress, Stream};
-use super::lengths::{Lengths, PromptSize};
-use super::queue::{Job, Queue, RequestId, Waiting};
-use super::replica::{Ending, Replica};
+use crate::admission::{Need, PENDING_SHARE};
+use crate::batch::{Progress, Stream};
+use crate::lengths::{Lengths, PromptSize};
+use crate::queue::{Job, Queue, RequestId, Waiting};
+use crate::replica::{Ending, Replica};
 
 /// A prompt's predicted time is multiplied by this, since a request that then misses was let in for nothing.
 const SAFETY_FACTOR: f64 = 1.15;

@@ -9,7 +9,7 @@ use brim_batcher::{Class, FairShare, Tenant, TenantId};
 use brim_meter::Targets;
 use tokio::sync::oneshot;
 
-use super::lengths::PromptSize;
+use crate::lengths::PromptSize;
 
 /// Later requests have higher ids.
 pub type RequestId = u64;
@@ -26,7 +26,7 @@ pub struct Job {
     pub prompts: usize,
     pub choices: usize,
     pub max_tokens: Option<usize>,
-    /// From [`prefix_hashes`](super::prefix_hashes), and the bytes that they were made from.
+    /// From [`prefix_hashes`](crate::prefix_hashes), and the bytes that they were made from.
     pub prefix: (Arc<[u64]>, usize),
     pub is_streamed: bool,
     pub has_tools: bool,

@@ -6,7 +6,7 @@
 
 use brim_meter::{Measurement, TokenKind, Work};
 
-use super::learner::Learner;
+use crate::learner::Learner;
 
 /// Under load some prompt always waits, so a window ends after this many seconds at the latest.
 const WINDOW_SECONDS: f64 = 2.0;

@@ -10,12 +10,12 @@ use brim_meter::{Losses, Observed, PricedUsage, TokenKind, Tokens, Totals, Work}
 use brim_step::{Ceilings, ModelShape, Reading};
 use tokio::sync::watch;
 
-use super::admission::{Bounds, Need};
-use super::batch::{Batch, Progress, Slice, Stream};
-use super::lock;
-use super::prefixes::Prefixes;
-use super::queue::{Job, RequestId};
-use super::timeline::Timeline;
+use crate::admission::{Bounds, Need};
+use crate::batch::{Batch, Progress, Slice, Stream};
+use crate::lock;
+use crate::prefixes::Prefixes;
+use crate::queue::{Job, RequestId};
+use crate::timeline::Timeline;
 
 /// The largest batch that the search for the plateau tries.
 const MOST_ROWS: usize = 4096;

@@ -9,7 +9,7 @@ use brim_batcher::{Class, Policy, Settings, Tenant};
 use brim_meter::{PriceSource, Prices, Tokens};
 use tokio::sync::{oneshot, watch};
 
-use super::*;
+use crate::*;
 
 const STEP_TOKENS: usize = 512;
 /// A step's seconds, and those of each token in it.
