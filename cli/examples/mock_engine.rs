@@ -52,6 +52,8 @@ async fn main() -> Result<()> {
             context: 8192,
             window: None,
             weight_bytes: 2,
+            stored: None,
+            kv_int8: false,
         },
         end_tokens: Vec::new(),
         capacity: Capacity {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 #include <math.h>
 
@@ -43,6 +44,13 @@ inline unsigned __float_as_uint(float value) {
 
 template <typename T>
 T __ldg(const T* from) { return *from; }
+
+// Each nibble of `selector` picks one of the eight bytes of x and then y.
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
+    const unsigned long long both = static_cast<unsigned long long>(y) << 32 | x;
+    const auto pick = [&](int i) { return unsigned(both >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
+}
 
 inline float __shfl_sync(unsigned, float value, int lane) {
     return __uint_as_float(exchange_in_warp({{__float_as_uint(value)}})[lane].words[0]);

@@ -1,8 +1,13 @@
 //! Times steps of several shapes, for work on the kernels.
 //!
-//! `cargo run --release -p brim-engine --example step_times -- FOLDER [avx2|cuda] [int8|fp8] [candle]`
+//! `cargo run --release -p brim-engine --example step_times -- MODEL [WORD...]`
+//!
+//! The model is a folder or a .gguf file. A word is an instruction set, a precision, `cuda`, `candle`,
+//! `kv8` for an 8-bit KV cache, `real` to read the weights, or a shape to time in place of the usual
+//! ones: `32x1@192` is 32 sequences with 1 new token each, after 192 positions.
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use brim_engine::{DeviceId, InstructionSet, Options, Target};
@@ -23,9 +28,19 @@ const SHAPES: [(usize, usize, usize); 11] = [
     (1, 256, 1792),
 ];
 
+fn parse_shape(word: &str) -> Option<(usize, usize, usize)> {
+    let (sequences, rest) = word.split_once('x')?;
+    let (tokens, start) = rest.split_once('@').unwrap_or((rest, "0"));
+    Some((
+        sequences.parse().ok()?,
+        tokens.parse().ok()?,
+        start.parse().ok()?,
+    ))
+}
+
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let folder = PathBuf::from(arguments.next().context("give a model's folder")?);
+    let model = PathBuf::from(arguments.next().context("give a model's folder or file")?);
     let words: Vec<_> = arguments.collect();
     let has = |name: &str| words.iter().any(|word| word.eq_ignore_ascii_case(name));
     let instruction_set =
@@ -46,13 +61,16 @@ fn main() -> Result<()> {
             ..Target::default()
         },
         precision: (Precision::ALL.into_iter().find(|each| has(each.name()))).unwrap_or_default(),
+        kv_cache_int8: has("kv8"),
         kv_cache_mib: None,
         max_step_tokens: 512,
         max_sequences: 64,
-        random_weights: true,
+        random_weights: !has("real"),
         dcgm_url: None,
     };
-    let mut engine = brim_engine::load(&folder, &options)?;
+    let began = Instant::now();
+    let mut engine = brim_engine::load(&model, &options)?;
+    println!("loaded in {:.2?}", began.elapsed());
     let device = engine.handshake().device.clone();
     let peak = device.measured.flops_per_second;
     let bandwidth = device.measured.bytes_per_second;
@@ -64,9 +82,24 @@ fn main() -> Result<()> {
     );
 
     let mut result = StepResult::default();
-    for (sequences, tokens, start) in SHAPES {
+    let (shape, pool) = (
+        engine.handshake().shape,
+        engine.handshake().capacity.kv_blocks,
+    );
+    let asked: Vec<_> = words.iter().filter_map(|word| parse_shape(word)).collect();
+    for &(sequences, tokens, start) in if asked.is_empty() {
+        &SHAPES[..]
+    } else {
+        &asked
+    } {
         let mut step = Step::default();
         let blocks = (start + tokens).div_ceil(BLOCK_TOKENS) as u32;
+        if sequences * blocks as usize > pool {
+            println!("{sequences:>3} x {tokens:>3} after {start:>4}: the KV pool is too small");
+            continue;
+        }
+        let kv_bytes = sequences * (start + tokens) * shape.kv_bytes_per_position();
+        let bytes = shape.layer_bytes() + shape.head_bytes() + kv_bytes;
         for sequence in 0..sequences as u32 {
             let table: Vec<_> = (sequence * blocks..).take(blocks as usize).collect();
             step.push(start, &vec![100; tokens], &table, Some(Sampling::GREEDY));
@@ -81,10 +114,11 @@ fn main() -> Result<()> {
         times.sort_by(f64::total_cmp);
         let median = times[times.len() / 2];
         println!(
-            "{sequences:>3} x {tokens:>3} after {start:>4}: {:>7.2} ms (best {:>7.2}), {:>3.0}% of peak",
+            "{sequences:>3} x {tokens:>3} after {start:>4}: {:>7.2} ms (best {:>7.2}), {:>3.0}% of peak, {:>3.0}% of bandwidth",
             median * 1e3,
             times[0] * 1e3,
-            100.0 * result.flops as f64 / median / peak
+            100.0 * result.flops as f64 / median / peak,
+            100.0 * bytes as f64 / median / bandwidth
         );
     }
     Ok(())

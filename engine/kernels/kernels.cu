@@ -2,7 +2,7 @@
 
 #include "attention.cuh"
 #include "fp8.cuh"
-#include "int8.cuh"
 #include "probe.cuh"
+#include "product.cuh"
 #include "rows.cuh"
 #include "sample.cuh"

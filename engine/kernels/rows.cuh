@@ -1,11 +1,26 @@
 // The operations that take each row by itself. blockIdx.x is the row. Widths are multiples of 16.
 #pragma once
 
+#include "blocks.cuh"
 #include "kv.cuh"
 
-extern "C" __global__ void embed(const Row* rows, const bf16* table, int width, float* output) {
-    const bf16* from = table + size_t(rows[blockIdx.x].token) * width;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) output[size_t(blockIdx.x) * width + i] = from_bf16(from[i]);
+// The table is row-major bf16 if `form` is zero, and bands if not. A thread takes eight columns at a time.
+extern "C" __global__ void embed(const Row* rows, const void* table, int form, int width, float* output) {
+    const int token = rows[blockIdx.x].token;
+    for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
+        uint4 eight;
+        if (form) {
+            const Band band(table, form, width, token / BAND_OUTPUTS);
+            eight = band.widen(band.fetch(token % 8, column), token / 8 % 2);
+        } else {
+            eight = static_cast<const uint4*>(table)[(size_t(token) * width + column) / 8];
+        }
+        float2* to = reinterpret_cast<float2*>(output + size_t(blockIdx.x) * width + column);
+        to[0] = unpack_bf16(eight.x);
+        to[1] = unpack_bf16(eight.y);
+        to[2] = unpack_bf16(eight.z);
+        to[3] = unpack_bf16(eight.w);
+    }
 }
 
 // RMS norm, fused with its gains, the choice of rows and the narrowing to bf16. With `samplers`,

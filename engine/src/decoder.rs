@@ -6,10 +6,11 @@ use brim_step::{
 };
 use candle_core::Tensor;
 
-use crate::checkpoint::{Checkpoint, Family};
+use crate::checkpoint::{Checkpoint, Family, layer_matrices};
 use crate::counters::Monitor;
 use crate::device::{Device, Select, Setup, Write};
 use crate::validate::Validator;
+use crate::weights::as_head;
 
 /// An engine whose logits can be read, which serving never does.
 pub trait Inspected: Engine {
@@ -183,13 +184,15 @@ impl<D: Device> Decoder<D> {
 impl<D: Device> Weights<D> {
     fn load(device: &mut D, checkpoint: &Checkpoint, precision: Precision) -> Result<Self> {
         let shape = &checkpoint.model.shape;
-        let table = |name| checkpoint.tensor(name, &[shape.vocabulary, shape.hidden]);
+        let table = |name| checkpoint.matrix(name, [shape.vocabulary, shape.hidden]);
         // The largest tensors go first, while there is the most room for their unpacked copies.
-        let embedding = device.table(table("model.embed_tokens")?)?;
-        let head = match (checkpoint.model.tied_embeddings, precision) {
-            (true, Precision::Exact) => None,
-            (true, _) => Some(device.matrix(&[table("model.embed_tokens")?])?),
-            (false, _) => Some(device.matrix(&[table("lm_head")?])?),
+        let embedding = table("model.embed_tokens")?;
+        let is_shared = (checkpoint.model).shares_table(embedding.scheme().is_some(), precision);
+        let embedding = device.table(embedding)?;
+        let head = match checkpoint.model.tied_embeddings {
+            _ if is_shared => None,
+            true => Some(device.matrix(&[as_head(table("model.embed_tokens")?, precision)?])?),
+            false => Some(device.matrix(&[as_head(table("lm_head")?, precision)?])?),
         };
         Ok(Self {
             embedding,
@@ -205,9 +208,11 @@ impl<D: Device> Weights<D> {
 impl<D: Device> Layer<D> {
     fn load(device: &mut D, checkpoint: &Checkpoint, index: usize) -> Result<Self> {
         let shape = &checkpoint.model.shape;
-        let (hidden, inner) = (shape.hidden, shape.intermediate);
-        let queries = shape.heads * shape.head_size;
-        let keys = shape.kv_heads * shape.head_size;
+        let [q, k, v, out, gate, up, down] = layer_matrices(shape);
+        let (hidden, queries, keys) = (shape.hidden, q.1[0], k.1[0]);
+        let matrix = |(name, dims): (&str, [usize; 2])| {
+            checkpoint.matrix(&format!("model.layers.{index}.{name}"), dims)
+        };
         let tensor = |name: &str, dims: &[usize]| {
             checkpoint.tensor(&format!("model.layers.{index}.{name}"), dims)
         };
@@ -237,18 +242,11 @@ impl<D: Device> Layer<D> {
             qkv_bias,
             head_norms,
             attention_norm: device.gains(&tensor("input_layernorm", &[hidden])?)?,
-            qkv: device.matrix(&[
-                tensor("self_attn.q_proj", &[queries, hidden])?,
-                tensor("self_attn.k_proj", &[keys, hidden])?,
-                tensor("self_attn.v_proj", &[keys, hidden])?,
-            ])?,
-            attention_out: device.matrix(&[tensor("self_attn.o_proj", &[hidden, queries])?])?,
+            qkv: device.matrix(&[matrix(q)?, matrix(k)?, matrix(v)?])?,
+            attention_out: device.matrix(&[matrix(out)?])?,
             mlp_norm: device.gains(&tensor("post_attention_layernorm", &[hidden])?)?,
-            gate_up: device.gated_matrix(
-                tensor("mlp.gate_proj", &[inner, hidden])?,
-                tensor("mlp.up_proj", &[inner, hidden])?,
-            )?,
-            down: device.matrix(&[tensor("mlp.down_proj", &[hidden, inner])?])?,
+            gate_up: device.gated_matrix(matrix(gate)?, matrix(up)?)?,
+            down: device.matrix(&[matrix(down)?])?,
         })
     }
 }

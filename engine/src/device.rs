@@ -10,6 +10,7 @@ use candle_core::{Storage, Tensor, WithDType};
 
 use crate::checkpoint::Model;
 use crate::validate::ValidStep;
+use crate::weights::{Scheme, Weights};
 
 /// What a device sizes its buffers from.
 #[derive(Clone, Debug)]
@@ -17,6 +18,8 @@ pub struct Setup {
     pub model: Model,
     pub capacity: Capacity,
     pub precision: Precision,
+    /// Keys and values are kept as bytes, with a scale for each head.
+    pub kv_cache_int8: bool,
     pub deterministic: bool,
     /// Whether [`Device::serve`] may record its pass and replay it.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
@@ -94,12 +97,13 @@ pub trait Device: Sized + Send + 'static {
     /// Names the device and measures its ceilings. Called before the weights take their memory.
     fn describe(&mut self) -> Result<DeviceInfo>;
 
-    /// Loads the embedding table, never quantised. At exact precision it can also be the output head.
-    fn table(&mut self, table: Tensor) -> Result<Self::Matrix>;
-    /// One matrix from `[outputs, inputs]` tensors, whose outputs follow one another.
-    fn matrix(&mut self, parts: &[Tensor]) -> Result<Self::Matrix>;
+    /// Loads the embedding table, which is never rounded. It can also be the output head, if it is in
+    /// blocks or the precision is exact.
+    fn table(&mut self, table: Weights) -> Result<Self::Matrix>;
+    /// One matrix from parts whose outputs follow one another. Their schemes may differ.
+    fn matrix(&mut self, parts: &[Weights]) -> Result<Self::Matrix>;
     /// The pair of matrices that [`Device::gated_linear`] takes.
-    fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Self::Matrix>;
+    fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Self::Matrix>;
     fn gains(&mut self, weights: &Tensor) -> Result<Self::Gains>;
     /// In f32.
     fn rows(&mut self, count: usize, width: usize) -> Result<Self::Rows>;
@@ -179,8 +183,12 @@ pub trait Platform {
     fn tolerance(&self) -> f32;
     /// For a model's weights, buffers and KV pool.
     fn free_memory(&self, shape: &ModelShape) -> Free;
-    /// The size of one weight in memory, given its size in the checkpoint.
+    /// The size of one dense weight in memory, rounded up, given its size in the checkpoint.
     fn weight_bytes(&self, precision: Precision, saved: usize) -> usize;
+    /// The bits that one weight in such blocks takes in memory, with its share of the scales.
+    fn block_bits(&self, scheme: &Scheme) -> f64 {
+        scheme.bits_per_weight()
+    }
 }
 
 /// A job that is generic over a platform whose type is known only at run time.

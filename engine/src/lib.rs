@@ -23,6 +23,7 @@ mod sampling;
 mod self_test;
 mod target;
 mod validate;
+mod weights;
 mod whole_steps;
 
 pub use check::{Check, check};
@@ -30,7 +31,7 @@ pub use checkpoint::{read_dimensions, read_end_tokens};
 pub use counters::Monitor;
 pub use cpu::InstructionSet;
 pub use load::{Options, check_fit, footprint, load, read_shape};
-pub use quality::{Quality, quality};
+pub use quality::{Quality, quality, quality_against};
 pub use self_test::KernelCheck;
 pub use target::{DeviceId, Target};
 

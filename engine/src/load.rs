@@ -1,11 +1,11 @@
-//! From a folder to an engine that has passed its self-test.
+//! From a folder or a GGUF file to an engine that has passed its self-test.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use brim_step::{Capacity, Engine, ModelShape, Precision};
 
-use crate::checkpoint::{Checkpoint, Model, read_config};
+use crate::checkpoint::{Checkpoint, Formats, Model, describe};
 use crate::decoder::{Decoder, Inspected};
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
 use crate::memory::{CPU_KV_BYTES, kv_blocks};
@@ -17,30 +17,39 @@ use crate::whole_steps;
 pub struct Options {
     pub target: Target,
     pub precision: Precision,
+    #[serde(default)]
+    pub kv_cache_int8: bool,
     /// By default a GPU's pool takes the memory that is left.
     pub kv_cache_mib: Option<usize>,
     pub max_step_tokens: usize,
     pub max_sequences: usize,
-    /// Makes up the weights, and reads only `config.json`.
+    /// Makes up the weights, and reads only `config.json` or a GGUF header.
     pub random_weights: bool,
     pub dcgm_url: Option<String>,
 }
 
 /// Logs one line on which kernels run, and why.
-pub fn load(folder: &Path, options: &Options) -> Result<Box<dyn Engine>> {
-    let engine = open(folder, options)?;
+pub fn load(path: &Path, options: &Options) -> Result<Box<dyn Engine>> {
+    let engine = open(path, options)?;
     let device = &engine.handshake().device;
     match device.execution.is_fallback {
         true => tracing::warn!("{}", device.kernels_in_words()),
         false => tracing::info!("{}", device.kernels_in_words()),
     }
+    let (set, shape) = (options.target.instruction_set, &engine.handshake().shape);
+    if let Some(faster) = crate::cpu::faster_precision(set, device, shape) {
+        tracing::info!(
+            "this CPU has instructions for engine.precision = \"{}\", which trades a little quality for speed; `brim compare` measures both",
+            faster.name()
+        );
+    }
     Ok(engine)
 }
 
-pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
+pub fn open(path: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
     let checkpoint = match options.random_weights {
-        true => Checkpoint::random(folder)?,
-        false => Checkpoint::open(folder)?,
+        true => Checkpoint::random(path)?,
+        false => Checkpoint::open(path)?,
     };
     let load = Load(checkpoint, options);
     let (mut engine, choice) = options.target.with_platform(&load)?;
@@ -49,14 +58,15 @@ pub fn open(folder: &Path, options: &Options) -> Result<Box<dyn Inspected>> {
     Ok(engine)
 }
 
-/// From `config.json` alone. A model that brim can't run is refused.
-pub fn read_shape(folder: &Path) -> Result<ModelShape> {
-    Ok(read_config(folder)?.shape)
+/// From `config.json` or a GGUF header alone. A model that brim can't run is refused.
+pub fn read_shape(path: &Path) -> Result<ModelShape> {
+    Ok(describe(path)?.0.shape)
 }
 
-/// From `config.json` alone, so that nothing is downloaded for a model that this CPU can't serve.
-pub fn check_fit(folder: &Path, options: &Options) -> Result<()> {
-    let fit = Fit(read_config(folder)?, options);
+/// From the same alone, so that nothing is downloaded for a model that this CPU can't serve.
+pub fn check_fit(path: &Path, options: &Options) -> Result<()> {
+    let (model, formats) = describe(path)?;
+    let fit = Fit(&model, &formats, options);
     match options.target.has_gpu() {
         true => Ok(()),
         false => options.target.with_platform(&fit).map(drop),
@@ -78,15 +88,15 @@ pub fn footprint(folder: &Path, options: &Options) -> Result<usize> {
 }
 
 /// Sizes the buffers, or says why the model doesn't fit.
-struct Fit<'a>(Model, &'a Options);
+struct Fit<'a>(&'a Model, &'a Formats, &'a Options);
 
 impl WithPlatform for Fit<'_> {
     type Output = Setup;
 
     fn call(&self, platform: &impl Platform) -> Result<Setup> {
-        let (mut model, options) = (self.0.clone(), self.1);
-        model.shape.weight_bytes =
-            platform.weight_bytes(options.precision, model.shape.weight_bytes);
+        let (mut model, formats, options) = (self.0.clone(), self.1, self.2);
+        model.shape = formats.on(platform, options.precision, &model);
+        model.shape.kv_int8 = options.kv_cache_int8;
         Ok(Setup {
             capacity: Capacity {
                 kv_blocks: kv_blocks(&model, options, platform.free_memory(&model.shape))?,
@@ -95,6 +105,7 @@ impl WithPlatform for Fit<'_> {
             },
             model,
             precision: options.precision,
+            kv_cache_int8: options.kv_cache_int8,
             deterministic: options.target.deterministic,
             graphs: options.target.graphs,
         })
@@ -108,9 +119,8 @@ impl WithPlatform for Load<'_> {
 
     fn call(&self, platform: &impl Platform) -> Result<Self::Output> {
         let Self(checkpoint, options) = self;
-        test_kernels(platform, &checkpoint.model.shape, options.precision)
-            .map_err(Unusable::from)?;
-        let setup = Fit(checkpoint.model.clone(), options).call(platform)?;
+        test_kernels(platform, &checkpoint.model.shape, options).map_err(Unusable::from)?;
+        let setup = Fit(&checkpoint.model, &checkpoint.formats, options).call(platform)?;
         let device = platform.open(&setup).map_err(Unusable::from)?;
         let mut decoder = Decoder::load(device, checkpoint, setup, options.dcgm_url.as_deref())?;
 
@@ -128,12 +138,13 @@ impl WithPlatform for Load<'_> {
 }
 
 /// With the model's own head size and sharing of KV heads.
-fn test_kernels(platform: &impl Platform, shape: &ModelShape, precision: Precision) -> Result<()> {
+fn test_kernels(platform: &impl Platform, shape: &ModelShape, options: &Options) -> Result<()> {
     let mut case = Case {
-        precision,
+        precision: options.precision,
         ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
     };
     case.shape.window = shape.window.map(|_| 21);
+    case.shape.kv_int8 = options.kv_cache_int8;
     for check in case.call(platform)? {
         ensure!(
             check.passed(),
@@ -157,6 +168,7 @@ mod tests {
         Options {
             target: Target::default(),
             precision: Precision::Exact,
+            kv_cache_int8: false,
             kv_cache_mib: None,
             max_step_tokens: 2048,
             max_sequences: 256,
@@ -167,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_gpus_pool_takes_the_memory_that_is_left() {
-        let model = read_config(Path::new("../configs/shapes/llama-3.1-8b")).unwrap();
+        let (model, _) = describe(Path::new("../configs/shapes/llama-3.1-8b")).unwrap();
         // The published count of parameters, less the norms.
         let weights = model.shape.bytes_of_weights(model.tied_embeddings);
         assert_eq!(weights, 2 * (8_030_261_248 - 65 * 4096));

@@ -26,10 +26,9 @@ pub fn kv_blocks(model: &Model, options: &Options, free: Free) -> Result<usize> 
         "this model needs {} MiB before its KV pool, and {place} has {} MiB free; use a smaller model{}",
         needed / MIB,
         free / MIB,
-        if options.precision == Precision::Exact {
-            ", or engine.precision = \"int8\""
-        } else {
-            ""
+        match (options.precision, model.shape.stored) {
+            (Precision::Exact, None) => ", or engine.precision = \"int8\"",
+            _ => "",
         }
     );
     let bytes = options

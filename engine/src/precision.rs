@@ -1,4 +1,4 @@
-//! How the tuned kernels round weights to eight-bit whole numbers.
+//! How the tuned kernels round weights to whole numbers of eight or four bits.
 
 /// Weights, or a product's inputs, that share one scale.
 pub const GROUP: usize = 32;
@@ -42,6 +42,43 @@ pub fn quantise(weights: &[f32; GROUP], stored: impl Fn(f32) -> f32) -> (f32, [i
     (best.1, weights.map(whole(best.1)).map(|whole| whole as i8))
 }
 
+/// Gives the scale and whole numbers from -8 to 7.
+///
+/// The largest weight goes to the negative side, which is the longer. Each try puts it a little
+/// further out, and is judged with the scale that fits its whole numbers best.
+#[inline(always)]
+pub fn quantise_to_four_bits(
+    weights: &[f32; GROUP],
+    stored: impl Fn(f32) -> f32,
+) -> (f32, [i8; GROUP]) {
+    // With the sign in the lowest bit, the largest number is the largest weight, or a NaN.
+    let sizes = weights.iter().map(|weight| weight.to_bits().rotate_left(1));
+    let largest = f32::from_bits(sizes.max().unwrap_or(0).rotate_right(1));
+    let whole = |scale: f32| {
+        let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
+        move |weight: f32| ((weight * inverse).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER
+    };
+    let mut best = (0.0, largest / -8.0);
+    for attempt in 0..TRIES {
+        let whole = whole(largest / (-6.9 - 0.3 * attempt as f32));
+        let (mut products, mut squares) = ([0.0; 8], [0.0; 8]);
+        for weights in weights.as_chunks::<8>().0 {
+            for (lane, &weight) in weights.iter().enumerate() {
+                products[lane] += whole(weight) * weight;
+                squares[lane] += whole(weight) * whole(weight);
+            }
+        }
+        let product: f32 = products.iter().sum();
+        let scale = product / squares.iter().sum::<f32>();
+        // What that scale takes off the squared error.
+        if scale * product > best.0 {
+            best = (scale * product, scale);
+        }
+    }
+    let scale = stored(best.1);
+    (scale, weights.map(whole(scale)).map(|whole| whole as i8))
+}
+
 /// A row's groups, the last filled with zeros.
 pub fn groups<W: Copy + Into<f32>>(row: &[W]) -> impl Iterator<Item = [f32; GROUP]> {
     row.chunks(GROUP).map(|weights| {
@@ -57,6 +94,26 @@ pub fn groups<W: Copy + Into<f32>>(row: &[W]) -> impl Iterator<Item = [f32; GROU
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn four_bits_beat_the_plain_scale_and_hide_no_bad_weight() {
+        let (mut random, mut errors) = (fastrand::Rng::with_seed(8), [0.0; 2]);
+        let round = |weights: &[f32; GROUP]| quantise_to_four_bits(weights, |scale| scale);
+        for _ in 0..500 {
+            let weights: [f32; GROUP] = std::array::from_fn(|_| random.f32() + random.f32() - 1.0);
+            let (scale, whole) = round(&weights);
+            let plain = weights.iter().fold(0.0, |a, b| b.abs().max(a)) / 7.0;
+            for (weight, whole) in weights.into_iter().zip(whole) {
+                assert!((-8..8).contains(&whole));
+                errors[0] += (f32::from(whole) * scale - weight).powi(2);
+                errors[1] += ((weight / plain).round() * plain - weight).powi(2);
+            }
+        }
+        assert!(errors[0] < 0.8 * errors[1], "{errors:?}");
+        assert_eq!(round(&[0.0; GROUP]), (0.0, [0; GROUP]));
+        let bad = std::array::from_fn(|i| if i == 5 { f32::NAN } else { 1.0 });
+        assert!(round(&bad).0.is_nan());
+    }
 
     #[test]
     fn rounding_beats_the_plain_scale_and_hides_no_bad_weight() {

@@ -1,15 +1,17 @@
-//! What a lower precision costs in quality: how far its predictions are from the exact model's.
+//! What a format or a precision costs in quality: how far its predictions are from a reference's.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use brim_step::{BLOCK_TOKENS, BlockId, Precision, Sampling, Step, TokenId};
 
-use crate::load::{Options, open};
+use crate::load::{Options, open, read_shape};
 use crate::sampling::log_total;
 
 /// The text is cut into windows, and the second half of each is scored, as llama.cpp's perplexity tool does.
 const WINDOW: usize = 512;
+/// That tool leaves out tokens whose log-probability in the reference is this or less.
+const LEAST_LOGPROB: f64 = -16.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quality {
@@ -19,32 +21,52 @@ pub struct Quality {
     pub same_top_token: f64,
 }
 
-/// Of `options.precision`, on a text's tokens. It holds both forms of the model at once.
-pub fn quality(folder: &Path, options: &Options, tokens: &[TokenId]) -> Result<Quality> {
-    let pool_mib =
-        (WINDOW * crate::read_shape(folder)?.kv_bytes_per_position()).div_ceil(crate::MIB);
-    let options = Options {
-        kv_cache_mib: Some(pool_mib),
-        max_step_tokens: WINDOW,
-        max_sequences: WINDOW / 2,
+/// Of `options`, against the same files at exact precision with a 16-bit KV cache.
+pub fn quality(path: &Path, options: &Options, tokens: &[TokenId]) -> Result<Quality> {
+    let exact = Options {
+        precision: Precision::Exact,
+        kv_cache_int8: false,
         ..options.clone()
     };
-    let mut exact = open(
-        folder,
-        &Options {
-            precision: Precision::Exact,
+    quality_against((path, &exact), (path, options), tokens)
+}
+
+/// Of any form of a model against any other, on a text's tokens. It holds both at once.
+pub fn quality_against(
+    reference: (&Path, &Options),
+    judged: (&Path, &Options),
+    tokens: &[TokenId],
+) -> Result<Quality> {
+    let open_for_one_window = |(path, options): (&Path, &Options)| {
+        let pool_bytes = WINDOW * read_shape(path)?.kv_bytes_per_position();
+        let options = Options {
+            kv_cache_mib: Some(pool_bytes.div_ceil(crate::MIB)),
+            max_step_tokens: WINDOW,
+            max_sequences: WINDOW / 2,
             ..options.clone()
-        },
-    )?;
-    let mut lower = open(folder, &options)?;
-    let shape = exact.handshake().shape;
-    let window = WINDOW.min(shape.context);
+        };
+        open(path, &options)
+    };
+    let (shape, other) = (read_shape(reference.0)?, read_shape(judged.0)?);
+    ensure!(
+        shape.vocabulary == other.vocabulary,
+        "{} has a vocabulary of {} and {} has one of {}, so they can't be compared",
+        reference.0.display(),
+        shape.vocabulary,
+        judged.0.display(),
+        other.vocabulary
+    );
+    let window = WINDOW.min(shape.context).min(other.context);
     ensure!(
         tokens.len() >= window,
         "the text has {} tokens; judging quality needs {window}",
         tokens.len()
     );
 
+    let (mut exact, mut lower) = (
+        open_for_one_window(reference)?,
+        open_for_one_window(judged)?,
+    );
     let (table, mut quality) = (
         Vec::from_iter(0..window.div_ceil(BLOCK_TOKENS) as BlockId),
         Quality::default(),
@@ -63,7 +85,8 @@ pub fn quality(folder: &Path, options: &Options, tokens: &[TokenId]) -> Result<Q
             let pairs = exact
                 .iter()
                 .zip(lower)
-                .map(|(&p, &q)| (f64::from(p) - exact_total, f64::from(q) - lower_total));
+                .map(|(&p, &q)| (f64::from(p) - exact_total, f64::from(q) - lower_total))
+                .filter(|&(p, _)| p > LEAST_LOGPROB);
             quality.mean_kl_divergence += pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
             quality.same_top_token += f64::from(exact_top == lower_top);
             quality.positions += 1;

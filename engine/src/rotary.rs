@@ -2,13 +2,13 @@
 
 use std::f32::consts::TAU;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
     pub theta: f32,
     pub scaling: Scaling,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Scaling {
     None,
     Linear {
@@ -22,6 +22,10 @@ pub enum Scaling {
         high_turns: f32,
         original_context: f32,
     },
+    /// Slows each pair by its own factor.
+    ByPair {
+        factors: Vec<f32>,
+    },
 }
 
 impl Rotary {
@@ -29,16 +33,18 @@ impl Rotary {
     pub fn frequencies(&self, head_size: usize) -> Vec<f32> {
         (0..head_size / 2)
             .map(|pair| 1.0 / self.theta.powf((2 * pair) as f32 / head_size as f32))
-            .map(|frequency| self.scaling.apply(frequency))
+            .enumerate()
+            .map(|(pair, frequency)| self.scaling.apply(pair, frequency))
             .collect()
     }
 }
 
 impl Scaling {
-    fn apply(self, frequency: f32) -> f32 {
-        match self {
+    fn apply(&self, pair: usize, frequency: f32) -> f32 {
+        match *self {
             Self::None => frequency,
             Self::Linear { factor } => frequency / factor,
+            Self::ByPair { ref factors } => frequency / factors[pair],
             Self::Llama3 {
                 factor,
                 low_turns,

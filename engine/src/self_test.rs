@@ -16,6 +16,7 @@ use crate::device::{Device, Platform, Select, Setup, WithPlatform, Write};
 use crate::rotary::{Rotary, Scaling};
 use crate::sampling::sample_step;
 use crate::validate::Validator;
+use crate::weights::Weights::Dense;
 
 const KERNELS: [&str; 8] = [
     "embedding",
@@ -29,6 +30,8 @@ const KERNELS: [&str; 8] = [
 ];
 /// Set by rounding to eight bits, which peaked attention magnifies.
 const INT8_TOLERANCE: f32 = 6e-2;
+/// Against the reference's own bf16. A last-bit difference in an input can round the other way.
+const BF16_TOLERANCE: f32 = 2e-2;
 /// Against the reference's own FP8. A last-bit difference in an input can round to the next E4M3
 /// number, a sixteenth away, which peaked attention magnifies.
 const FP8_TOLERANCE: f32 = 0.15;
@@ -81,10 +84,27 @@ impl WithPlatform for Case {
                 Precision::Exact,
                 INT8_TOLERANCE.max(2.0 * platform.tolerance()),
             ),
+            // The weights are rounded alike, so only the inputs' eight bits count.
+            Precision::Int4 => (
+                Precision::Int4,
+                INT8_TOLERANCE.max(2.0 * platform.tolerance()),
+            ),
+            Precision::Bf16 => (
+                Precision::Bf16,
+                BF16_TOLERANCE.max(2.0 * platform.tolerance()),
+            ),
             Precision::Fp8 => (Precision::Fp8, FP8_TOLERANCE),
         };
+        // The reference has no 8-bit cache.
+        let tolerance = tolerance
+            + if self.shape.kv_int8 {
+                INT8_TOLERANCE
+            } else {
+                0.0
+            };
         let reference = CandlePlatform::cpu(1)?.open(&Setup {
             precision,
+            kv_cache_int8: false,
             deterministic: true,
             ..setup.clone()
         })?;
@@ -136,6 +156,8 @@ impl Case {
                 context: 4096,
                 window: None,
                 weight_bytes: 2,
+                stored: None,
+                kv_int8: false,
             },
             dtype: DType::BF16,
             precision: Precision::Exact,
@@ -197,6 +219,7 @@ impl Case {
                 step_sequences: sequences,
             },
             precision: self.precision,
+            kv_cache_int8: self.shape.kv_int8,
             deterministic: self.deterministic,
             graphs: false,
         };
@@ -223,19 +246,20 @@ impl Case {
 
         let d = &mut device;
         let table = weights(shape.vocabulary, width)?;
-        let (table, head) = (d.table(table.clone())?, d.matrix(&[table])?);
+        let (table, head) = (d.table(Dense(table.clone()))?, d.matrix(&[Dense(table)])?);
         let gains = d.gains(&(weights(1, width)?.squeeze(0)? + 1.0)?)?;
         let to_qkv = d.matrix(&[
-            weights(queries, width)?,
-            weights(keys, width)?,
-            weights(keys, width)?,
+            Dense(weights(queries, width)?),
+            Dense(weights(keys, width)?),
+            Dense(weights(keys, width)?),
         ])?;
-        let from_attended = d.matrix(&[weights(width, queries)?])?;
-        let gate_up = d.gated_matrix(weights(inner, width)?, weights(inner, width)?)?;
-        let down = d.matrix(&[weights(width, inner)?])?;
+        let from_attended = d.matrix(&[Dense(weights(width, queries)?)])?;
+        let gate_up =
+            d.gated_matrix(Dense(weights(inner, width)?), Dense(weights(inner, width)?))?;
+        let down = d.matrix(&[Dense(weights(width, inner)?)])?;
         let bias = d.gains(&weights(1, queries + 2 * keys)?.squeeze(0)?)?;
         let head_norms = d.gains(&(weights(1, 2 * shape.head_size)?.squeeze(0)? + 1.0)?)?;
-        let unchanged = d.matrix(&[identity(width)?])?;
+        let unchanged = d.matrix(&[Dense(identity(width)?)])?;
         let mut hidden = d.rows(capacity.step_tokens, width)?;
         let mut shown = d.rows(capacity.step_tokens, width)?;
         let mut qkv = d.head_rows(capacity.step_tokens, queries + 2 * keys)?;
@@ -416,11 +440,32 @@ pub mod tests {
     }
 
     #[test]
+    fn every_instruction_set_matches_the_reference_in_four_bits_and_bf16() {
+        for seed in 0..6 {
+            let case = Case {
+                dtype: [DType::BF16, DType::F16, DType::F32][seed as usize % 3],
+                precision: [Precision::Int4, Precision::Bf16][seed as usize % 2],
+                ..random_case(seed, &[16, 48, 64])
+            };
+            assert_passes(&case, 3);
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_matches_the_reference_with_an_eight_bit_kv_cache() {
+        for seed in 0..6 {
+            let mut case = random_case(seed, &[16, 48, 64, 128]);
+            case.shape.kv_int8 = true;
+            assert_passes(&case, 2);
+        }
+    }
+
+    #[test]
     fn candle_in_batches_matches_itself_row_by_row() {
         let candle = CandlePlatform::cpu(2).unwrap();
-        for seed in 0..18 {
+        for seed in 0..24 {
             let case = Case {
-                precision: Precision::ALL[seed as usize % 3],
+                precision: Precision::ALL[seed as usize % 3 + if seed < 18 { 0 } else { 2 }],
                 ..random_case(seed, &[16, 48, 128, 256])
             };
             for check in case.call(&candle).unwrap() {

@@ -22,6 +22,8 @@ pub const SHAPE: ModelShape = ModelShape {
     context: 100_000,
     window: None,
     weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
 };
 
 #[derive(Default)]

@@ -9,17 +9,56 @@ use std::time::Duration;
 use anyhow::Context;
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
+/// brim's own folder, beside `snapshots`.
+const HEADERS: &str = "headers";
 
 pub struct Cache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-/// The hub's commit, for a model's folder in a cache.
-pub fn commit_of(folder: &Path) -> Option<String> {
-    let mut names = folder.iter().rev().map(|name| name.to_str());
-    let (commit, kind, model) = (names.next()??, names.next()??, names.next()??);
-    (kind == "snapshots" && model.starts_with("models--")).then(|| commit.into())
+/// The hub's commit, for a model's folder or GGUF file in a cache.
+pub fn commit_of(path: &Path) -> Option<String> {
+    place_of(path).map(|(_, commit)| commit.into())
+}
+
+/// Whether it is only the start of a GGUF file.
+pub fn is_header(path: &Path) -> bool {
+    place_of(path).is_some_and(|(kind, _)| kind == HEADERS)
+}
+
+/// The kind of folder that holds it in a cache, and the commit.
+fn place_of(path: &Path) -> Option<(&str, &str)> {
+    // A GGUF file may be in a subfolder.
+    let depth = if brim_gguf::is_gguf(path) {
+        usize::MAX
+    } else {
+        1
+    };
+    path.ancestors().take(depth).find_map(|folder| {
+        let mut names = folder.iter().rev().map(|name| name.to_str());
+        let (commit, kind, model) = (names.next()??, names.next()??, names.next()??);
+        (["snapshots", HEADERS].contains(&kind) && model.starts_with("models--"))
+            .then_some((kind, commit))
+    })
+}
+
+/// Another process never reads half of it.
+pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
+    let unfinished = ready(path.with_file_name(format!(".{}.tmp", uuid::Uuid::new_v4())))?;
+    fs::write(&unfinished, content)?;
+    fs::rename(unfinished, path)
+}
+
+/// Adds the files under `folder`, with `prefix` before their names.
+fn list(folder: &Path, prefix: &str, files: &mut Vec<String>) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            true => list(&entry.path(), &format!("{name}/"), files),
+            false => files.push(name),
+        }
+    }
 }
 
 /// For a file that is a link to a blob.
@@ -43,19 +82,34 @@ impl Cache {
         }
     }
 
-    /// The commit that a branch or tag was at, if its config is here.
-    pub fn commit(&self, revision: &str) -> Option<String> {
+    /// The commit that a branch or tag was at.
+    pub fn reference(&self, revision: &str) -> Option<String> {
         let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
-        Some(commit.trim().to_owned())
+        Some(commit.trim().to_owned()).filter(|commit| !commit.is_empty())
+    }
+
+    /// The same, if its config is here.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        (self.reference(revision))
             .filter(|commit| self.snapshot(commit).join("config.json").exists())
     }
 
-    /// Another process never reads half of it.
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
-        let path = ready(self.folder.join("refs").join(revision))?;
-        let unfinished = self.folder.join(format!("{}.tmp", uuid::Uuid::new_v4()));
-        fs::write(&unfinished, commit)?;
-        fs::rename(unfinished, path)
+        replace(&self.folder.join("refs").join(revision), commit.as_bytes())
+    }
+
+    /// Where the starts of a commit's GGUF files are kept.
+    pub fn headers(&self, commit: &str) -> PathBuf {
+        self.folder.join(HEADERS).join(commit)
+    }
+
+    /// Those of a commit that are here, whole or as a header.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        let mut files = Vec::new();
+        for folder in [self.snapshot(commit), self.headers(commit)] {
+            list(&folder, "", &mut files);
+        }
+        files
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

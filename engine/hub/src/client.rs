@@ -33,6 +33,31 @@ pub enum Lookup {
     SeemsAbsent,
 }
 
+impl Lookup {
+    pub fn is_found(&self) -> bool {
+        matches!(self, Self::Found(_))
+    }
+}
+
+/// A commit's files.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
+}
+
+impl Listing {
+    fn parse(body: &[u8]) -> Option<Self> {
+        let json: serde_json::Value = serde_json::from_slice(body).ok()?;
+        let files = json["siblings"].as_array()?.iter();
+        Some(Self {
+            commit: (json["sha"].as_str().filter(|sha| crate::is_plain(sha)))?.into(),
+            files: (files.filter_map(|file| file["rfilename"].as_str()))
+                .map(Into::into)
+                .collect(),
+        })
+    }
+}
+
 pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -149,12 +174,45 @@ impl Client {
         )))
     }
 
-    /// With HEAD, as in huggingface_hub: some mirrors name the commit and the content in no other answer.
-    pub async fn look_up(&self, url: &Url, file: &str, is_needed: bool) -> Result<Lookup> {
-        let (tries, limit) = match is_needed {
+    /// The most tries of a question, and the most time for each.
+    fn patience(&self, is_needed: bool) -> (u32, Duration) {
+        match is_needed {
             true => (MOST_TRIES, self.timeouts.metadata),
             false => (FEW_TRIES, self.timeouts.metadata.min(SHORT_TIMEOUT)),
+        }
+    }
+
+    pub async fn list(&self, model: &str, revision: &str, is_needed: bool) -> Result<Listing> {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["api", "models"]);
+            path.extend(model.split('/')).extend(["revision", revision]);
+        }
+        let attempt = async |timeout| {
+            let response = self.send(Method::GET, &url, 0, timeout).await?;
+            if !response.status().is_success() {
+                self.read(&response)?;
+                bail!(
+                    "the hub does not list its files; check the name, or download the file and give its path"
+                );
+            }
+            let body = within(timeout, response.bytes()).await?;
+            let problem = "the answer is not a hub's list of files";
+            Listing::parse(&body).ok_or_else(|| Transient::Failed(problem.into()).into())
         };
+        let (tries, limit) = self.patience(is_needed);
+        let mut retries = Retries::new(model, self.timeouts, tries);
+        loop {
+            match attempt(retries.timeout(limit)).await {
+                Ok(listing) => return Ok(listing),
+                Err(error) => retries.after(error).await?,
+            }
+        }
+    }
+
+    /// With HEAD, as in huggingface_hub: some mirrors name the commit and the content in no other answer.
+    pub async fn look_up(&self, url: &Url, file: &str, is_needed: bool) -> Result<Lookup> {
+        let (tries, limit) = self.patience(is_needed);
         let (mut retries, mut pages) = (Retries::new(file, self.timeouts, tries), 0);
         loop {
             let error = match self

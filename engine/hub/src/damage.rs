@@ -25,6 +25,14 @@ fn looks_right(path: &Path) -> Option<bool> {
     if path.extension()? == "safetensors" {
         return Some(stated_size(path)? == path.metadata().ok()?.len());
     }
+    if brim_gguf::is_gguf(path) {
+        // The engine finds a cut within the last tensor.
+        let (header, len) = (
+            brim_gguf::Header::read(path).ok()?,
+            path.metadata().ok()?.len(),
+        );
+        return Some(header.tensors.iter().all(|tensor| tensor.offset < len));
+    }
     let text = fs::read_to_string(path).ok()?;
     let text = text.trim_start_matches('\u{feff}');
     if path.extension()? == "json" {

@@ -13,6 +13,7 @@ use crate::{Hub, hash};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
+const CHECK: &str = "check the name and the revision, and that it is a transformers model";
 const OPTIONAL: [&str; 5] = [
     "chat_template.jinja",
     "tokenizer_config.json",
@@ -20,13 +21,18 @@ const OPTIONAL: [&str; 5] = [
     "special_tokens_map.json",
     "additional_chat_templates/tool_use.jinja",
 ];
-const OFFLINE: &str = "it is not in the cache, and HF_HUB_OFFLINE is set; unset it to download";
+pub const OFFLINE: &str = "it is not in the cache, and HF_HUB_OFFLINE is set; unset it to download";
+
+/// The repository is not a transformers model with safetensors weights.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Lacking(String);
 
 pub struct Snapshot<'a> {
-    hub: &'a Hub,
-    model: &'a str,
-    cache: Cache,
-    commit: String,
+    pub hub: &'a Hub,
+    pub model: &'a str,
+    pub cache: Cache,
+    pub commit: String,
 }
 
 impl<'a> Snapshot<'a> {
@@ -47,9 +53,7 @@ impl<'a> Snapshot<'a> {
             let url = hub.client.url(model, revision, CONFIG);
             match hub.client.look_up(&url, CONFIG, is_needed).await? {
                 Lookup::Found(metadata) => Ok(metadata.commit),
-                _ => Err(anyhow::anyhow!(
-                    "the hub has none; check the name and the revision, and that it is a transformers model"
-                )),
+                _ => Err(Lacking(format!("the hub has none; {CHECK}")).into()),
             }
         };
         let commit = match Cache::of(&hub.cache, model).commit(revision) {
@@ -75,7 +79,8 @@ impl<'a> Snapshot<'a> {
     /// The revision moves to this commit only now, so a failed update leaves the old one in use.
     pub fn finish(self) -> Result<PathBuf> {
         let revision = self.hub.revision();
-        if revision != self.commit && self.cache.commit(revision).as_ref() != Some(&self.commit) {
+        if revision != self.commit && self.cache.reference(revision).as_ref() != Some(&self.commit)
+        {
             (self.cache.set_commit(revision, &self.commit))
                 .with_context(|| format!("can't write to {}", self.hub.cache.display()))?;
         }
@@ -116,8 +121,10 @@ impl<'a> Snapshot<'a> {
             self.is_cached(SHARD_INDEX)?
                 || self.fetch(SINGLE, true).await?
                 || self.fetch(SHARD_INDEX, true).await?,
-            "{} has no {SINGLE}; brim reads safetensors weights only",
-            self.model
+            Lacking(format!(
+                "{} has no {SINGLE}; from a folder, brim reads safetensors weights only",
+                self.model
+            ))
         );
         for file in weights::files(&self.folder())? {
             self.require(&file).await?;
@@ -130,9 +137,13 @@ impl<'a> Snapshot<'a> {
         if !self.is_cached(SHARD_INDEX)? && !self.cache.is_absent(&self.commit, SHARD_INDEX) {
             self.fetch(SHARD_INDEX, false).await?;
         }
+        self.sha256_of(&weights::files(&self.folder())?).await
+    }
+
+    pub async fn sha256_of(&self, files: &[String]) -> Result<String> {
         let mut hashes = Vec::new();
-        for file in weights::files(&self.folder())? {
-            if let Lookup::Found(metadata) = self.look_up(&file, false).await?
+        for file in files {
+            if let Lookup::Found(metadata) = self.look_up(file, false).await?
                 && hash::is_sha256(&metadata.etag)
             {
                 hashes.push(metadata.etag);
@@ -143,8 +154,8 @@ impl<'a> Snapshot<'a> {
         Ok(weights::combine(&hashes))
     }
 
-    fn is_cached(&self, file: &str) -> Result<bool> {
-        // A shard's name comes from the model's index.
+    pub fn is_cached(&self, file: &str) -> Result<bool> {
+        // A name may come from the model's index, or from the hub's list.
         ensure!(
             Path::new(file)
                 .components()
@@ -162,16 +173,15 @@ impl<'a> Snapshot<'a> {
     }
 
     /// It asks the hub even if the cache says that there is no such file.
-    async fn require(&self, file: &str) -> Result<()> {
+    pub async fn require(&self, file: &str) -> Result<()> {
         ensure!(
             self.is_cached(file)? || self.fetch(file, true).await?,
-            "{} has no {file}; check the name and the revision, and that it is a transformers model",
-            self.model
+            Lacking(format!("{} has no {file}; {CHECK}", self.model))
         );
         Ok(())
     }
 
-    async fn look_up(&self, file: &str, is_needed: bool) -> Result<Lookup> {
+    pub async fn look_up(&self, file: &str, is_needed: bool) -> Result<Lookup> {
         ensure!(!self.hub.offline, OFFLINE);
         let url = self.hub.client.url(self.model, &self.commit, file);
         let lookup = self.hub.client.look_up(&url, file, is_needed).await?;

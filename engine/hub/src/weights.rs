@@ -25,18 +25,18 @@ pub struct Weights {
     pub model: String,
     /// On the hub.
     pub commit: Option<String>,
-    /// `None` if the folder doesn't hold all its weights.
+    /// `None` if the weights are not all here.
     pub sha256: Option<String>,
 }
 
 impl Weights {
-    pub fn of(model: &str, folder: &Path, are_random: bool) -> Result<Self> {
+    pub fn of(model: &str, path: &Path, are_random: bool) -> Result<Self> {
         Ok(Self {
             model: model.into(),
-            commit: cache::commit_of(folder).filter(|_| !are_random),
+            commit: cache::commit_of(path).filter(|_| !are_random),
             sha256: match are_random {
                 true => Some(RANDOM.into()),
-                false => sha256_of_folder(folder)?,
+                false => sha256_of_model(path)?,
             },
         })
     }
@@ -98,9 +98,12 @@ pub fn combine(hashes: &[String]) -> String {
     }
 }
 
-fn sha256_of_folder(folder: &Path) -> Result<Option<String>> {
-    let paths = Vec::from_iter(files(folder)?.iter().map(|file| folder.join(file)));
-    if paths.is_empty() || !paths.iter().all(|path| path.exists()) {
+fn sha256_of_model(path: &Path) -> Result<Option<String>> {
+    let paths = match path.is_file() {
+        true => brim_gguf::parts(path),
+        false => Vec::from_iter(files(path)?.iter().map(|file| path.join(file))),
+    };
+    if cache::is_header(path) || paths.is_empty() || !paths.iter().all(|path| path.exists()) {
         return Ok(None);
     }
     let read = |path: &Path| sha256(path).with_context(|| format!("can't read {}", path.display()));

@@ -21,12 +21,8 @@ impl Expected {
         let token = token()?;
         let mut engine = Remote::open(Source::Url { url, token }, step_timeout)?;
         let (handshake, theirs, mut ours) = (engine.handshake(), engine.weights(), self.weights);
-        let shape = ModelShape {
-            weight_bytes: handshake.shape.weight_bytes,
-            ..self.shape
-        };
         ensure!(
-            handshake.shape == shape,
+            handshake.shape.has_dimensions_of(&self.shape),
             "the engine has another model than {ours}, namely {theirs}; give both the same --model"
         );
 

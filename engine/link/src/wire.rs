@@ -9,7 +9,7 @@ use brim_hub::Weights;
 use brim_step::*;
 
 /// The last number goes up with any change to the messages.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/6");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.
@@ -34,6 +34,8 @@ pub fn write_handshake(from: &Handshake, weights: Weights) -> pb::Handshake {
         shape: Some(cast!(shape => pb::ModelShape {
             layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
             window: shape.window.map(|window| window as u64),
+            stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, head, total })),
+            kv_int8: shape.kv_int8,
         })),
         end_tokens: from.end_tokens.clone(),
         device_name: device.name.clone(),
@@ -59,6 +61,8 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
         shape: cast!(shape => ModelShape {
             layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
             window: shape.window.map(|window| window as usize),
+            stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, head, total })),
+            kv_int8: shape.kv_int8,
         }),
         capacity: cast!(from => Capacity { kv_blocks, step_tokens, step_sequences }),
         end_tokens: from.end_tokens,
@@ -224,6 +228,32 @@ pub fn read_counters(readings: &[pb::Reading]) -> Counters {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shape_comes_back_with_the_bytes_of_its_format() {
+        let ceilings = pb::Ceilings::default();
+        let sent = pb::Handshake {
+            shape: Some(pb::ModelShape {
+                stored: Some(pb::StoredBytes {
+                    layers: 1,
+                    head: 2,
+                    total: 4,
+                }),
+                kv_int8: true,
+                ..Default::default()
+            }),
+            device_kind: Some(handshake::DeviceKind::CpuThreads(1)),
+            measured: Some(ceilings),
+            kernels: "tuned".into(),
+            precision: "int4".into(),
+            weights: Some(Default::default()),
+            ..Default::default()
+        };
+        let (handshake, weights) = read_handshake(sent.clone()).unwrap();
+        let shape = handshake.shape;
+        assert_eq!((shape.layer_bytes(), shape.head_bytes()), (1, 2));
+        assert_eq!(write_handshake(&handshake, weights), sent);
+    }
 
     #[test]
     fn a_step_its_result_and_the_counters_come_back_as_they_were() {

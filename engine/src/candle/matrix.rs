@@ -14,22 +14,25 @@ const MOST_VECTORS: usize = 3;
 const LEAST_SLICE: usize = 257;
 
 pub struct Matrix {
-    weights: Weights,
+    weights: Stored,
     pub outputs: usize,
     pub inputs: usize,
 }
 
 /// `[outputs, inputs]`.
-enum Weights {
+enum Stored {
     Exact(Tensor),
     /// Its inputs are padded with zeros to whole blocks.
     Int8(QMatMul),
     /// Rounded through FP8 and widened again, since candle has no FP8 product. It gives FP8's
     /// answers, and saves neither time nor memory.
     Fp8(Tensor),
+    /// Rounded through bf16, as its inputs are.
+    Bf16(Tensor),
 }
 
 impl Matrix {
+    /// For int4, the weights come already rounded and widened.
     pub fn new(
         saved: &Tensor,
         precision: Precision,
@@ -39,13 +42,14 @@ impl Matrix {
         let (outputs, inputs) = saved.dims2()?;
         let place = |weights: &Tensor| weights.to_dtype(dtype)?.to_device(device);
         let weights = match precision {
-            Precision::Exact => Weights::Exact(place(saved)?),
-            Precision::Int8 => Weights::Int8(QMatMul::from_qtensor(QTensor::quantize_onto(
+            Precision::Exact | Precision::Int4 => Stored::Exact(place(saved)?),
+            Precision::Bf16 => Stored::Bf16(place(&saved.to_dtype(DType::BF16)?)?),
+            Precision::Int8 => Stored::Int8(QMatMul::from_qtensor(QTensor::quantize_onto(
                 &in_whole_blocks(saved)?,
                 GgmlDType::Q8_0,
                 device,
             )?)?),
-            Precision::Fp8 => Weights::Fp8(place(&through_fp8(saved)?)?),
+            Precision::Fp8 => Stored::Fp8(place(&through_fp8(saved)?)?),
         };
         Ok(Self {
             weights,
@@ -63,16 +67,17 @@ impl Matrix {
             }
         };
         match &self.weights {
-            Weights::Exact(weights) => dense(input, weights),
-            Weights::Int8(weights) => weights.forward(&in_whole_blocks(input)?),
-            Weights::Fp8(weights) => dense(&through_fp8(input)?, weights),
+            Stored::Exact(weights) => dense(input, weights),
+            Stored::Int8(weights) => weights.forward(&in_whole_blocks(input)?),
+            Stored::Bf16(weights) => dense(&input.to_dtype(DType::BF16)?, weights),
+            Stored::Fp8(weights) => dense(&through_fp8(input)?, weights),
         }
     }
 
     /// The weights of these outputs.
     pub fn look_up(&self, outputs: &Tensor) -> Result<Tensor> {
         match &self.weights {
-            Weights::Exact(table) => table.index_select(outputs, 0)?.to_dtype(DType::F32),
+            Stored::Exact(table) => table.index_select(outputs, 0)?.to_dtype(DType::F32),
             _ => candle_core::bail!("an embedding must be exact"),
         }
     }
@@ -109,4 +114,13 @@ fn through_fp8(rows: &Tensor) -> Result<Tensor> {
     let scales = (rows.abs()?.max_keepdim(1)?.maximum(1e-30)? / LARGEST_FP8)?;
     let rounded = (rows.broadcast_mul(&scales.recip()?)?).to_dtype(DType::F8E4M3)?;
     rounded.to_dtype(DType::F32)?.broadcast_mul(&scales)
+}
+
+#[test]
+fn bf16_rounds_weights_and_inputs_but_not_their_sum() {
+    // bf16 has nothing between 1 and 1 + 1/128.
+    let row = Tensor::new(&[[1.001_f32, 1.0 / 32.0]], &Device::Cpu).unwrap();
+    let matrix = Matrix::new(&row, Precision::Bf16, DType::F32, &Device::Cpu).unwrap();
+    let product = matrix.multiply(&row).unwrap().to_vec2::<f32>().unwrap();
+    assert_eq!(product, [[1.0 + 1.0 / 1024.0]]);
 }

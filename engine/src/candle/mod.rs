@@ -16,6 +16,7 @@ use candle_core::{DType, Device};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::device::{Free, Platform, Setup};
+use crate::weights::Scheme;
 use operations::Candle;
 
 ctor::declarative::ctor! {
@@ -116,7 +117,12 @@ impl Platform for CandlePlatform {
     fn weight_bytes(&self, precision: Precision, _saved: usize) -> usize {
         match precision {
             Precision::Int8 => 1,
-            Precision::Exact | Precision::Fp8 => self.dtype.size_in_bytes(),
+            _ => self.dtype.size_in_bytes(),
         }
+    }
+
+    /// Blocks are widened at load.
+    fn block_bits(&self, _scheme: &Scheme) -> f64 {
+        8.0 * self.dtype.size_in_bytes() as f64
     }
 }

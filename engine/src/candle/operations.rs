@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use brim_step::{Chunk, DeviceInfo, Precision, RatedCard, Sampled, Step};
 use candle_core::{DType, Tensor};
 use candle_nn::ops::{rms_norm, swiglu};
@@ -11,9 +11,10 @@ use candle_nn::rotary_emb::rope_thd;
 use super::attention::{Plan, new_cache};
 use super::matrix::Matrix;
 use super::{CandlePlatform, probe};
-use crate::device::{Device, Executed, Pass, Select, Setup, Write};
+use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
 use crate::sampling::sample_step;
 use crate::validate::ValidStep;
+use crate::weights::{Weights, round};
 
 /// `None` where a step has no such rows, as when it samples nothing.
 type Rows = Option<Tensor>;
@@ -70,6 +71,10 @@ fn filled(rows: &Rows) -> Result<&Tensor> {
 
 impl Candle {
     pub fn new(platform: CandlePlatform, setup: &Setup) -> Result<Self> {
+        ensure!(
+            !setup.kv_cache_int8,
+            Unusable("candle has no 8-bit KV cache; only the tuned CPU kernels do".into())
+        );
         let (shape, blocks) = (&setup.model.shape, setup.capacity.kv_blocks);
         let caches = (0..shape.layers).map(|_| new_cache(shape, blocks, &platform.device));
         Ok(Self {
@@ -86,14 +91,24 @@ impl Candle {
         self.batch.as_ref().context("no step is running")
     }
 
-    fn new_matrix(&self, parts: &[Tensor], precision: Precision) -> Result<Matrix> {
+    fn new_matrix(&self, parts: &[Weights], precision: Precision) -> Result<Matrix> {
         let CandlePlatform { dtype, device, .. } = &self.platform;
-        Ok(Matrix::new(
-            &Tensor::cat(parts, 0)?,
-            precision,
-            *dtype,
-            device,
-        )?)
+        let has_blocks = parts.iter().any(|part| part.scheme().is_some());
+        let widened = parts.iter().map(|part| match (part, precision) {
+            (Weights::Dense(tensor), Precision::Int4) => {
+                Ok(round(tensor, precision)?.widen()?.to_dtype(*dtype)?)
+            }
+            _ if has_blocks => Ok(part.widen()?.to_dtype(*dtype)?),
+            _ => part.widen(),
+        });
+        let whole = Tensor::cat(&widened.collect::<Result<Vec<_>>>()?, 0)?;
+        // Blocks are never rounded again.
+        let precision = if has_blocks {
+            Precision::Exact
+        } else {
+            precision
+        };
+        Ok(Matrix::new(&whole, precision, *dtype, device)?)
     }
 
     fn multiply(&mut self, input: &Tensor, matrix: &Matrix) -> Result<Tensor> {
@@ -146,15 +161,15 @@ impl Device for Candle {
         })
     }
 
-    fn table(&mut self, table: Tensor) -> Result<Matrix> {
+    fn table(&mut self, table: Weights) -> Result<Matrix> {
         self.new_matrix(&[table], Precision::Exact)
     }
 
-    fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[Weights]) -> Result<Matrix> {
         self.new_matrix(parts, self.setup.precision)
     }
 
-    fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
+    fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Matrix> {
         self.matrix(&[gate, up])
     }
 

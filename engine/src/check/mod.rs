@@ -59,6 +59,7 @@ impl WithPlatform for Examine<'_> {
         }
         for (precision, kernel) in [
             (Precision::Int8, "8-bit product"),
+            (Precision::Int4, "4-bit product"),
             (Precision::Fp8, "FP8 product"),
         ] {
             let case = Case {

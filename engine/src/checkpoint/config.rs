@@ -9,7 +9,7 @@ use brim_step::{ModelShape, TokenId};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Family, Model, read_json};
+use super::{Family, Model, Quantisation, read_json};
 use crate::rotary::{Rotary, Scaling};
 
 /// For each model type whose FLOPs brim can count, what its config class in transformers gives a key
@@ -81,12 +81,18 @@ struct Rope {
 }
 
 /// The end tokens are left empty: other files name them too.
-pub fn read(folder: &Path) -> Result<Model> {
+pub fn read(folder: &Path) -> Result<(Model, Option<Quantisation>)> {
     let path = folder.join("config.json");
     let identity: Identity = read_json(&path)?;
     let model = || {
         let (family, kind) = identity.family()?;
-        DecoderConfig::read(&path, kind)?.model(family)
+        let quantisation = (identity.quantization_config.as_ref())
+            .map(Quantisation::read)
+            .transpose()?;
+        anyhow::Ok((
+            DecoderConfig::read(&path, kind)?.model(family)?,
+            quantisation,
+        ))
     };
     model().with_context(|| format!("can't serve {}", path.display()))
 }
@@ -98,7 +104,6 @@ pub fn default_end_token(folder: &Path) -> Result<Option<TokenId>> {
     Ok(TokenId::deserialize(&with_defaults(&path, kind)?["eos_token_id"]).ok())
 }
 
-/// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
 pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
     let path = folder.join("config.json");
     let identity: Identity = read_json(&path)?;
@@ -116,6 +121,51 @@ pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
         DecoderConfig::read(&path, kind)?.shape()
     };
     shape().with_context(|| format!("can't use {}", path.display()))
+}
+
+/// The names are those of `config.json`.
+pub fn check_shape(shape: &ModelShape) -> Result<()> {
+    for (key, value, multiple, most) in [
+        ("num_hidden_layers", shape.layers, 1, 1 << 12),
+        ("hidden_size", shape.hidden, WIDTH_MULTIPLE, MAX_SIZE),
+        (
+            "intermediate_size",
+            shape.intermediate,
+            WIDTH_MULTIPLE,
+            MAX_SIZE,
+        ),
+        ("num_key_value_heads", shape.kv_heads, 1, 1 << 12),
+        ("num_attention_heads", shape.heads, shape.kv_heads, 1 << 12),
+        ("head_dim", shape.head_size, WIDTH_MULTIPLE, MAX_HEAD_SIZE),
+        ("vocab_size", shape.vocabulary, 1, MAX_SIZE),
+        ("max_position_embeddings", shape.context, 1, MAX_SIZE),
+    ] {
+        ensure!(
+            (1..=most).contains(&value),
+            "{key} is {value}; brim supports 1 to {most}"
+        );
+        ensure!(
+            value.is_multiple_of(multiple),
+            "{key} is {value}; brim supports multiples of {multiple}"
+        );
+    }
+    Ok(())
+}
+
+pub fn check_epsilon(epsilon: f32) -> Result<f32> {
+    ensure!(
+        (0.0..1.0).contains(&epsilon),
+        "rms_norm_eps is {epsilon}; it must be from 0 to below 1"
+    );
+    Ok(epsilon)
+}
+
+pub fn check_theta(theta: f32) -> Result<f32> {
+    ensure!(
+        (1.0..=f32::MAX).contains(&theta),
+        "rope_theta is {theta}; it must be a finite number from 1 up"
+    );
+    Ok(theta)
 }
 
 fn with_defaults(path: &Path, kind: &str) -> Result<Value> {
@@ -139,16 +189,7 @@ impl Identity {
 
     fn family(&self) -> Result<(Family, &'static str)> {
         let name = self.architecture().or(self.model_type.as_ref());
-        let family = Family::named(name.map_or("not stated", String::as_str))?;
-        if let Some(quantization) = &self.quantization_config {
-            bail!(
-                "it has a quantization_config ({}); brim supports bf16, f16 and f32 weights, so use the unquantised model",
-                quantization["quant_method"]
-                    .as_str()
-                    .unwrap_or("unnamed method")
-            );
-        }
-        Ok(family)
+        Family::named(name.map_or("not stated", String::as_str))
     }
 }
 
@@ -177,11 +218,7 @@ impl DecoderConfig {
                 "{key} is true; brim supports no biases but Qwen2's"
             );
         }
-        let epsilon = self.rms_norm_eps;
-        ensure!(
-            (0.0..1.0).contains(&epsilon),
-            "rms_norm_eps is {epsilon}; it must be from 0 to below 1"
-        );
+        let epsilon = check_epsilon(self.rms_norm_eps)?;
         let (shape, unrotated_layers) = (self.shape()?, self.unrotated_layers(family)?);
         let window = self.window(family, unrotated_layers.len())?;
         Ok(Model {
@@ -271,31 +308,10 @@ impl DecoderConfig {
             context: self.max_position_embeddings,
             window: None,
             weight_bytes: 2,
+            stored: None,
+            kv_int8: false,
         };
-        for (key, value, multiple, most) in [
-            ("num_hidden_layers", shape.layers, 1, 1 << 12),
-            ("hidden_size", shape.hidden, WIDTH_MULTIPLE, MAX_SIZE),
-            (
-                "intermediate_size",
-                shape.intermediate,
-                WIDTH_MULTIPLE,
-                MAX_SIZE,
-            ),
-            ("num_key_value_heads", shape.kv_heads, 1, 1 << 12),
-            ("num_attention_heads", heads, shape.kv_heads, 1 << 12),
-            ("head_dim", shape.head_size, WIDTH_MULTIPLE, MAX_HEAD_SIZE),
-            ("vocab_size", shape.vocabulary, 1, MAX_SIZE),
-            ("max_position_embeddings", shape.context, 1, MAX_SIZE),
-        ] {
-            ensure!(
-                (1..=most).contains(&value),
-                "{key} is {value}; brim supports 1 to {most}"
-            );
-            ensure!(
-                value.is_multiple_of(multiple),
-                "{key} is {value}; brim supports multiples of {multiple}"
-            );
-        }
+        check_shape(&shape)?;
         Ok(shape)
     }
 
@@ -344,11 +360,7 @@ impl DecoderConfig {
                 "low_freq_factor is {low_turns}; it must not be above high_freq_factor, {high_turns}"
             );
         }
-        let theta = rope.rope_theta.or(self.rope_theta).unwrap_or(1e4);
-        ensure!(
-            (1.0..=f32::MAX).contains(&theta),
-            "rope_theta is {theta}; it must be a finite number from 1 up"
-        );
+        let theta = check_theta(rope.rope_theta.or(self.rope_theta).unwrap_or(1e4))?;
         Ok(Rotary { theta, scaling })
     }
 }

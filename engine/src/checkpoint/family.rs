@@ -1,7 +1,7 @@
 //! The model families, which are all one decoder with a few things added or left out.
 //!
-//! To add one: list it here and in `defaults.json`, read its settings in `config.rs`, load its weights
-//! in `decoder.rs`, and add a test checkpoint with `scripts/make_references.py`.
+//! To add one: list it here and in `defaults.json`, read its settings in `config.rs` and `gguf/`, load its
+//! weights in `decoder.rs`, and add a test checkpoint with `scripts/make_references.py`.
 
 use anyhow::{Context, Result};
 

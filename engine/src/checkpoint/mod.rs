@@ -1,22 +1,30 @@
-//! A model's folder, as transformers saves it.
+//! A model's files: a folder as transformers saves it, or a GGUF file.
 
 mod config;
 mod end_tokens;
 mod family;
+mod formats;
+mod gguf;
+mod quantised;
 mod random;
 mod tensors;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use brim_step::{ModelShape, TokenId};
-use candle_core::{DType, Tensor};
+use brim_gguf::is_gguf;
+use brim_step::{ModelShape, Precision, TokenId};
+use candle_core::Tensor;
 use serde::de::DeserializeOwned;
 
 use crate::rotary::Rotary;
-pub use config::{MAX_HEAD_SIZE, read as read_config, read_dimensions};
-pub use end_tokens::read as read_end_tokens;
+use crate::weights::Weights;
+pub use config::MAX_HEAD_SIZE;
 pub use family::Family;
+use formats::Format;
+pub use formats::{Formats, layer_matrices};
+use gguf::Gguf;
+use quantised::Quantisation;
 use random::RandomWeights;
 use tensors::TensorFiles;
 
@@ -35,22 +43,90 @@ pub struct Model {
     pub end_tokens: Vec<TokenId>,
 }
 
-pub struct Checkpoint {
-    pub model: Model,
-    weights: Weights,
+impl Model {
+    /// Whether one copy of the embeddings serves as the head too. A precision changes only a dense head.
+    pub fn shares_table(&self, is_in_blocks: bool, precision: Precision) -> bool {
+        self.tied_embeddings && (is_in_blocks || precision == Precision::Exact)
+    }
 }
 
-enum Weights {
-    Saved(TensorFiles),
+pub struct Checkpoint {
+    pub model: Model,
+    pub formats: Formats,
+    source: Source,
+}
+
+enum Source {
+    Safetensors(TensorFiles, Option<Quantisation>),
+    Gguf(Gguf),
     Random(RandomWeights),
 }
 
+/// From `config.json` or a GGUF file's header alone. A model that brim can't run is refused.
+pub fn describe(path: &Path) -> Result<(Model, Formats)> {
+    if is_gguf_file(path) {
+        return Gguf::describe(path).map(|(_, model, formats)| (model, formats));
+    }
+    let (model, quantisation) = config::read(path)?;
+    let scheme = quantisation.and_then(|quantisation| quantisation.scheme());
+    let formats = Formats::of(&model, |module| {
+        let scheme = scheme.filter(|_| module.starts_with("model.layers."));
+        scheme.map_or(Format::Dense(model.shape.weight_bytes), Format::Blocks)
+    });
+    Ok((model, formats))
+}
+
+/// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
+pub fn read_dimensions(path: &Path) -> Result<ModelShape> {
+    match is_gguf_file(path) {
+        true => gguf::read_dimensions(path),
+        false => config::read_dimensions(path),
+    }
+}
+
+/// Those that the model's files name, in order.
+pub fn read_end_tokens(path: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
+    match is_gguf_file(path) {
+        true => gguf::read_end_tokens(path, vocabulary),
+        false => end_tokens::read(path, vocabulary),
+    }
+}
+
+/// A folder may have such a name too.
+fn is_gguf_file(path: &Path) -> bool {
+    is_gguf(path) && !path.is_dir()
+}
+
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut model = config::read(folder)?;
+    pub fn open(path: &Path) -> Result<Self> {
+        let checkpoint = match is_gguf_file(path) {
+            true => Self::open_gguf(path)?,
+            false => Self::open_folder(path)?,
+        };
+        if checkpoint.model.end_tokens.is_empty() {
+            tracing::warn!("this model names no end token, so answers run to their limit");
+        }
+        Ok(checkpoint)
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self> {
+        let (mut gguf, mut model, formats) = Gguf::describe(path)?;
+        gguf.finish(&mut model)?;
+        Ok(Self {
+            model,
+            formats,
+            source: Source::Gguf(gguf),
+        })
+    }
+
+    fn open_folder(folder: &Path) -> Result<Self> {
+        let (mut model, quantisation) = config::read(folder)?;
         let mut files = TensorFiles::open(folder)?;
-        let dtype: DType = files.dtype("model.layers.0.mlp.down_proj.weight")?;
-        model.shape.weight_bytes = dtype.size_in_bytes();
+        let dense = match quantisation {
+            None => "model.layers.0.mlp.down_proj.weight",
+            Some(_) => "model.norm.weight",
+        };
+        model.shape.weight_bytes = files.dtype(dense)?.size_in_bytes();
 
         let (stated, saved) = (model.shape.layers, files.layers());
         ensure!(
@@ -76,31 +152,39 @@ impl Checkpoint {
             let default = config::default_end_token(folder)?;
             model.end_tokens = Vec::from_iter(default.filter(|&t| (t as usize) < vocabulary));
         }
-        if model.end_tokens.is_empty() {
-            tracing::warn!("this model names no end token, so answers run to their limit");
-        }
+        let scheme = quantisation.as_ref().and_then(Quantisation::scheme);
+        let formats = Formats::of(&model, |module| {
+            match (files.dtype(&format!("{module}.weight")), scheme) {
+                (Ok(dtype), _) => Format::Dense(dtype.size_in_bytes()),
+                (Err(_), Some(scheme)) => Format::Blocks(scheme),
+                (Err(_), None) => Format::Dense(model.shape.weight_bytes),
+            }
+        });
         Ok(Self {
             model,
-            weights: Weights::Saved(files),
+            formats,
+            source: Source::Safetensors(files, quantisation),
         })
     }
 
-    pub fn random(folder: &Path) -> Result<Self> {
-        let mut model = config::read(folder)?;
-        model.end_tokens = end_tokens::read(folder, model.shape.vocabulary)?;
+    pub fn random(path: &Path) -> Result<Self> {
+        let (mut model, _) = describe(path)?;
+        model.end_tokens = read_end_tokens(path, model.shape.vocabulary)?;
+        (model.shape.weight_bytes, model.shape.stored) = (2, None);
         Ok(Self::made_up(model))
     }
 
     pub fn made_up(model: Model) -> Self {
         Self {
-            weights: Weights::Random(RandomWeights::new(model.shape.widest_input())),
+            source: Source::Random(RandomWeights::new(model.shape.widest_input())),
+            formats: Formats::of(&model, |_| Format::Dense(2)),
             model,
         }
     }
 
     /// Once the model is loaded. Such weights often mean that the config is another model's.
     pub fn warn_of_unused_weights(&self) {
-        let Weights::Saved(files) = &self.weights else {
+        let Source::Safetensors(files, _) = &self.source else {
             return;
         };
         let mut unused = files.unused();
@@ -116,17 +200,31 @@ impl Checkpoint {
     }
 
     pub fn bias(&self, module: &str, len: usize) -> Result<Tensor> {
-        match &self.weights {
-            Weights::Saved(files) => files.load(&format!("{module}.bias"), &[len]),
-            Weights::Random(random) => random.tensor(module, &[len]),
-        }
+        self.plain(module, "bias", &[len])
     }
 
     /// The weight of the module called `module`, which must have these dimensions.
     pub fn tensor(&self, module: &str, dims: &[usize]) -> Result<Tensor> {
-        match &self.weights {
-            Weights::Saved(files) => files.load(&format!("{module}.weight"), dims),
-            Weights::Random(random) => random.tensor(module, dims),
+        self.plain(module, "weight", dims)
+    }
+
+    /// The same for a matrix, which stays in blocks if it was saved in them.
+    pub fn matrix(&self, module: &str, dims: [usize; 2]) -> Result<Weights> {
+        let saved = match &self.source {
+            Source::Gguf(gguf) => Some(gguf.load(module, "weight")?),
+            Source::Safetensors(files, Some(quantisation)) => {
+                quantisation.matrix(files, module, dims)?
+            }
+            Source::Safetensors(_, None) | Source::Random(_) => None,
+        };
+        saved.map_or_else(|| self.tensor(module, &dims).map(Weights::Dense), Ok)
+    }
+
+    fn plain(&self, module: &str, part: &str, dims: &[usize]) -> Result<Tensor> {
+        match &self.source {
+            Source::Safetensors(files, _) => files.load(&format!("{module}.{part}"), dims),
+            Source::Gguf(gguf) => Ok(gguf.load(module, part)?.widen()?.reshape(dims)?),
+            Source::Random(random) => random.tensor(module, dims),
         }
     }
 }

@@ -138,6 +138,30 @@ impl TensorFiles {
         .with_context(|| format!("can't use {name} in {path}"))
     }
 
+    /// The type and shape, as the file has them.
+    pub fn layout(&self, name: &str) -> Result<(Dtype, &[usize])> {
+        let info = &self.find(name)?.info;
+        Ok((info.dtype, &info.shape))
+    }
+
+    /// Unchecked, and not counted as a use.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let stored = self.find(name)?;
+        let mut bytes = vec![0; stored.info.data_offsets.1 - stored.info.data_offsets.0];
+        let read = stored
+            .open()
+            .and_then(|mut file| Ok(file.read_exact(&mut bytes)?));
+        read.with_context(|| format!("can't read {name} in {}", stored.path.display()))?;
+        Ok(bytes)
+    }
+
+    /// Does nothing if there is no such tensor.
+    pub fn mark_used(&self, name: &str) {
+        if let Some(stored) = self.tensors.get(name) {
+            stored.is_used.store(true, Relaxed);
+        }
+    }
+
     fn find(&self, name: &str) -> Result<&Stored> {
         self.tensors.get(name).with_context(|| {
             let folder = self.folder.display();

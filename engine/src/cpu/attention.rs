@@ -10,7 +10,8 @@ use std::array::from_fn;
 use brim_step::{BLOCK_TOKENS, BlockId};
 use half::f16;
 
-use super::kv::KvHead;
+use super::kv::{Element, KvHead};
+use super::memory::CACHE_LINE;
 use super::simd::Simd;
 use crate::checkpoint::MAX_HEAD_SIZE;
 
@@ -52,6 +53,21 @@ impl Tile<'_> {
         count: usize,
         query: impl Fn(usize) -> Query<'q>,
     ) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.kv.is_int8 {
+                true => self.attend_to::<S, i8>(s, count, query),
+                false => self.attend_to::<S, f16>(s, count, query),
+            }
+        }
+    }
+
+    unsafe fn attend_to<'q, S: Simd, E: Element>(
+        &mut self,
+        s: S,
+        count: usize,
+        query: impl Fn(usize) -> Query<'q>,
+    ) {
         macro_rules! shapes {
             ($($count:literal)*) => {
                 match count {
@@ -62,9 +78,9 @@ impl Tile<'_> {
                             // SAFETY: passed on to the caller.
                             || unsafe {
                                 if const { 4 * $count <= S::ACCUMULATORS } {
-                                    self.kernel::<S, $count, 4>(s, &queries)
+                                    self.kernel::<S, E, $count, 4>(s, &queries)
                                 } else {
-                                    self.kernel::<S, $count, 2>(s, &queries)
+                                    self.kernel::<S, E, $count, 2>(s, &queries)
                                 }
                             },
                         )
@@ -77,7 +93,7 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
-    unsafe fn kernel<S: Simd, const Q: usize, const WIDE: usize>(
+    unsafe fn kernel<S: Simd, E: Element, const Q: usize, const WIDE: usize>(
         &mut self,
         s: S,
         queries: &[Query; Q],
@@ -101,16 +117,16 @@ impl Tile<'_> {
         unsafe {
             let mut vector = 0;
             while vector + WIDE <= vectors {
-                self.score::<S, Q, WIDE>(s, scaled, vector);
+                self.score::<S, E, Q, WIDE>(s, scaled, vector);
                 vector += WIDE;
             }
             for vector in vector..vectors {
-                self.score::<S, Q, 1>(s, scaled, vector);
+                self.score::<S, E, Q, 1>(s, scaled, vector);
             }
 
             let mut totals = [0.0; Q];
             for (index, total) in totals.iter_mut().enumerate() {
-                *total = self.exponentiate::<S, Q>(
+                *total = self.exponentiate::<S, E, Q>(
                     s,
                     index,
                     queries[index].from..queries[index].reach,
@@ -120,11 +136,11 @@ impl Tile<'_> {
 
             let mut dimension = 0;
             while dimension + WIDE * S::LANES <= size {
-                self.blend::<S, Q, WIDE>(s, queries, &totals, dimension);
+                self.blend::<S, E, Q, WIDE>(s, queries, &totals, dimension);
                 dimension += WIDE * S::LANES;
             }
             for dimension in (dimension..size).step_by(S::LANES) {
-                self.blend::<S, Q, 1>(s, queries, &totals, dimension);
+                self.blend::<S, E, Q, 1>(s, queries, &totals, dimension);
             }
         }
     }
@@ -132,7 +148,7 @@ impl Tile<'_> {
     /// The half block that is read some time after this one. A tile reads its keys, then its values,
     /// and then the next tile its keys, so memory is kept busy throughout.
     #[inline(always)]
-    fn ahead(&self, index: usize, of_values: bool) -> *const f16 {
+    fn ahead<E>(&self, index: usize, of_values: bool) -> *mut E {
         let ((next_kv, next_table), blocks) = (self.next, self.table.len());
         match (index + BLOCKS_AHEAD).checked_sub(blocks) {
             None if of_values => self.kv.values(self.table[index + BLOCKS_AHEAD]),
@@ -145,7 +161,7 @@ impl Tile<'_> {
     /// Scores `WIDE` vectors of positions, from vector `first`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn score<S: Simd, const Q: usize, const WIDE: usize>(
+    unsafe fn score<S: Simd, E: Element, const Q: usize, const WIDE: usize>(
         &mut self,
         s: S,
         queries: *const f32,
@@ -154,7 +170,9 @@ impl Tile<'_> {
         let keys_of = |vector: usize| {
             let position = vector * S::LANES;
             let block = self.table[(position / BLOCK_TOKENS).min(self.table.len() - 1)];
-            self.kv.keys(block).wrapping_add(position % BLOCK_TOKENS)
+            self.kv
+                .keys::<E>(block)
+                .wrapping_add(position % BLOCK_TOKENS)
         };
         let keys: [_; WIDE] = from_fn(|i| keys_of(first + i));
         let ahead: [_; WIDE] = from_fn(|i| match self.cold {
@@ -168,10 +186,9 @@ impl Tile<'_> {
                 let offset = dimension * BLOCK_TOKENS;
                 let mut key = [s.splat(0.0); WIDE];
                 for i in 0..WIDE {
-                    key[i] = s.load_f16(keys[i].add(offset));
+                    key[i] = E::load(s, keys[i].add(offset));
                 }
-                // A cache line holds two dimensions.
-                if self.cold && dimension % 2 == 0 {
+                if self.cold && (offset * size_of::<E>()).is_multiple_of(CACHE_LINE) {
                     for i in (0..WIDE).step_by(BLOCK_TOKENS / S::LANES) {
                         s.prefetch(ahead[i].wrapping_add(offset));
                     }
@@ -181,6 +198,19 @@ impl Tile<'_> {
                     for i in 0..WIDE {
                         sums[q][i] = s.mul_add(query, key[i], sums[q][i]);
                     }
+                }
+            }
+            for i in 0..if E::IS_SCALED { WIDE } else { 0 } {
+                let slot = (first + i) * S::LANES % BLOCK_TOKENS;
+                let scales = s.load(self.kv.scales(keys[i].sub(slot)).add(slot));
+                s.prefetch(self.kv.scales(ahead[i]));
+                if self.cold {
+                    // They are needed before the values themselves.
+                    let block = self.table[(first + i) * S::LANES / BLOCK_TOKENS];
+                    s.prefetch(self.kv.scales(self.kv.values::<E>(block)));
+                }
+                for q in 0..Q {
+                    sums[q][i] = s.mul(sums[q][i], scales);
                 }
             }
             let scores = self.scores.as_mut_ptr();
@@ -193,8 +223,9 @@ impl Tile<'_> {
     }
 
     /// Masks one query's scores, turns them into unnormalised weights, and gives their total.
+    /// The weights take on the values' scales, and the total does not.
     #[inline(always)]
-    unsafe fn exponentiate<S: Simd, const Q: usize>(
+    unsafe fn exponentiate<S: Simd, E: Element, const Q: usize>(
         &mut self,
         s: S,
         query: usize,
@@ -215,9 +246,15 @@ impl Tile<'_> {
             let shift = s.splat(-s.max_lanes(highest));
             let mut total = s.splat(0.0);
             for vector in 0..vectors {
-                let weights = s.exp(s.add(s.load(at(vector)), shift));
-                s.store(at(vector), weights);
+                let mut weights = s.exp(s.add(s.load(at(vector)), shift));
                 total = s.add(total, weights);
+                if E::IS_SCALED {
+                    let position = vector * S::LANES;
+                    let values = self.kv.values::<E>(self.table[position / BLOCK_TOKENS]);
+                    let scales = self.kv.scales(values).add(position % BLOCK_TOKENS);
+                    weights = s.mul(weights, s.load(scales));
+                }
+                s.store(at(vector), weights);
             }
             s.sum_lanes(total)
         }
@@ -226,7 +263,7 @@ impl Tile<'_> {
     /// Sums the weighted values over `WIDE` vectors of dimensions, and stores the outputs.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn blend<S: Simd, const Q: usize, const WIDE: usize>(
+    unsafe fn blend<S: Simd, E: Element, const Q: usize, const WIDE: usize>(
         &self,
         s: S,
         queries: &[Query; Q],
@@ -239,20 +276,19 @@ impl Tile<'_> {
         unsafe {
             for first in (0..reach).step_by(S::LANES) {
                 let weights = self.scores.as_ptr().add(first * Q);
-                let block = self.kv.values(self.table[first / BLOCK_TOKENS]);
+                let block = self.kv.values::<E>(self.table[first / BLOCK_TOKENS]);
                 let mut values = block.add(first % BLOCK_TOKENS * size + dimension);
                 if self.cold && dimension == 0 {
-                    let ahead = self
-                        .ahead(first / BLOCK_TOKENS, true)
-                        .wrapping_add(first % BLOCK_TOKENS * size);
-                    for offset in (0..S::LANES * size).step_by(32) {
+                    let ahead = self.ahead::<E>(first / BLOCK_TOKENS, true);
+                    let ahead = ahead.wrapping_add(first % BLOCK_TOKENS * size);
+                    for offset in (0..S::LANES * size).step_by(CACHE_LINE / size_of::<E>()) {
                         s.prefetch(ahead.wrapping_add(offset));
                     }
                 }
                 for lane in 0..S::LANES.min(reach - first) {
                     let mut value = [s.splat(0.0); WIDE];
                     for i in 0..WIDE {
-                        value[i] = s.load_f16(values.add(i * S::LANES));
+                        value[i] = E::load(s, values.add(i * S::LANES));
                     }
                     for q in 0..Q {
                         let weight = s.splat(*weights.add(q * S::LANES + lane));

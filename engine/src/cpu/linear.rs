@@ -34,17 +34,28 @@ pub const fn tile_rows<S: Simd>(rows: usize) -> usize {
 
 #[derive(Clone, Copy)]
 pub enum Output<'a> {
-    Replace(&'a Rows),
-    Add(&'a Rows),
+    /// From this column on. Zeros fill the last panel, so columns after it must be replaced later.
+    Replace(&'a Rows, usize),
+    Add(&'a Rows, usize),
     /// Stores `silu(first vector) * second vector` of each panel.
     Gated(&'a Operand),
 }
 
 impl Output<'_> {
+    /// For the part of a matrix that follows `columns` others.
+    pub fn shifted(self, columns: usize) -> Self {
+        match self {
+            Self::Replace(rows, first) => Self::Replace(rows, first + columns),
+            Self::Add(rows, first) => Self::Add(rows, first + columns),
+            Self::Gated(_) => self,
+        }
+    }
+
     pub fn assert_room<S: Simd>(self, count: usize, panels: usize) {
         match self {
-            Self::Replace(rows) | Self::Add(rows) => assert!(
-                panels * 2 * S::LANES <= rows.stride && count * rows.stride <= rows.values.len()
+            Self::Replace(rows, first) | Self::Add(rows, first) => assert!(
+                first + panels * 2 * S::LANES <= rows.stride
+                    && count * rows.stride <= rows.values.len()
             ),
             Self::Gated(operand) => {
                 assert!(panels * S::LANES == operand.width && count == operand.rows)
@@ -57,28 +68,39 @@ impl Output<'_> {
     #[inline(always)]
     pub unsafe fn store<S: Simd>(self, s: S, first_row: usize, panel: usize, sums: &[[S::V; 2]]) {
         for (row, &[first, second]) in (first_row..).zip(sums) {
-            let start = |rows: &Rows| rows.values.at(row * rows.stride + panel * 2 * S::LANES);
+            let start = |rows: &Rows, column: usize| {
+                (rows.values).at(row * rows.stride + column + panel * 2 * S::LANES)
+            };
             // SAFETY: passed on to the caller.
             unsafe {
                 match self {
-                    Self::Replace(rows) => {
-                        s.store(start(rows), first);
-                        s.store(start(rows).add(S::LANES), second);
+                    Self::Replace(rows, column) => {
+                        s.store(start(rows, column), first);
+                        s.store(start(rows, column).add(S::LANES), second);
                     }
-                    Self::Add(rows) => {
-                        let (left, right) = (start(rows), start(rows).add(S::LANES));
+                    Self::Add(rows, column) => {
+                        let (left, right) =
+                            (start(rows, column), start(rows, column).add(S::LANES));
                         s.store(left, s.add(s.load(left), first));
                         s.store(right, s.add(s.load(right), second));
                     }
                     Self::Gated(operand) => {
-                        let damping = s.add(s.splat(1.0), s.exp(s.mul(first, s.splat(-1.0))));
-                        let gated = s.div(s.mul(first, second), damping);
-                        s.store(operand.row(row).at(panel * S::LANES), gated);
+                        s.store(
+                            operand.row(row).at(panel * S::LANES),
+                            gated(s, first, second),
+                        );
                     }
                 }
             }
         }
     }
+}
+
+/// `silu(gate) * up`.
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, gate: S::V, up: S::V) -> S::V {
+    let damping = s.add(s.splat(1.0), s.exp(s.mul(gate, s.splat(-1.0))));
+    s.div(s.mul(gate, up), damping)
 }
 
 /// # Safety

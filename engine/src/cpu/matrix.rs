@@ -8,7 +8,6 @@ use bytemuck::Pod;
 use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 
-use super::int8::BytePanels;
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::simd::Simd;
@@ -56,11 +55,6 @@ impl Weight for f32 {
     }
 }
 
-pub enum Matrix {
-    Exact(Exact),
-    Bytes(BytePanels),
-}
-
 pub enum Exact {
     Bf16(Panels<bf16>),
     F16(Panels<f16>),
@@ -97,12 +91,10 @@ pub enum Order {
 
 impl Order {
     /// The row, of all `outputs`, that a panel's column holds.
-    pub fn source<S: Simd>(self, panel: usize, column: usize, outputs: usize) -> usize {
+    pub fn source(self, lanes: usize, panel: usize, column: usize, outputs: usize) -> usize {
         match self {
-            Self::OneAfterAnother => panel * 2 * S::LANES + column,
-            Self::SideBySide => {
-                column / S::LANES * outputs / 2 + panel * S::LANES + column % S::LANES
-            }
+            Self::OneAfterAnother => panel * 2 * lanes + column,
+            Self::SideBySide => column / lanes * outputs / 2 + panel * lanes + column % lanes,
         }
     }
 }
@@ -154,7 +146,7 @@ impl<W: Weight> Panels<W> {
                 // SAFETY: the pool gives each panel to one thread.
                 let packed = unsafe { weights.part_mut(panel * panel_len, panel_len) };
                 for column in 0..2 * lanes {
-                    let Some(row) = sources.get(order.source::<S>(panel, column, outputs)) else {
+                    let Some(row) = sources.get(order.source(lanes, panel, column, outputs)) else {
                         break;
                     };
                     let slot = W::slot(column, lanes);

@@ -4,7 +4,8 @@
 
 mod attention;
 mod batch;
-mod int8;
+mod bf16;
+mod integer;
 mod kv;
 mod linear;
 mod matrix;
@@ -13,19 +14,20 @@ mod norm;
 mod operations;
 mod pool;
 mod probe;
+mod products;
 mod rows;
 mod sample;
 mod simd;
 mod starvation;
+mod tiles;
 
 use anyhow::{Result, bail};
 use brim_step::{ModelShape, Precision};
 
 use crate::device::{Free, Platform, Setup, WithPlatform};
-#[cfg(target_arch = "x86_64")]
-use int8::x86::{Avx2Bytes, Avx2Vnni, Avx512Bytes, Avx512Vnni};
-use int8::{ByteKernels, Plain, boxed};
+use crate::weights::Scheme;
 use operations::Cpu;
+pub use products::faster_precision;
 use simd::Simd;
 #[cfg(target_arch = "x86_64")]
 use simd::x86::{Avx2, Avx512};
@@ -55,29 +57,12 @@ impl InstructionSet {
     pub fn widest() -> Self {
         Self::available()[0]
     }
+}
 
-    /// Those that this CPU has for this set, fastest first.
-    fn byte_kernels(self) -> Vec<Box<dyn ByteKernels>> {
-        let found = match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Avx512::detect().map(|s| {
-                vec![
-                    boxed(Avx512Vnni::detect(s)),
-                    boxed(Avx512Bytes::detect(s)),
-                    boxed(Some(Plain(s))),
-                ]
-            }),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Avx2::detect()
-                .map(|s| vec![boxed(Avx2Vnni::detect(s)), boxed(Avx2Bytes::detect(s))]),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(simd::neon::Neon)
-                .map(|s| vec![boxed(int8::neon::NeonDot::detect(s)), boxed(Some(Plain(s)))]),
-            Self::Portable => Some(vec![boxed(Some(Plain(simd::portable::Portable)))]),
-            _ => None,
-        };
-        found.into_iter().flatten().flatten().collect()
-    }
+/// Whether most of a model's products are the integer kernels'.
+fn is_in_whole_numbers(precision: Precision, shape: &ModelShape) -> bool {
+    matches!(precision, Precision::Int8 | Precision::Int4)
+        || 2 * shape.layer_bytes() < 3 * shape.layer_weights()
 }
 
 /// The vector type, the set that it is of, and how many threads.
@@ -101,9 +86,14 @@ impl<S: Simd> Platform for CpuPlatform<S> {
 
     fn weight_bytes(&self, precision: Precision, saved: usize) -> usize {
         match precision {
-            Precision::Int8 => 1,
+            Precision::Int8 | Precision::Int4 => 1,
+            Precision::Bf16 => 2,
             Precision::Exact | Precision::Fp8 => saved,
         }
+    }
+
+    fn block_bits(&self, scheme: &Scheme) -> f64 {
+        integer::bits_per_weight(scheme)
     }
 }
 

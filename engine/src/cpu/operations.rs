@@ -3,29 +3,28 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use cpu_time::ProcessTime;
 
-use super::InstructionSet;
 use super::attention::{Query, TILE_QUERIES, Tile};
 use super::batch::Batch;
-use super::int8::{ByteKernels, InputRoom, MOST_TILE_ROWS};
 use super::kv::KvCache;
-use super::linear::{Output, multiply, tile_rows};
-use super::matrix::{Exact, Matrix, Order, with_panels};
+use super::linear::{Output, tile_rows};
+use super::matrix::Order;
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
-use super::rows::{Operand, Rows};
-use super::simd::{MAX_LANES, Simd};
+use super::products::{Matrix, Products};
+use super::rows::{Operand, Rows, padded};
+use super::simd::Simd;
 use super::starvation::Starvation;
-use super::{norm, probe, sample};
+use super::{InstructionSet, is_in_whole_numbers, norm, probe, sample};
 use crate::MIB;
 use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
 use crate::logits::LogitsProcessor;
-use crate::precision::GROUP;
 use crate::validate::ValidStep;
+use crate::weights::Weights;
 
 /// Rows of light work that are worth handing to another thread.
 const ROW_GRAIN: usize = 4;
@@ -34,9 +33,7 @@ pub struct Cpu<S> {
     simd: S,
     setup: Setup,
     pool: Pool,
-    bytes: Box<dyn ByteKernels>,
-    /// The input of an 8-bit product.
-    rounded: Buffer<InputRoom>,
+    products: Products<S>,
     arena: Arena,
     kv: KvCache,
     batch: Batch,
@@ -47,10 +44,6 @@ pub struct Cpu<S> {
     starvation: Starvation,
 }
 
-fn padded(width: usize) -> usize {
-    width.next_multiple_of(2 * MAX_LANES)
-}
-
 impl<S: Simd> Cpu<S> {
     pub fn new(simd: S, set: InstructionSet, threads: usize, setup: &Setup) -> Result<Self> {
         ensure!(
@@ -58,23 +51,14 @@ impl<S: Simd> Cpu<S> {
             Unusable("a CPU has no FP8 arithmetic; int8 is its fast precision".into())
         );
         let (shape, capacity) = (setup.model.shape, setup.capacity);
-        let kv = KvCache::new(shape, capacity.kv_blocks)?;
+        let kv = KvCache::new(shape, capacity.kv_blocks, setup.kv_cache_int8)?;
         let pool = Pool::new(threads)?;
         let mut arena = Arena::default();
         let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
         let scratch_len = (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary));
-        let rounded_rows = if setup.precision == Precision::Int8 {
-            capacity.step_tokens + MOST_TILE_ROWS
-        } else {
-            0
-        };
+        let inputs = (capacity.step_tokens, shape.widest_input());
         Ok(Self {
-            bytes: set
-                .byte_kernels()
-                .into_iter()
-                .next()
-                .context("this CPU has no 8-bit kernel")?,
-            rounded: arena.zeroed(rounded_rows * shape.widest_input().div_ceil(GROUP))?,
+            products: Products::new(simd, set, inputs, &mut arena)?,
             simd,
             setup: setup.clone(),
             kv,
@@ -94,31 +78,14 @@ impl<S: Simd> Cpu<S> {
 
     /// # Safety
     /// Nothing else may use the output meanwhile.
-    unsafe fn multiply(&mut self, input: &Operand, matrix: &Matrix, output: Output) {
-        let (inputs, outputs) = match matrix {
-            Matrix::Exact(matrix) => with_panels!(matrix, |panels| {
-                // SAFETY: passed on to the caller.
-                unsafe { multiply(self.simd, &mut self.pool, input, panels, output) };
-                (panels.inputs, panels.outputs)
-            }),
-            Matrix::Bytes(panels) => {
-                // SAFETY: passed on to the caller.
-                unsafe {
-                    self.bytes
-                        .multiply(&mut self.pool, input, &mut self.rounded, panels, output)
-                };
-                (panels.inputs, panels.outputs)
-            }
-        };
-        self.flops += (2 * input.rows * inputs * outputs) as u64;
+    unsafe fn multiply(&mut self, input: &Operand, matrix: &Matrix, output: Output) -> Result<()> {
+        self.flops += (2 * input.rows * input.width * matrix.outputs()) as u64;
+        // SAFETY: a device is given only its own matrices; the rest is the caller's.
+        unsafe { (self.products).multiply(&mut self.pool, input, matrix, output) }
     }
 
-    fn pack(&mut self, parts: &[Tensor], order: Order, precision: Precision) -> Result<Matrix> {
-        let Self { arena, pool, .. } = self;
-        match precision == Precision::Int8 {
-            true => (self.bytes.pack(parts, order, arena, pool)).map(Matrix::Bytes),
-            false => Exact::pack::<S>(parts, order, arena, pool).map(Matrix::Exact),
-        }
+    fn pack(&mut self, parts: &[Weights], order: Order, precision: Precision) -> Result<Matrix> {
+        (self.products).pack(parts, order, precision, &mut self.arena, &mut self.pool)
     }
 }
 
@@ -131,13 +98,17 @@ impl<S: Simd> Device for Cpu<S> {
     fn describe(&mut self) -> Result<DeviceInfo> {
         // The probe borrows the room that the weights and the KV pool are about to take.
         let shape = &self.setup.model.shape;
-        let mlp_bytes = 3 * shape.layers * shape.hidden * shape.intermediate * shape.weight_bytes;
-        let bytes = (mlp_bytes + self.kv.bytes()).clamp(64 * MIB, 256 * MIB);
+        let bytes = (shape.layer_bytes() + self.kv.bytes()).clamp(64 * MIB, 256 * MIB);
         let mut measured = probe::ceilings(self.simd, &mut self.pool, bytes)?;
         let (threads, mut instructions) = (self.pool.threads(), S::NAME.to_owned());
-        if self.setup.precision == Precision::Int8 {
-            measured.flops_per_second = probe::byte_arithmetic(&*self.bytes, &mut self.pool)?;
-            instructions += &format!(", int8 with {}", self.bytes.name());
+        if is_in_whole_numbers(self.setup.precision, shape) {
+            let kernels = self.products.integer(&mut self.pool)?;
+            measured.flops_per_second = probe::peak(&|| kernels.spin(), &mut self.pool)?;
+            instructions += &format!(", int8 with {}", kernels.name());
+        } else if self.setup.precision == Precision::Bf16 {
+            let kernels = self.products.bf16(&mut self.pool)?;
+            measured.flops_per_second = probe::peak(&|| kernels.spin(), &mut self.pool)?;
+            instructions += &format!(", bf16 with {}", kernels.name());
         }
         Ok(DeviceInfo {
             name: format!("CPU ({instructions}, {threads} threads)"),
@@ -148,15 +119,15 @@ impl<S: Simd> Device for Cpu<S> {
         })
     }
 
-    fn table(&mut self, table: Tensor) -> Result<Matrix> {
+    fn table(&mut self, table: Weights) -> Result<Matrix> {
         self.pack(&[table], Order::OneAfterAnother, Precision::Exact)
     }
 
-    fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[Weights]) -> Result<Matrix> {
         self.pack(parts, Order::OneAfterAnother, self.setup.precision)
     }
 
-    fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
+    fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Matrix> {
         self.pack(&[gate, up], Order::SideBySide, self.setup.precision)
     }
 
@@ -165,12 +136,7 @@ impl<S: Simd> Device for Cpu<S> {
     }
 
     fn rows(&mut self, count: usize, width: usize) -> Result<Rows> {
-        let stride = padded(width);
-        Ok(Rows {
-            values: self.arena.zeroed(count * stride)?,
-            width,
-            stride,
-        })
+        Rows::new(count, width, &mut self.arena)
     }
 
     fn operand(&mut self, width: usize) -> Result<Operand> {
@@ -198,15 +164,12 @@ impl<S: Simd> Device for Cpu<S> {
     }
 
     fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        let (rows, Matrix::Exact(table)) = (&self.batch.rows, table) else {
-            bail!("an embedding must be a table");
-        };
+        let rows = &self.batch.rows;
         self.pool.for_each(rows.len(), ROW_GRAIN, |_, claimed| {
             for row in claimed {
                 // SAFETY: the pool gives each row to one thread.
                 let to = unsafe { output.padded_row_mut(row) };
-                with_panels!(table, |panels| panels
-                    .read_output::<S>(rows[row].token as usize, to));
+                table.read_output::<S>(rows[row].token as usize, to);
             }
         });
         Ok(())
@@ -258,12 +221,11 @@ impl<S: Simd> Device for Cpu<S> {
         output: &mut Rows,
     ) -> Result<()> {
         let output = match write {
-            Write::Replace => Output::Replace(output),
-            Write::Add => Output::Add(output),
+            Write::Replace => Output::Replace(output, 0),
+            Write::Add => Output::Add(output, 0),
         };
         // SAFETY: the output is borrowed uniquely.
-        unsafe { self.multiply(input, matrix, output) };
-        Ok(())
+        unsafe { self.multiply(input, matrix, output) }
     }
 
     fn gated_linear(
@@ -274,8 +236,7 @@ impl<S: Simd> Device for Cpu<S> {
     ) -> Result<()> {
         output.reshape(input.rows, tile_rows::<S>(input.rows));
         // SAFETY: the output is borrowed uniquely.
-        unsafe { self.multiply(input, matrix, Output::Gated(output)) };
-        Ok(())
+        unsafe { self.multiply(input, matrix, Output::Gated(output)) }
     }
 
     fn adjust_heads(
@@ -386,7 +347,7 @@ impl<S: Simd> Device for Cpu<S> {
             for row in claimed {
                 // SAFETY: the pool gives each row to one thread, which has its own scratch.
                 let (values, scratch) = unsafe {
-                    let scratch = self.scratch[thread].part_mut(0, logits.stride);
+                    let scratch = self.scratch[thread].part_mut(0, padded(logits.width));
                     (logits.padded_row_mut(row), scratch)
                 };
                 let processor = LogitsProcessor::new(

@@ -5,7 +5,6 @@ use std::hint::black_box;
 use anyhow::Result;
 use brim_step::Ceilings;
 
-use super::int8::ByteKernels;
 use super::memory::Arena;
 use super::pool::Pool;
 use super::simd::Simd;
@@ -19,10 +18,11 @@ pub fn ceilings<S: Simd>(simd: S, pool: &mut Pool, bytes: usize) -> Result<Ceili
     })
 }
 
-pub fn byte_arithmetic(kernels: &dyn ByteKernels, pool: &mut Pool) -> Result<f64> {
+/// `spin` runs nothing but products for a moment, and says how many operations that was.
+pub fn peak(spin: &(dyn Fn() -> usize + Sync), pool: &mut Pool) -> Result<f64> {
     let items = 128 * pool.threads();
-    best_rate(items * kernels.spin(), || {
-        pool.for_each(items, 1, |_, items| items.for_each(|_| _ = kernels.spin()));
+    best_rate(items * spin(), || {
+        pool.for_each(items, 1, |_, items| items.for_each(|_| _ = spin()));
         Ok(())
     })
 }

@@ -1,11 +1,19 @@
 //! The two layouts of activations.
 
-use super::memory::Buffer;
+use anyhow::Result;
+
+use super::memory::{Arena, Buffer};
+use super::simd::MAX_LANES;
 
 /// Columns that stay together in an [`Operand`].
 pub const STRIP: usize = 16;
 
-/// Row-major f32. The stride is padded so that a product can store whole panels.
+/// To whole panels.
+pub fn padded(width: usize) -> usize {
+    width.next_multiple_of(2 * MAX_LANES)
+}
+
+/// Row-major f32. The stride is padded so that a product can store whole panels from any column.
 pub struct Rows {
     pub values: Buffer<f32>,
     pub width: usize,
@@ -13,12 +21,21 @@ pub struct Rows {
 }
 
 impl Rows {
+    pub fn new(count: usize, width: usize, arena: &mut Arena) -> Result<Self> {
+        let stride = padded(width) + 2 * MAX_LANES;
+        Ok(Self {
+            values: arena.zeroed(count * stride)?,
+            width,
+            stride,
+        })
+    }
+
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[f32] {
         self.values.part(row * self.stride, self.width)
     }
 
-    /// The row with its padding.
+    /// The row, to the end of its last panel.
     ///
     /// # Safety
     /// Nothing else may use the row while the slice lives.
@@ -26,7 +43,7 @@ impl Rows {
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn padded_row_mut(&self, row: usize) -> &mut [f32] {
         // SAFETY: passed on to the caller.
-        unsafe { self.values.part_mut(row * self.stride, self.stride) }
+        unsafe { self.values.part_mut(row * self.stride, padded(self.width)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the GPU device keeps on the card, all made at load.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use brim_step::{BLOCK_TOKENS, Precision};
 use bytemuck::Pod;
 use half::bf16;
@@ -92,6 +92,12 @@ pub fn upload_new<T: Pod>(cuda: &mut Cuda, values: &[T]) -> Result<Address> {
 impl Gpu {
     pub fn new(mut cuda: Cuda, setup: &Setup) -> Result<Self> {
         let (shape, capacity) = (setup.model.shape, setup.capacity);
+        ensure!(
+            !setup.kv_cache_int8,
+            Unusable(
+                "the CUDA kernels have no 8-bit KV cache; only the tuned CPU kernels do".into()
+            )
+        );
         if setup.precision == Precision::Fp8 {
             cuda.card.require(89, "FP8").map_err(Unusable::from)?;
         }

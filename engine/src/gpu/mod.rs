@@ -1,5 +1,5 @@
-//! The tuned CUDA device. Weights, the KV cache and what passes between kernels are bf16; the residual
-//! stream and the logits are f32. Products go through cuBLAS, and the rest is brim's own (`kernels/`).
+//! The tuned CUDA device. Dense weights, the KV cache and what passes between kernels are bf16; the residual
+//! stream and the logits are f32. Dense products go through cuBLAS, and the rest is brim's own (`kernels/`).
 //!
 //! Kernels index memory unchecked. Every launch rests on the same three facts: its step was validated,
 //! its buffers were sized for the step capacity at load, and they live as long as the device.
@@ -8,11 +8,15 @@
 
 mod attention;
 mod batch;
+#[cfg(test)]
+mod block_tests;
+mod blocks;
 mod buffers;
 mod card;
 mod cublas;
 mod cuda;
 mod graphs;
+mod matrix;
 mod operations;
 mod probe;
 mod product;
@@ -24,6 +28,7 @@ use anyhow::Result;
 use brim_step::{ModelShape, Precision};
 
 use crate::device::{Free, Platform, Setup};
+use crate::weights::Scheme;
 use buffers::Gpu;
 pub use card::find_card;
 #[cfg(feature = "candle-cuda")]
@@ -61,8 +66,12 @@ impl Platform for CudaPlatform {
 
     fn weight_bytes(&self, precision: Precision, _saved: usize) -> usize {
         match precision {
-            Precision::Exact => 2,
-            Precision::Int8 | Precision::Fp8 => 1,
+            Precision::Exact | Precision::Bf16 => 2,
+            Precision::Int8 | Precision::Fp8 | Precision::Int4 => 1,
         }
+    }
+
+    fn block_bits(&self, scheme: &Scheme) -> f64 {
+        blocks::bits_per_weight(scheme)
     }
 }

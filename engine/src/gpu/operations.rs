@@ -2,19 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use brim_step::{DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use half::bf16;
 
 use super::buffers::{FIXED_ROWS, Gpu, Operand, Rows, upload_new};
 use super::cublas::Format;
-use super::cuda::{Address, Launch};
+use super::cuda::{Address, Argument, Launch};
 use super::graphs::Graphs;
+use super::matrix::{Matrix, Part, Storage};
 use super::probe;
-use super::product::Matrix;
 use crate::device::{Device, Executed, Pass, Select, Write};
 use crate::validate::ValidStep;
+use crate::weights::Weights;
 
 const THREADS: usize = 256;
 
@@ -102,15 +103,15 @@ impl Device for Gpu {
         })
     }
 
-    fn table(&mut self, table: Tensor) -> Result<Matrix> {
+    fn table(&mut self, table: Weights) -> Result<Matrix> {
         self.upload_matrix(&[table], Precision::Exact)
     }
 
-    fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[Weights]) -> Result<Matrix> {
         self.upload_matrix(parts, self.setup.precision)
     }
 
-    fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Matrix> {
+    fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Matrix> {
         self.matrix(&[gate, up])
     }
 
@@ -164,13 +165,30 @@ impl Device for Gpu {
 
     fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
         ensure!(
-            (table.precision, table.outputs)
-                == (Precision::Exact, self.setup.model.shape.vocabulary),
-            "an embedding must be exact, with a row for each token"
+            table.outputs == self.setup.model.shape.vocabulary,
+            "an embedding must have a row for each token"
         );
+        let (address, form) = match table.parts[..] {
+            [
+                Part {
+                    address,
+                    storage: Storage::Bf16,
+                    ..
+                },
+            ] => (address, Argument::Int(0)),
+            [
+                Part {
+                    address,
+                    storage: Storage::Blocks(layout),
+                    ..
+                },
+            ] => (address, layout.form()),
+            _ => bail!("an embedding must be one part, in bf16 or in blocks"),
+        };
         let arguments = [
             self.batch.rows.address.into(),
-            table.address.into(),
+            address.into(),
+            form,
             table.inputs.into(),
             expect(output, Format::F32, table.inputs)?.into(),
         ];

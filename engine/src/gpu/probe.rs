@@ -62,7 +62,7 @@ pub fn measure(gpu: &mut Gpu) -> Result<Ceilings> {
         Ceilings {
             flops_per_second: best_rate(gpu, 2 * side.pow(3), |gpu| match gpu.setup.precision {
                 Precision::Fp8 => gpu.blas.fp8_gemm(&gpu.cuda, product),
-                Precision::Exact | Precision::Int8 => gpu.blas.gemm(&gpu.cuda, product),
+                _ => gpu.blas.gemm(&gpu.cuda, product),
             })?,
             bytes_per_second: best_rate(gpu, bytes, |gpu| {
                 gpu.cuda.launch(over_card("read_all"), &reading)

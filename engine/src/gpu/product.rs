@@ -1,40 +1,28 @@
-//! Matrices on the card, and their products at each precision. `kernels/int8.cuh` and
-//! `kernels/fp8.cuh` give the layouts of 8-bit ones.
+//! Products with a matrix on the card, however it is stored.
 
 use anyhow::{Result, ensure};
 use brim_step::Precision;
-use candle_core::{DType, Tensor};
 use half::bf16;
 
-use super::buffers::{ALIGNED, FIXED_ROWS, Gpu, Operand, Rows, upload_new};
+use super::blocks::{BAND_OUTPUTS, Layout, TILE_INPUTS};
+use super::buffers::{ALIGNED, FIXED_ROWS, Gpu, Operand, Rows};
 use super::cublas::{Format, Gemm};
 use super::cuda::{Address, Argument, Cuda, Launch};
-use crate::device::{Select, Setup, Write, with_values};
-use crate::precision::{GROUP, groups, quantise};
+use super::matrix::{Matrix, Storage};
+use crate::device::{Select, Setup, Write};
 
-/// These three are fixed in the kernels.
-const TILE_OUTPUTS: usize = 16;
+/// These two are fixed in the kernels.
 const BLOCK_ROWS: usize = 32;
 const THREADS: usize = 256;
-/// With more rows an int8 product is bound by arithmetic, so it is worth widening the weights for cuBLAS.
+/// With more rows a quantised product is bound by arithmetic, so it is worth widening the weights for cuBLAS.
 const MOST_NARROW_ROWS: usize = 96;
 /// Outputs that are widened at once.
 const WIDENED_OUTPUTS: usize = 8192;
 
-/// `[outputs, inputs]`, with zeros after the last output up to a multiple of [`ALIGNED`].
-pub struct Matrix {
-    pub address: Address,
-    pub precision: Precision,
-    /// Null if it is exact.
-    scales: Address,
-    pub outputs: usize,
-    pub inputs: usize,
-}
-
-/// Room for an 8-bit product's operands on their way to cuBLAS. What a precision doesn't use is null.
+/// Room for a product's operands on their way to cuBLAS. What a model doesn't use is null.
 #[derive(Default)]
 pub struct Staging {
-    /// Part of an int8 matrix, in bf16.
+    /// Part of a matrix of blocks, in bf16.
     widened: Address,
     /// The input in FP8, and each row's scale.
     narrowed: Address,
@@ -50,19 +38,21 @@ impl Staging {
             setup.capacity.step_tokens.next_multiple_of(FIXED_ROWS),
         );
         let mut staging = Self::default();
-        match setup.precision {
-            Precision::Exact => {}
-            Precision::Int8 => {
-                staging.widened =
-                    cuda.allocate(WIDENED_OUTPUTS * shape.widest_input() * size_of::<bf16>())?;
-            }
-            Precision::Fp8 => {
-                staging.narrowed = cuda.allocate(rows * shape.widest_input())?;
-                staging.row_scales = cuda.allocate(rows * size_of::<f32>())?;
-                staging.unscaled = cuda.allocate(rows * shape.hidden * size_of::<f32>())?;
-            }
+        if setup.precision == Precision::Fp8 {
+            staging.narrowed = cuda.allocate(rows * shape.widest_input())?;
+            staging.row_scales = cuda.allocate(rows * size_of::<f32>())?;
+            staging.unscaled = cuda.allocate(rows * shape.hidden * size_of::<f32>())?;
         }
         Ok(staging)
+    }
+
+    /// Called as each matrix of blocks is loaded, since a step may not allocate.
+    pub fn allow_widening(&mut self, cuda: &mut Cuda, setup: &Setup) -> Result<()> {
+        if self.widened == Address::default() {
+            let weights = WIDENED_OUTPUTS * setup.model.shape.widest_input();
+            self.widened = cuda.allocate(weights * size_of::<bf16>())?;
+        }
+        Ok(())
     }
 }
 
@@ -76,89 +66,9 @@ fn mode(write: Write, format: Format) -> Argument {
 }
 
 impl Gpu {
-    pub fn upload_matrix(&mut self, parts: &[Tensor], precision: Precision) -> Result<Matrix> {
-        let inputs = parts[0].dim(1)?;
-        let outputs = parts.iter().map(Tensor::elem_count).sum::<usize>() / inputs;
-        let parts = parts.iter().map(|part| part.to_dtype(DType::BF16));
-        let parts = parts.collect::<Result<Vec<_>, _>>()?;
-        let (address, scales) = with_values(&parts, |parts: &[&[bf16]]| match precision {
-            Precision::Exact => Ok((
-                self.upload_exact(parts, outputs, inputs)?,
-                Address::default(),
-            )),
-            Precision::Int8 => self.upload_int8(parts, inputs),
-            Precision::Fp8 => self.upload_fp8(parts, outputs, inputs),
-        })?;
-        Ok(Matrix {
-            address,
-            precision,
-            scales,
-            outputs,
-            inputs,
-        })
-    }
-
-    fn upload_exact(
-        &mut self,
-        parts: &[&[bf16]],
-        outputs: usize,
-        inputs: usize,
-    ) -> Result<Address> {
-        let address =
-            (self.cuda).allocate(outputs.next_multiple_of(ALIGNED) * inputs * size_of::<bf16>())?;
-        let mut next = address;
-        for part in parts {
-            self.cuda.upload(next, bytemuck::cast_slice(part))?;
-            next = next.skip::<bf16>(part.len());
-        }
-        Ok(address)
-    }
-
-    fn upload_int8(&mut self, parts: &[&[bf16]], inputs: usize) -> Result<(Address, Address)> {
-        use rayon::prelude::*;
-
-        let rows: Vec<_> = parts
-            .iter()
-            .flat_map(|part| part.chunks_exact(inputs))
-            .collect();
-        let (bands, across) = (rows.len().div_ceil(TILE_OUTPUTS), inputs.div_ceil(GROUP));
-        let mut tiles = vec![[0; TILE_OUTPUTS * GROUP]; bands * across];
-        let mut scales = vec![[bf16::ZERO; TILE_OUTPUTS]; bands * across];
-        (rows
-            .par_chunks(TILE_OUTPUTS)
-            .zip(tiles.par_chunks_mut(across)))
-        .zip(scales.par_chunks_mut(across))
-        .for_each(|((rows, tiles), scales)| round_band(rows, tiles, scales));
-        Ok((
-            upload_new(&mut self.cuda, tiles.as_flattened())?,
-            upload_new(&mut self.cuda, scales.as_flattened())?,
-        ))
-    }
-
-    /// Rounded on the card, as inputs are.
-    fn upload_fp8(
-        &mut self,
-        parts: &[&[bf16]],
-        outputs: usize,
-        inputs: usize,
-    ) -> Result<(Address, Address)> {
-        let (exact, rows) = (
-            self.upload_exact(parts, outputs, inputs)?,
-            outputs.next_multiple_of(ALIGNED),
-        );
-        let rounded = (
-            self.cuda.allocate(rows * inputs)?,
-            self.cuda.allocate(rows * size_of::<f32>())?,
-        );
-        // SAFETY: all three were just sized for these rows.
-        unsafe { self.quantise_rows(exact, [rows, inputs], rounded)? };
-        self.cuda.free(exact)?;
-        Ok(rounded)
-    }
-
     /// # Safety
     /// The input, the output and the scales must hold so many rows of that width.
-    unsafe fn quantise_rows(
+    pub unsafe fn quantise_rows(
         &mut self,
         input: Address,
         [rows, width]: [usize; 2],
@@ -193,31 +103,34 @@ impl Gpu {
         if input.rows == 0 {
             return Ok(());
         }
-        // To cuBLAS a row-major matrix is its own transpose, so each of our rows is one of its columns.
-        let whole = Gemm {
-            m: output.stride,
-            n: input.rows,
-            k: input.width,
-            a: matrix.address,
-            b: input.address,
-            c: output.address,
-            c_stride: output.stride,
-            c_format: output.format,
-            adds: write == Write::Add,
-        };
-        // SAFETY: the widths were checked above, and rows are allocated in whole `FIXED_ROWS`.
-        unsafe {
-            match matrix.precision {
-                Precision::Exact => (self.pieces::<bf16>(whole, per_row))
-                    .try_for_each(|(_, piece)| self.blas.gemm(&self.cuda, piece)),
-                Precision::Int8 => {
-                    self.multiply_int8(whole, matrix.scales, mode(write, output.format))
-                }
-                Precision::Fp8 => {
-                    self.multiply_fp8(whole, matrix.scales, per_row, mode(write, output.format))
+        let (mode, mut next) = (mode(write, output.format), output.address);
+        for part in &matrix.parts {
+            // To cuBLAS a row-major matrix is its own transpose, so each of our rows is one of its columns.
+            let whole = Gemm {
+                m: part.outputs.next_multiple_of(ALIGNED),
+                n: input.rows,
+                k: input.width,
+                a: part.address,
+                b: input.address,
+                c: next,
+                c_stride: output.stride,
+                c_format: output.format,
+                adds: write == Write::Add,
+            };
+            next = next.skip::<u8>(whole.m * output.format.bytes());
+            let per_row = 2 * matrix.inputs * part.outputs;
+            // SAFETY: the widths were checked above, and rows are allocated in whole `FIXED_ROWS`. Only
+            // the last part is padded, as far as the output's stride. An FP8 part is the only one.
+            unsafe {
+                match part.storage {
+                    Storage::Bf16 => (self.pieces::<bf16>(whole, per_row))
+                        .try_for_each(|(_, piece)| self.blas.gemm(&self.cuda, piece))?,
+                    Storage::Blocks(layout) => self.multiply_blocks(whole, layout, mode)?,
+                    Storage::Fp8 { scales } => self.multiply_fp8(whole, scales, per_row, mode)?,
                 }
             }
         }
+        Ok(())
     }
 
     /// The products that cuBLAS is given, each with its first row. `T` is a number of the input.
@@ -242,26 +155,33 @@ impl Gpu {
     }
 
     /// # Safety
-    /// `whole` must lie inside its allocations, with an int8 matrix for `a`.
-    unsafe fn multiply_int8(&mut self, whole: Gemm, scales: Address, mode: Argument) -> Result<()> {
+    /// `whole` must lie inside its allocations, with bands of that layout for `a`.
+    unsafe fn multiply_blocks(
+        &mut self,
+        whole: Gemm,
+        layout: Layout,
+        mode: Argument,
+    ) -> Result<()> {
         if self.setup.deterministic || whole.n <= MOST_NARROW_ROWS {
-            let grid = [whole.m / TILE_OUTPUTS, whole.n.div_ceil(BLOCK_ROWS)];
+            let kernel = match layout.has_nibbles() {
+                true => "multiply_nibbles",
+                false => "multiply_bytes",
+            };
+            let grid = [whole.m / BAND_OUTPUTS, whole.n.div_ceil(BLOCK_ROWS)];
             let arguments = [
                 whole.a.into(),
-                scales.into(),
-                whole.b.into(),
+                layout.form(),
                 whole.k.into(),
+                whole.b.into(),
                 whole.n.into(),
                 mode,
                 whole.c.into(),
                 whole.c_stride.into(),
             ];
             // SAFETY: passed on to the caller.
-            return unsafe {
-                (self.cuda).launch(Launch::new("multiply_bytes", grid, THREADS), &arguments)
-            };
+            return unsafe { (self.cuda).launch(Launch::new(kernel, grid, THREADS), &arguments) };
         }
-        let across = whole.k.div_ceil(GROUP);
+        let across = whole.k.div_ceil(TILE_INPUTS);
         for first in (0..whole.m).step_by(WIDENED_OUTPUTS) {
             let part = Gemm {
                 m: WIDENED_OUTPUTS.min(whole.m - first),
@@ -269,16 +189,16 @@ impl Gpu {
                 c: whole.c.skip::<u8>(first * whole.c_format.bytes()),
                 ..whole
             };
-            let grid = [part.m / TILE_OUTPUTS, (32 * across).div_ceil(THREADS)];
+            let grid = [part.m / BAND_OUTPUTS, (32 * across).div_ceil(THREADS)];
             let arguments = [
-                whole.a.skip::<i8>(first * across * GROUP).into(),
-                scales.skip::<bf16>(first * across).into(),
+                whole.a.skip::<u8>(layout.bytes(first)).into(),
+                layout.form(),
                 whole.k.into(),
                 part.a.into(),
             ];
             // SAFETY: passed on to the caller. `widened` holds that many outputs of the widest input.
             unsafe {
-                (self.cuda).launch(Launch::new("widen_bytes", grid, THREADS), &arguments)?;
+                (self.cuda).launch(Launch::new("widen_blocks", grid, THREADS), &arguments)?;
                 self.blas.gemm(&self.cuda, part)?;
             }
         }
@@ -334,23 +254,5 @@ impl Gpu {
             }
         }
         Ok(())
-    }
-}
-
-/// Up to [`TILE_OUTPUTS`] rows, into one tile for each group of inputs.
-fn round_band(
-    rows: &[&[bf16]],
-    tiles: &mut [[i8; TILE_OUTPUTS * GROUP]],
-    scales: &mut [[bf16; TILE_OUTPUTS]],
-) {
-    for (output, row) in rows.iter().enumerate() {
-        let (g, side) = (output % 8, output / 8);
-        for (tile, group) in groups(row).enumerate() {
-            let (scale, whole) = quantise(&group, |scale| bf16::from_f32(scale).to_f32());
-            scales[tile][2 * g + side] = bf16::from_f32(scale);
-            for (t, eight) in whole.chunks_exact(8).enumerate() {
-                tiles[tile][16 * (4 * g + t) + 8 * side..][..8].copy_from_slice(eight);
-            }
-        }
     }
 }

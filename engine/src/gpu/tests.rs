@@ -5,7 +5,7 @@ use brim_step::Precision;
 use super::CudaPlatform;
 use super::attention::HEAD_SIZES;
 use super::cuda::{Address, Cuda, Launch};
-use crate::device::WithPlatform;
+use crate::device::{Platform, Unusable, WithPlatform};
 use crate::self_test::{Case, tests::random_case};
 
 fn assert_passes(case: &Case, deterministic: bool) {
@@ -36,6 +36,25 @@ fn eight_bit_products_match_the_reference_narrow_and_widened() {
     // More outputs than are widened at once.
     (case.shape.intermediate, case.steps) = (4112, vec![vec![97]]);
     assert_passes(&case, false);
+}
+
+#[test]
+fn four_bits_at_load_and_bf16_pass_the_start_up_test() {
+    for precision in [Precision::Int4, Precision::Bf16] {
+        let case = Case {
+            precision,
+            ..Case::with_heads(2, 1, 16)
+        };
+        assert_passes(&case, false);
+    }
+}
+
+#[test]
+fn an_eight_bit_kv_cache_is_refused() {
+    let mut setup = Case::with_heads(2, 1, 16).plan().0;
+    setup.kv_cache_int8 = true;
+    let error = CudaPlatform::new(0).unwrap().open(&setup).err().unwrap();
+    assert!(error.is::<Unusable>(), "{error}");
 }
 
 #[test]

@@ -10,6 +10,8 @@ use crate::rig::*;
 
 /// By every thread of the process.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of the largest of them.
+pub static LARGEST: AtomicUsize = AtomicUsize::new(0);
 const ALONE: &str = "BRIM_TEST_RUNS_ALONE";
 
 struct Counting;
@@ -18,6 +20,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LARGEST.fetch_max(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -31,14 +34,22 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// Other tests allocate, so a test runs again in a process of its own. True in that process.
+pub fn runs_alone(test: &str) -> bool {
+    let is_alone = std::env::var_os(ALONE).is_some();
+    if !is_alone {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", test]);
+        let printed = String::from_utf8(again.env(ALONE, "1").output().unwrap().stdout).unwrap();
+        assert!(printed.contains(" 1 passed"), "{printed}");
+    }
+    is_alone
+}
+
 #[test]
 fn a_step_allocates_nothing() {
-    // Other tests allocate, so this one runs again in a process of its own.
-    if std::env::var_os(ALONE).is_none() {
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        again.args(["--exact", "allocation::a_step_allocates_nothing"]);
-        let printed = String::from_utf8(again.env(ALONE, "1").output().unwrap().stdout).unwrap();
-        return assert!(printed.contains(" 1 passed"), "{printed}");
+    if !runs_alone("allocation::a_step_allocates_nothing") {
+        return;
     }
     let three_threads = options(cpu(InstructionSet::widest(), 3));
     let mut engine = brim_engine::load(&folder("bf16-tied"), &three_threads).unwrap();

@@ -64,3 +64,18 @@ fn auto_falls_to_candle_for_what_the_tuned_kernels_lack_and_says_why() {
     assert!(refusal.contains("no FP8 arithmetic"), "{refusal}");
     assert!(!load(Some(Kernels::Candle)).unwrap().execution.is_fallback);
 }
+
+#[test]
+fn an_eight_bit_kv_cache_is_refused() {
+    let options = Options {
+        kv_cache_int8: true,
+        ..options(candle(false))
+    };
+    let error = brim_engine::load(&folder("bf16-tied"), &options)
+        .err()
+        .unwrap();
+    assert!(
+        format!("{error:#}").contains("no 8-bit KV cache"),
+        "{error:#}"
+    );
+}

@@ -7,6 +7,9 @@ mod candle;
 mod checkpoints;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod gguf;
+mod gguf_writer;
 mod model_files;
+mod quantised;
 mod rig;
 mod steps;

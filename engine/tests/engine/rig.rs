@@ -39,6 +39,7 @@ pub fn options(target: Target) -> Options {
     Options {
         target,
         precision: Default::default(),
+        kv_cache_int8: false,
         kv_cache_mib: Some(8),
         max_step_tokens: 256,
         max_sequences: 32,

@@ -111,16 +111,32 @@ pub fn differences(
 #[test]
 fn output_is_bit_for_bit_the_same_however_it_is_batched() {
     for folder in CHECKPOINTS.map(folder) {
-        for (set, precision) in InstructionSet::available()
-            .into_iter()
-            .flat_map(|set| [(set, Precision::Exact), (set, Precision::Int8)])
-        {
+        for (set, precision) in InstructionSet::available().into_iter().flat_map(|set| {
+            [Precision::Exact, Precision::Int8, Precision::Bf16].map(|precision| (set, precision))
+        }) {
             assert_eq!(
                 differences(&folder, precision, cpu(set, 1), cpu(set, 3), 32),
                 0,
                 "{folder:?} on {set:?}, {precision:?}"
             );
         }
+    }
+}
+
+#[test]
+fn four_bits_with_an_eight_bit_kv_cache_pass_the_start_up_test_of_batch_invariance() {
+    for set in InstructionSet::available() {
+        let options = Options {
+            precision: Precision::Int4,
+            kv_cache_int8: true,
+            ..options(Target {
+                deterministic: true,
+                ..cpu(set, 2)
+            })
+        };
+        let engine = brim_engine::load(&folder("mistral"), &options).unwrap();
+        let handshake = engine.handshake();
+        assert!(handshake.shape.kv_int8 && !handshake.device.execution.is_fallback);
     }
 }
 

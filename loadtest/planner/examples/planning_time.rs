@@ -20,6 +20,8 @@ const LLAMA_8B: ModelShape = ModelShape {
     context: 8192,
     window: None,
     weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
 };
 
 fn main() -> Result<()> {

@@ -80,6 +80,14 @@ impl Device {
                 .all(|(size, most)| (1..=*most).contains(size)),
             "its capacity or shape is impossible"
         );
+        ensure!(
+            shape.stored.is_none_or(|bytes| {
+                [bytes.layers, bytes.head, bytes.total]
+                    .iter()
+                    .all(|bytes| (1..1 << 50).contains(bytes))
+            }),
+            "its shape's stored bytes are impossible"
+        );
         for (key, value, least, most) in [
             ("stall_seconds", profile.stall_seconds, 0.0, 60.0),
             ("drift", profile.drift, 0.0, 10.0),
@@ -162,20 +170,27 @@ impl Device {
         let (name, mut rated) = (&card.name, card.ceilings);
         // A GPU holds every checkpoint in 16 bits, and widens int8 weights to multiply them.
         let weight_bytes = match loading.precision {
-            Precision::Exact => 2,
-            Precision::Int8 => 1,
+            Precision::Exact | Precision::Bf16 => 2,
+            Precision::Int8 | Precision::Int4 => 1,
             Precision::Fp8 => {
                 ensure!(
                     name != "A100",
                     "engine.precision is fp8, and an A100 has no FP8 arithmetic"
                 );
-                rated.flops_per_second *= 2.0;
+                if shape.stored.is_none() {
+                    rated.flops_per_second *= 2.0;
+                }
                 1
             }
         };
-        let shape = ModelShape {
-            weight_bytes,
-            ..shape
+        let shape = match (shape.stored, loading.precision) {
+            // Weights that are in blocks stay as they are.
+            (Some(_), _) => shape,
+            (None, Precision::Int4) => shape.stored_in(in_four_bits(&shape)),
+            (None, _) => ModelShape {
+                weight_bytes,
+                ..shape
+            },
         };
         let kv_blocks = loading.kv_blocks(card, model, &shape)?;
         let device = DeviceInfo {
@@ -266,12 +281,11 @@ impl Device {
     pub fn check_model(&self, model: &str, shape: ModelShape) -> Result<()> {
         let own = self.handshake.shape;
         ensure!(
-            own == ModelShape {
-                weight_bytes: own.weight_bytes,
+            own.has_dimensions_of(&ModelShape {
                 context: own.context,
                 window: own.window,
                 ..shape
-            },
+            }),
             "the profile was measured with {}, which has another shape than {model}",
             self.model
         );
@@ -312,6 +326,16 @@ impl Device {
             noise: StdRng::seed_from_u64(seed),
             slowness: 0.0,
         }
+    }
+}
+
+/// 32 weights take 16 bytes and a 16-bit scale. The embeddings stay in 16 bits.
+fn in_four_bits(shape: &ModelShape) -> StoredBytes {
+    let [layers, head] = [shape.layer_weights(), shape.head_weights()].map(|count| count / 32 * 18);
+    StoredBytes {
+        layers,
+        head,
+        total: layers + head + 2 * shape.head_weights(),
     }
 }
 

@@ -16,6 +16,8 @@ async fn a_price_and_a_shape_give_cost_and_mfu_for_a_server_with_no_receipts() {
         context: 100,
         window: None,
         weight_bytes: 2,
+        stored: None,
+        kv_int8: false,
     };
     let valuation = Valuation {
         usd_per_hour: Some(3.6),

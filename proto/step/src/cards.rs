@@ -17,6 +17,9 @@ pub struct RatedCard {
 
 impl ModelShape {
     pub fn bytes_of_weights(&self, tied_embeddings: bool) -> usize {
+        if let Some(stored) = self.stored {
+            return stored.total;
+        }
         let matrices = self.layer_weights() + self.head_weights();
         match self.weight_bytes {
             // With their scales, and the embedding in 16 bits.

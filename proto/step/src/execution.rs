@@ -21,19 +21,22 @@ impl Kernels {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
-    /// The checkpoint's own weights.
+    /// The weights as the file has them.
     #[default]
     Exact,
     Int8,
     /// E4M3 weights and inputs, with a scale for each row.
     Fp8,
+    /// Products in bf16, with f32 sums.
+    Bf16,
+    Int4,
 }
 
 impl Precision {
-    pub const ALL: [Self; 3] = [Self::Exact, Self::Int8, Self::Fp8];
+    pub const ALL: [Self; 5] = [Self::Exact, Self::Int8, Self::Fp8, Self::Bf16, Self::Int4];
 
     pub fn name(self) -> &'static str {
-        ["exact", "int8", "fp8"][self as usize]
+        ["exact", "int8", "fp8", "bf16", "int4"][self as usize]
     }
 }
 

@@ -19,7 +19,7 @@ pub use cards::{CARDS, RatedCard};
 pub use counters::{Counter, Counters, Reading};
 pub use execution::{Execution, Kernels, Precision};
 pub use sampling::{Adjustment, MAX_ADJUSTMENTS, Rules, Sampling};
-pub use shape::ModelShape;
+pub use shape::{ModelShape, StoredBytes};
 
 pub type TokenId = u32;
 pub type BlockId = u32;

@@ -16,8 +16,23 @@ pub struct ModelShape {
     /// The most positions that one attends to, itself included.
     #[serde(default)]
     pub window: Option<usize>,
-    /// Bytes in one weight as the device stores it.
+    /// Bytes in one weight as the device stores it, rounded up.
     pub weight_bytes: usize,
+    /// For weights in blocks, which take no whole number of bytes each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stored: Option<StoredBytes>,
+    /// Whether keys and values are bytes, with a scale for each head. If not, they are 16 bits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kv_int8: bool,
+}
+
+/// Of matrices on the device, scales included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredBytes {
+    pub layers: usize,
+    pub head: usize,
+    /// With the embeddings, if they are kept apart from the head.
+    pub total: usize,
 }
 
 impl ModelShape {
@@ -50,6 +65,35 @@ impl ModelShape {
         self.hidden * self.vocabulary
     }
 
+    pub fn stored_in(self, bytes: StoredBytes) -> Self {
+        Self {
+            weight_bytes: bytes.layers.div_ceil(self.layer_weights()).clamp(1, 4),
+            stored: Some(bytes),
+            ..self
+        }
+    }
+
+    pub fn layer_bytes(&self) -> usize {
+        (self.stored).map_or(self.layer_weights() * self.weight_bytes, |bytes| {
+            bytes.layers
+        })
+    }
+
+    pub fn head_bytes(&self) -> usize {
+        (self.stored).map_or(self.head_weights() * self.weight_bytes, |bytes| bytes.head)
+    }
+
+    /// Whether the two are one model's, however each is stored.
+    pub fn has_dimensions_of(&self, other: &Self) -> bool {
+        *other
+            == Self {
+                weight_bytes: other.weight_bytes,
+                stored: other.stored,
+                kv_int8: other.kv_int8,
+                ..*self
+            }
+    }
+
     /// Of a row's queries, keys and values together.
     pub fn qkv_width(&self) -> usize {
         (self.heads + 2 * self.kv_heads) * self.head_size
@@ -64,8 +108,11 @@ impl ModelShape {
         self.vocabulary.div_ceil(32)
     }
 
-    /// Keys and values are 16 bits on every device.
     pub fn kv_bytes_per_position(&self) -> usize {
-        2 * self.layers * self.kv_heads * self.head_size * size_of::<u16>()
+        let head = match self.kv_int8 {
+            true => self.head_size + size_of::<f32>(),
+            false => self.head_size * size_of::<u16>(),
+        };
+        2 * self.layers * self.kv_heads * head
     }
 }

@@ -117,10 +117,8 @@ impl Work {
 
     /// Bytes that a step of this work has to read: the weights once, and its keys and values.
     pub fn step_bytes(self, shape: &ModelShape) -> u64 {
-        let weights =
-            shape.layer_weights() as u64 + self.samples.min(1) * shape.head_weights() as u64;
-
-        weights * shape.weight_bytes as u64 + self.kv_reads * shape.kv_bytes_per_position() as u64
+        let weights = shape.layer_bytes() as u64 + self.samples.min(1) * shape.head_bytes() as u64;
+        weights + self.kv_reads * shape.kv_bytes_per_position() as u64
     }
 }
 

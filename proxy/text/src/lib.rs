@@ -5,6 +5,7 @@ mod budget;
 mod detokenizer;
 mod ebnf;
 mod expansion;
+mod gguf;
 mod grammar;
 mod lark;
 mod markup;

@@ -4,8 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use brim_backend::{Chat, Error, ErrorKind, Token, TokenId};
+use brim_gguf::tokenizer::TokenizerInfo;
+use brim_gguf::{Header, is_gguf};
 
 use crate::detokenizer::Detokenizer;
+use crate::gguf;
 use crate::markup::{Reasoning, ToolCallFormat};
 use crate::template::Template;
 use crate::vocabulary::Vocabulary;
@@ -41,15 +44,24 @@ impl Tokenizer {
         }
     }
 
-    /// Whether the folder was saved with a tokenizer, whole or not.
-    pub fn is_in(folder: &Path) -> bool {
+    /// Whether the folder or GGUF file was saved with a tokenizer, whole or not.
+    pub fn is_in(model: &Path) -> bool {
+        if is_gguf(model) {
+            // `load` says why a file can't be read.
+            return Header::read(model).map_or(true, |header| TokenizerInfo::is_in(&header));
+        }
         ["tokenizer.json", "tokenizer_config.json"]
             .iter()
-            .any(|file| folder.join(file).exists())
+            .any(|file| model.join(file).exists())
     }
 
-    pub fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
+    /// `model` is a folder or a GGUF file.
+    pub fn load(model: &Path) -> Result<Self> {
+        if is_gguf(model) {
+            return Self::from_gguf(&Header::read(model)?)
+                .with_context(|| format!("can't use the tokenizer in {}", model.display()));
+        }
+        let path = model.join("tokenizer.json");
         let name = path.display();
         let mut tokenizer = tokenizers::Tokenizer::from_file(&path)
             .map_err(|error| anyhow!(error))
@@ -61,11 +73,28 @@ impl Tokenizer {
             .with_padding(None)
             .with_truncation(None)
             .map_err(|error| anyhow!(error))?;
-        let template = Template::load(folder)?;
+        Self::new(tokenizer, Template::load(model)?).with_context(|| format!("can't use {name}"))
+    }
+
+    fn from_gguf(header: &Header) -> Result<Self> {
+        let info = TokenizerInfo::of(header)?;
+        let tokenizer = gguf::tokenizer(&info).map_err(|error| anyhow!(error))?;
+        let special_tokens = (info.roles.iter())
+            .map(|(&role, token)| (role.into(), token.text.into()))
+            .collect();
+        let template = (info.chat_template)
+            .map(|source| Template::probed(source, info.tool_use_template, &special_tokens))
+            .transpose();
+        Self::new(
+            tokenizer,
+            template.context("its chat template is not valid")?,
+        )
+    }
+
+    fn new(tokenizer: tokenizers::Tokenizer, template: Option<Template>) -> Result<Self> {
         let calls = template.as_ref().map(|template| template.call_format);
-        let vocabulary = Vocabulary::new(&tokenizer, &calls.unwrap_or_default().tags());
         Ok(Self {
-            vocabulary: vocabulary.with_context(|| format!("can't use {name}"))?,
+            vocabulary: Vocabulary::new(&tokenizer, &calls.unwrap_or_default().tags())?,
             template,
             inner: Some(tokenizer),
         })

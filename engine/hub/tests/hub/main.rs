@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cache;
+mod gguf;
 mod mirror;
 mod mock;
 mod network;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use brim_hub::{Hub, Timeouts};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -18,8 +19,11 @@ pub const OLD: &str = "1111111111111111111111111111111111111111";
 pub const NEW: &str = "2222222222222222222222222222222222222222";
 pub const TOKEN: &str = "secret";
 pub const TEMPLATE: &str = "chat_template.jinja";
+/// Stands for the file in a request for the list of files.
+pub const LISTING: &str = "";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_BYTES: usize = 20_000;
+pub const GGUF_HEADER_BYTES: usize = 64;
 pub const PAGE: &str = "<html><body>Something went wrong</body></html>";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,12 +73,31 @@ pub struct Mock {
     state: Arc<Mutex<State>>,
 }
 
-/// A model whose name says so has shards.
+/// A GGUF file with one tensor, which holds `data`.
+fn gguf(data: Vec<u8>) -> Vec<u8> {
+    let [one, none, len] = [1, 0, data.len() as u64 / 4].map(u64::to_le_bytes);
+    let counts = [&b"GGUF\x03\0\0\0"[..], &one, &none].concat();
+    let tensor = [&one[..], b"t\x01\0\0\0", &len, &[0; 4], &none].concat();
+    let mut file = [counts, tensor].concat();
+    file.resize(GGUF_HEADER_BYTES, 0);
+    [file, data].concat()
+}
+
+/// A model whose name says so has shards, or only GGUF files.
 pub fn files(model: &str, commit: &str) -> Vec<(&'static str, Vec<u8>)> {
     let weights = |seed: u64| {
         let mut random = fastrand::Rng::with_seed(2 * seed + u64::from(commit == NEW));
         Vec::from_iter((0..WEIGHTS_BYTES).map(|_| random.u8(..)))
     };
+    if model.contains("GGUF") {
+        let names = [
+            "m-Q4_K_M.gguf",
+            "mmproj-F16.gguf",
+            "big/m-Q8_0-00001-of-00002.gguf",
+            "big/m-Q8_0-00002-of-00002.gguf",
+        ];
+        return Vec::from_iter(names.into_iter().zip((0..).map(|seed| gguf(weights(seed)))));
+    }
     let mut files: Vec<(&str, Vec<u8>)> = vec![
         ("config.json", format!(r#"{{"commit": "{commit}"}}"#).into()),
         ("tokenizer.json", r#"{"added_tokens": []}"#.into()),
@@ -90,9 +113,13 @@ pub fn files(model: &str, commit: &str) -> Vec<(&'static str, Vec<u8>)> {
     files
 }
 
+fn is_large(file: &str) -> bool {
+    file.ends_with(".safetensors") || file.ends_with(".gguf")
+}
+
 fn etag(file: &str, content: &[u8]) -> String {
     let git_header = format!("blob {}\0", content.len());
-    hex::encode(match file.ends_with(".safetensors") {
+    hex::encode(match is_large(file) {
         true => digest(&SHA256, content),
         false => digest(&SHA1, &[git_header.as_bytes(), content].concat()),
     })
@@ -212,8 +239,15 @@ async fn read_request(stream: &mut BufReader<TcpStream>) -> Option<Request> {
     let mut lines = stream.lines();
     let first = lines.next_line().await.ok()??;
     let path = first.split(' ').nth(1)?;
-    let (model, rest) = path.split('?').next()?[1..].split_once("/resolve/")?;
-    let (revision, file) = rest.split_once('/')?;
+    let (model, (revision, file)) = match path.strip_prefix("/api/models/") {
+        Some(rest) => {
+            (rest.split_once("/revision/")).map(|(model, revision)| (model, (revision, LISTING)))?
+        }
+        None => {
+            let (model, rest) = path.split('?').next()?[1..].split_once("/resolve/")?;
+            (model, rest.split_once('/')?)
+        }
+    };
     let mut request = Request {
         is_get: first.starts_with("GET"),
         model: model.into(),
@@ -326,11 +360,19 @@ impl State {
             _ => return refusal(404, "RevisionNotFound"),
         };
         let mut files = files(&request.model, commit).into_iter();
+        if request.file == LISTING {
+            let files = Vec::from_iter(files.map(|(file, _)| json!({"rfilename": file})));
+            return Answer::new(
+                200,
+                &[],
+                json!({"sha": commit, "siblings": files}).to_string(),
+            );
+        }
         let Some((file, content)) = files.find(|(file, _)| *file == request.file) else {
             return refusal(404, "EntryNotFound");
         };
         let (etag, size) = (format!("\"{}\"", etag(file, &content)), content.len());
-        if file.ends_with(".safetensors") && !request.path.ends_with("?storage") {
+        if is_large(file) && !request.path.ends_with("?storage") {
             let (place, size) = (format!("{}?storage", request.path), size.to_string());
             let headers: [(&str, &str); 4] = [
                 ("location", &place),

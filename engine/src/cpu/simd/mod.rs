@@ -48,6 +48,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     unsafe fn load(self, from: *const f32) -> Self::V;
     unsafe fn store(self, to: *mut f32, a: Self::V);
     unsafe fn load_f16(self, from: *const f16) -> Self::V;
+    unsafe fn load_i8(self, from: *const i8) -> Self::V;
     unsafe fn store_f16(self, to: *mut f16, a: Self::V);
     /// Reads two vectors' worth, and gives the even values and the odd ones.
     unsafe fn load_bf16_pair(self, from: *const bf16) -> [Self::V; 2];
@@ -103,3 +104,41 @@ macro_rules! intrinsics {
     )*};
 }
 pub(super) use intrinsics;
+
+/// Defines instructions beyond a [`Simd`]'s, from the features that they need and their intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! extension {
+    ($name:ident($simd:ty): $kind:ident, $detected:ident[$($feature:tt),*], $enable:literal; $($items:tt)*) => {
+        #[derive(Clone, Copy)]
+        pub struct $name($simd);
+
+        impl $name {
+            pub fn detect(simd: $simd) -> Option<Self> {
+                ($(std::arch::$detected!($feature))&&*).then_some(Self(simd))
+            }
+        }
+
+        impl $kind for $name {
+            type S = $simd;
+
+            #[inline(always)]
+            fn simd(self) -> $simd {
+                self.0
+            }
+
+            #[inline(always)]
+            fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+                #[target_feature(enable = $enable)]
+                fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+                    kernel()
+                }
+                // SAFETY: `self` proves that the CPU has the features.
+                unsafe { enabled(kernel) }
+            }
+
+            $($items)*
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use extension;

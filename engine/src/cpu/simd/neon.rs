@@ -49,6 +49,10 @@ impl Simd for Neon {
         unsafe fn load_f16(from: *const f16) -> Self::V {
             vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast())))
         }
+        unsafe fn load_i8(from: *const i8) -> Self::V {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned()));
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+        }
         unsafe fn store_f16(to: *mut f16, a: Self::V) {
             vst1_u16(to.cast(), vreinterpret_u16_f16(vcvt_f16_f32(a)))
         }

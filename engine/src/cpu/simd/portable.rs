@@ -49,6 +49,7 @@ impl Simd for Portable {
         unsafe fn load_f16(from: *const f16) -> Self::V {
             from.cast::<[f16; 4]>().read().map(f16::to_f32)
         }
+        unsafe fn load_i8(from: *const i8) -> Self::V { from.cast::<[i8; 4]>().read().map(f32::from) }
         unsafe fn store_f16(to: *mut f16, a: Self::V) {
             to.cast::<[f16; 4]>().write(a.map(f16::from_f32))
         }

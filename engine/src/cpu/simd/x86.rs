@@ -57,6 +57,9 @@ impl Simd for Avx512 {
         unsafe fn load_f16(from: *const f16) -> __m512 {
             _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))
         }
+        unsafe fn load_i8(from: *const i8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
         unsafe fn store_f16(to: *mut f16, a: __m512) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
         }
@@ -127,6 +130,9 @@ impl Simd for Avx2 {
         unsafe fn store(to: *mut f32, a: __m256) { _mm256_storeu_ps(to, a) }
         unsafe fn load_f16(from: *const f16) -> __m256 {
             _mm256_cvtph_ps(_mm_loadu_si128(from.cast()))
+        }
+        unsafe fn load_i8(from: *const i8) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }
         unsafe fn store_f16(to: *mut f16, a: __m256) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))

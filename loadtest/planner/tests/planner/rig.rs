@@ -17,6 +17,8 @@ pub const LLAMA_8B: ModelShape = ModelShape {
     context: 8192,
     window: None,
     weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
 };
 
 /// Three and ten times what a short chat gets alone.

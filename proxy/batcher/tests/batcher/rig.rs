@@ -207,6 +207,8 @@ impl Rig {
                 context: CONTEXT,
                 window: None,
                 weight_bytes: 2,
+                stored: None,
+                kv_int8: false,
             },
             end_tokens: vec![END],
             capacity,

@@ -14,6 +14,8 @@ pub const SMOLLM2_135M: ModelShape = ModelShape {
     context: 8192,
     window: None,
     weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
 };
 
 pub const PRICES: Prices = Prices::rented(3.6, PriceSource::Configured, [5.0, 20.0]);

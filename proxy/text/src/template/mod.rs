@@ -84,14 +84,20 @@ impl Template {
                 }
             }
         }
-        let template = Self::new(
-            &source,
-            for_tools.as_deref().unwrap_or(&source),
-            &special_tokens,
-        );
-        template
-            .and_then(|mut template| template.probe().map(|()| Some(template)))
+        Self::probed(&source, for_tools.as_deref(), &special_tokens)
+            .map(Some)
             .with_context(|| format!("can't use the chat template in {}", folder.display()))
+    }
+
+    /// `for_tools` serves the chats that have tools.
+    pub fn probed(
+        source: &str,
+        for_tools: Option<&str>,
+        special_tokens: &BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let mut template = Self::new(source, for_tools.unwrap_or(source), special_tokens)?;
+        template.probe()?;
+        Ok(template)
     }
 
     fn new(

@@ -1,0 +1,6 @@
+#![allow(clippy::unwrap_used)]
+
+mod file;
+mod fuzz;
+mod header;
+mod tokenizer;

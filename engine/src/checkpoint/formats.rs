@@ -1,0 +1,107 @@
+//! The format of each of a model's matrices, and the bytes that they take on a platform.
+
+use brim_step::{ModelShape, Precision, StoredBytes};
+
+use super::Model;
+use crate::device::Platform;
+use crate::weights::{Scheme, Values};
+
+/// What `int4` makes of dense weights.
+const INT4: Scheme = Scheme::simple(4, Values::Offset(8));
+const INT4_HEAD: Scheme = Scheme::simple(8, Values::Offset(128));
+
+#[derive(Clone, Copy, Debug)]
+pub enum Format {
+    /// With so many bytes in a weight.
+    Dense(usize),
+    Blocks(Scheme),
+}
+
+#[derive(Clone, Debug)]
+pub struct Formats {
+    /// Each with its count of weights.
+    pub layers: Vec<(usize, Format)>,
+    pub embedding: Format,
+    pub head: Format,
+}
+
+/// A layer's matrices, with their outputs and inputs.
+pub fn layer_matrices(shape: &ModelShape) -> [(&'static str, [usize; 2]); 7] {
+    let (hidden, inner) = (shape.hidden, shape.intermediate);
+    let [queries, keys] = [shape.heads, shape.kv_heads].map(|heads| heads * shape.head_size);
+    [
+        ("self_attn.q_proj", [queries, hidden]),
+        ("self_attn.k_proj", [keys, hidden]),
+        ("self_attn.v_proj", [keys, hidden]),
+        ("self_attn.o_proj", [hidden, queries]),
+        ("mlp.gate_proj", [inner, hidden]),
+        ("mlp.up_proj", [inner, hidden]),
+        ("mlp.down_proj", [hidden, inner]),
+    ]
+}
+
+impl Formats {
+    /// `format` gives a module's.
+    pub fn of(model: &Model, format: impl Fn(&str) -> Format) -> Self {
+        let mut layers = Vec::new();
+        for layer in 0..model.shape.layers {
+            for (name, [outputs, inputs]) in layer_matrices(&model.shape) {
+                let module = format!("model.layers.{layer}.{name}");
+                layers.push((outputs * inputs, format(&module)));
+            }
+        }
+        let embedding = format("model.embed_tokens");
+        Self {
+            layers,
+            embedding,
+            head: match model.tied_embeddings {
+                true => embedding,
+                false => format("lm_head"),
+            },
+        }
+    }
+
+    /// The model's shape, with the bytes that its weights take there.
+    pub fn on(&self, platform: &impl Platform, precision: Precision, model: &Model) -> ModelShape {
+        let bits = |format, precision| match (format, precision) {
+            (Format::Blocks(scheme), _) => platform.block_bits(&scheme),
+            (Format::Dense(_), Precision::Int4) => platform.block_bits(&INT4),
+            (Format::Dense(saved), _) => 8.0 * platform.weight_bytes(precision, saved) as f64,
+        };
+        let bytes = |weights: usize, format, precision| {
+            (weights as f64 * bits(format, precision) / 8.0).ceil() as usize
+        };
+        let shape = model.shape;
+        let mut all = (self.layers.iter().map(|(_, format)| format)).chain([&self.head]);
+        let has_second_table = model.tied_embeddings && precision == Precision::Bf16;
+        // Where one weight's size says it all.
+        if precision != Precision::Int4
+            && !has_second_table
+            && all.all(|format| matches!(format, Format::Dense(_)))
+        {
+            return ModelShape {
+                weight_bytes: platform.weight_bytes(precision, shape.weight_bytes),
+                stored: None,
+                ..shape
+            };
+        }
+        let layers: usize = (self.layers.iter())
+            .map(|&(weights, format)| bytes(weights, format, precision))
+            .sum();
+        let head = match (self.head, precision) {
+            (Format::Dense(_), Precision::Int4) => Format::Blocks(INT4_HEAD),
+            (head, _) => head,
+        };
+        let head = bytes(shape.head_weights(), head, precision);
+        let is_in_blocks = matches!(self.embedding, Format::Blocks(_));
+        let embedding = match model.shares_table(is_in_blocks, precision) {
+            true => 0,
+            false => bytes(shape.head_weights(), self.embedding, Precision::Exact),
+        };
+        shape.stored_in(StoredBytes {
+            layers,
+            head,
+            total: layers + head + embedding,
+        })
+    }
+}
