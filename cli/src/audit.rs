@@ -25,7 +25,7 @@ pub struct Audit {
     /// The server; only its /metrics is read
     #[arg(long)]
     url: String,
-    /// Its model: a Hugging Face name or a folder, of which only config.json is read
+    /// Its model: a Hugging Face name, a folder or a .gguf file; no weights are read
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: String,
     /// How long to watch; Ctrl-C ends it sooner

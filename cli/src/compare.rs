@@ -18,8 +18,6 @@ use crate::measure::{Measurement, RunFlags};
 use crate::model::{self, ModelFlags};
 use crate::workload::WorkloadFlags;
 
-const INT8: &str = "adaptive, int8";
-
 /// Runs one workload through the gateway under each batching policy, and prints the gain.
 #[derive(clap::Args)]
 #[command(
@@ -40,14 +38,23 @@ pub struct Compare {
     workload: WorkloadFlags,
     #[command(flatten)]
     run: RunFlags,
-    /// Also run adaptive batching in eight bits, and measure what that costs in quality
-    #[arg(long, conflicts_with = "precision", help_heading = "Precision")]
+    /// Also run adaptive batching at these precisions, and measure what each costs in quality
+    #[arg(long, value_name = "LIST", value_delimiter = ',', group = "lower")]
+    #[arg(conflicts_with = "precision", help_heading = "Precision")]
+    precisions: Vec<Precision>,
+    /// The same as --precisions int8
+    #[arg(
+        long,
+        group = "lower",
+        conflicts_with = "precision",
+        help_heading = "Precision"
+    )]
     int8: bool,
-    /// The text to measure that on [default: the Apache licence]
+    /// The text to measure quality on [default: the Apache licence]
     #[arg(
         long,
         value_name = "FILE",
-        requires = "int8",
+        requires = "lower",
         help_heading = "Precision"
     )]
     quality_text: Option<PathBuf>,
@@ -63,7 +70,9 @@ impl Compare {
             .quality_text
             .as_deref()
             .map_or(Ok(include_str!("../../LICENSE").into()), config::text)?;
-        if self.int8 {
+        let mut precisions = self.precisions;
+        precisions.extend(self.int8.then_some(Precision(brim_step::Precision::Int8)));
+        if !precisions.is_empty() {
             config.engine.precision = None;
         }
         let workload = self
@@ -71,7 +80,10 @@ impl Compare {
             .workload(self.run.sweep, Some(settings::targets(&config)))?;
         self.run.check()?;
         if config.has_upstream() {
-            ensure!(!self.int8, "--int8 is for a model that brim runs itself");
+            ensure!(
+                precisions.is_empty(),
+                "--precisions and --int8 are for a model that brim runs itself"
+            );
             let mut measurement = self.run.begin("Batching from outside compared", workload)?;
             for (name, policy) in ["serial", "straight through", "adaptive"]
                 .into_iter()
@@ -105,15 +117,20 @@ impl Compare {
             )
             .await?;
         }
-        if self.int8 && !measurement.session.stopped() {
-            let tokens = model.take()?.tokenizer.tokens_of(&text);
-            config.engine.precision = Some(Precision(brim_step::Precision::Int8));
-            measure(INT8, Policy::Adaptive, None, &config, &mut measurement).await?;
+        let tokenizer = model.take()?.tokenizer;
+        for precision in precisions {
+            if measurement.session.stopped() {
+                break;
+            }
+            let name = format!("adaptive, {}", precision.0.name());
+            config.engine.precision = Some(precision);
+            measure(&name, Policy::Adaptive, None, &config, &mut measurement).await?;
             tracing::info!("measuring quality");
-            let (folder, options) = model::find(&config).await?;
-            match tokens.and_then(|tokens| brim_engine::quality(&folder, &options, &tokens)) {
+            let (path, options) = model::find(&config).await?;
+            let tokens = tokenizer.tokens_of(&text);
+            match tokens.and_then(|tokens| brim_engine::quality(&path, &options, &tokens)) {
                 Ok(quality) => measurement.report.set_quality(
-                    INT8,
+                    &name,
                     quality.mean_kl_divergence,
                     quality.same_top_token,
                 ),

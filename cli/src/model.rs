@@ -20,7 +20,7 @@ use crate::device::DeviceFlags;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
-    /// A Hugging Face name or a folder [default: HuggingFaceTB/SmolLM2-135M-Instruct]
+    /// A Hugging Face name, a folder, a .gguf file, or REPOSITORY:QUANT [default: HuggingFaceTB/SmolLM2-135M-Instruct]
     #[arg(long, env = "BRIM_MODEL", value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
     /// The model's branch, tag or commit on the hub [default: the cached commit, or else main]
@@ -32,7 +32,7 @@ pub struct ModelFlags {
     random_weights: Option<bool>,
     #[command(flatten)]
     pub device: DeviceFlags,
-    /// exact, int8 or fp8 [default: exact]
+    /// exact, bf16, int8, int4 or fp8 [default: exact]
     #[arg(long, env = "BRIM_PRECISION")]
     precision: Option<Precision>,
     /// Where the engine runs: same, child (supervised), or the URL of a `brim engine` [default: auto, which is child on a GPU]
@@ -76,7 +76,7 @@ impl ModelFlags {
     }
 }
 
-/// Its folder, downloaded if need be, and how to load it.
+/// Its folder or GGUF file, downloaded if need be, and how to load it.
 pub async fn find(config: &Config) -> Result<(PathBuf, brim_engine::Options)> {
     let (hub, name, options) = (hub(config)?, config.model(), settings::engine(config));
     let folder = match options.random_weights {
@@ -122,7 +122,7 @@ pub async fn load(config: &Config, turn: Turn) -> Result<Model> {
     );
     let tokenizer = tokenizer.unwrap_or_else(|| {
         tracing::warn!(
-            "{} has no tokenizer.json, so prompts and answers are token ids",
+            "{} has no tokenizer, so prompts and answers are token ids",
             folder.display()
         );
         Tokenizer::ids_only(shape.vocabulary)
@@ -165,7 +165,7 @@ fn hub(config: &Config) -> Result<Hub> {
     Hub::from_environment()?.with_revision(config.server.revision.as_deref())
 }
 
-/// For a model that is described and not run. Only `config.json` is read.
+/// For a model that is described and not run. Only `config.json` or a GGUF header is read.
 pub async fn shape(model: &str) -> Result<ModelShape> {
     brim_engine::read_dimensions(&Hub::from_environment()?.config_only(model).await?)
 }

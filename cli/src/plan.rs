@@ -40,7 +40,7 @@ pub struct Plan {
     /// Plan for this many times the traffic
     #[arg(long, default_value = "1", value_name = "FACTOR")]
     growth: Positive,
-    /// A Hugging Face name or a folder; only its config.json is read [default: the ledger's or the profile's]
+    /// A Hugging Face name, a folder or a .gguf file; no weights are read [default: the ledger's or the profile's]
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
     /// A TOML file, for its targets, and the precision, KV pool, batching and cost of today's hardware

@@ -27,7 +27,7 @@ pub struct Simulate {
     /// A roofline model of L4, L40S, A100, H100-PCIe, H100, H200 or B200
     #[arg(long, value_name = "NAME", requires = "model")]
     gpu: Option<Card>,
-    /// A Hugging Face name or a folder; only its config.json is read
+    /// A Hugging Face name, a folder or a .gguf file; no weights are read
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: Option<String>,
     /// The device's price [default: the config's, the profile's, or an example]

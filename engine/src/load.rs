@@ -73,18 +73,24 @@ pub fn check_fit(path: &Path, options: &Options) -> Result<()> {
     }
 }
 
-/// From `config.json` alone: the memory of the weights, the buffers and the whole KV pool.
-pub fn footprint(folder: &Path, options: &Options) -> Result<usize> {
-    let mut model = read_config(folder)?;
-    if options.precision != Precision::Exact {
-        model.shape.weight_bytes = 1;
-    }
-    let (shape, pool) = (
-        model.shape,
-        options.kv_cache_mib.map_or(CPU_KV_BYTES, |mib| mib << 20),
-    );
+/// From the same alone: the memory of the weights, the buffers and the whole KV pool, as a CPU holds them.
+pub fn footprint(path: &Path, options: &Options) -> Result<usize> {
+    let (model, formats) = describe(path)?;
+    let held = Held(&model, &formats, options.precision);
+    let shape = crate::cpu::with_platform(options.target.instruction_set, 1, &held)?;
+    let pool = options.kv_cache_mib.map_or(CPU_KV_BYTES, |mib| mib << 20);
     let buffers = shape.bytes_of_buffers(options.max_step_tokens, options.max_sequences);
     Ok(shape.bytes_of_weights(model.tied_embeddings) + buffers + pool)
+}
+
+struct Held<'a>(&'a Model, &'a Formats, Precision);
+
+impl WithPlatform for Held<'_> {
+    type Output = ModelShape;
+
+    fn call(&self, platform: &impl Platform) -> Result<ModelShape> {
+        Ok(self.1.on(platform, self.2, self.0))
+    }
 }
 
 /// Sizes the buffers, or says why the model doesn't fit.

@@ -163,7 +163,7 @@ fn the_check_passes_and_launches_every_kernel_that_there_is() {
         assert_eq!(found["uses"]["kernels"], "tuned");
         assert_eq!(found["counters"]["sm_occupancy_ratio"]["value"], 0.25);
         assert!(
-            ["FP8 product", "8-bit product", "graphs"]
+            ["FP8 product", "8-bit product", "4-bit product", "graphs"]
                 .iter()
                 .all(|name| printed.contains(name))
         );
@@ -182,6 +182,7 @@ async fn mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision() {
     for (state, precision, product, most) in [
         ("", "exact", "gemm", BF16_ERROR),
         ("", "int8", "multiply_bytes", 2.0 * BF16_ERROR),
+        ("", "int4", "multiply_nibbles", 2.0 * BF16_ERROR),
         ("", "fp8", "scaled_fp8_gemm", FP8_MEAN_ERROR),
         ("no_outer_scales 1", "fp8", "scale_products", FP8_MEAN_ERROR),
     ] {

@@ -87,6 +87,7 @@ pub struct Engine {
     pub threads: Option<Threads>,
     pub instructions: Option<Instructions>,
     pub kv_cache_mib: Option<KvCacheMib>,
+    pub kv_cache_int8: Option<bool>,
     pub deterministic: Option<bool>,
     pub random_weights: Option<bool>,
     pub dcgm_url: Option<String>,

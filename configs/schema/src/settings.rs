@@ -37,7 +37,7 @@ pub fn engine(config: &Config) -> Options {
             .precision
             .map(|precision| precision.0)
             .unwrap_or_default(),
-        kv_cache_int8: false,
+        kv_cache_int8: engine.kv_cache_int8.unwrap_or(false),
         kv_cache_mib: engine.kv_cache_mib.map(Into::into),
         max_step_tokens: batching
             .max_step_tokens

@@ -48,6 +48,8 @@ impl ModelShape {
         context: 0,
         window: None,
         weight_bytes: 0,
+        stored: None,
+        kv_int8: false,
     };
 
     pub fn is_known(&self) -> bool {

@@ -5,13 +5,14 @@ use std::path::Path;
 use anyhow::Context;
 use brim_backend::{Error, SamplingParams, check_top_logprobs, within};
 use brim_batcher::LogitsParams;
+use brim_gguf::{Header, SamplingDefaults, is_gguf};
 use brim_step::{Sampling, TokenId};
 use serde::Deserialize;
 
 const LOGIT_BIASES: usize = 1024;
 const _: () = assert!(brim_backend::MAX_TOP_LOGPROBS <= brim_step::MAX_TOP_LOGPROBS);
 
-/// The defaults for sampling in a model's `generation_config.json`.
+/// The defaults for sampling in a model's `generation_config.json` or GGUF file.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub struct GenerationConfig {
     temperature: Option<f64>,
@@ -22,26 +23,43 @@ pub struct GenerationConfig {
 }
 
 impl GenerationConfig {
-    pub fn load(folder: &Path) -> anyhow::Result<Self> {
+    /// `model` is a folder or a GGUF file.
+    pub fn load(model: &Path) -> anyhow::Result<Self> {
+        let json = model.join("generation_config.json");
+        let (path, config) = match is_gguf(model) && model.is_file() {
+            true => (model, Self::from_gguf(model)),
+            false if json.exists() => (&*json, Self::from_json(&json)),
+            false => return Ok(Self::default()),
+        };
+        config
+            .and_then(|config| Ok(config.over(Self::default())?))
+            .with_context(|| format!("can't use {}", path.display()))
+    }
+
+    fn from_json(path: &Path) -> anyhow::Result<Self> {
         #[derive(Deserialize)]
         struct File {
             #[serde(flatten)]
             config: GenerationConfig,
             do_sample: Option<bool>,
         }
-        let path = folder.join("generation_config.json");
-        let read = || -> anyhow::Result<Self> {
-            let text = std::fs::read_to_string(&path)?;
-            let mut file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            if file.do_sample == Some(false) {
-                file.config.temperature = Some(0.0);
-            }
-            Ok(file.config.over(Self::default())?)
-        };
-        let config = path.exists().then(read).transpose();
-        Ok(config
-            .with_context(|| format!("can't use {}", path.display()))?
-            .unwrap_or_default())
+        let text = std::fs::read_to_string(path)?;
+        let mut file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        if file.do_sample == Some(false) {
+            file.config.temperature = Some(0.0);
+        }
+        Ok(file.config)
+    }
+
+    fn from_gguf(path: &Path) -> anyhow::Result<Self> {
+        let defaults = SamplingDefaults::of(&Header::read(path)?)?;
+        Ok(Self {
+            temperature: defaults.temperature,
+            top_k: defaults.top_k,
+            top_p: defaults.top_p,
+            min_p: defaults.min_p,
+            repetition_penalty: defaults.repetition_penalty,
+        })
     }
 
     /// Checks each value, and takes those that are absent from `model`.

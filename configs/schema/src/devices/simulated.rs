@@ -103,13 +103,19 @@ pub fn warn_of_plan(config: &Config, today: Option<&Device>) {
 /// Keys are taken to have no effect unless they are listed, so a new one is never passed over in silence.
 fn warn(config: &Config, device: Option<&Device>, also_used: &[&str]) {
     if let Some(device) = device {
-        let is_8_bit = device.handshake.shape.weight_bytes == 1;
+        let shape = &device.handshake.shape;
+        let bits = 8 * shape.layer_bytes() / shape.layer_weights();
+        let gives_those_bits = |precision| match precision {
+            Precision::Exact => bits >= 16 || shape.stored.is_some(),
+            Precision::Bf16 => bits == 16,
+            Precision::Int8 | Precision::Fp8 => (8..16).contains(&bits),
+            Precision::Int4 => bits < 8,
+        };
         if let Some(precision) = config.engine.precision
-            && (precision.0 != Precision::Exact) != is_8_bit
+            && !gives_those_bits(precision.0)
         {
             tracing::warn!(
-                "engine.precision has no effect on a profile, and this one was measured with {}-bit weights; take a profile from a server that runs in {}",
-                8 * device.handshake.shape.weight_bytes,
+                "engine.precision has no effect on a profile, and this one was measured with {bits}-bit weights; take a profile from a server that runs in {}",
                 precision.0.name()
             );
         }

@@ -1,5 +1,6 @@
 //! Finds the shape of a model that an upstream runs.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ const COUNTABLE: [&str; 6] = ["llama", "qwen2", "qwen3", "smollm3", "granite", "
 /// Above any real model's, and low enough that no count of FLOPs overflows.
 const MAX_SIZE: usize = 1 << 20;
 
-/// From a Hugging Face name or a folder.
+/// From a Hugging Face name, a folder or a GGUF file.
 pub type FindShape = Arc<dyn Fn(String) -> BoxFuture<'static, Result<ModelShape>> + Send + Sync>;
 
 pub async fn find(
@@ -38,6 +39,10 @@ pub async fn find(
             return of_ollama(&shown);
         }
         (_, Kind::Sglang) => page("/model_info").await["model_path"].clone(),
+        // Its file can be read only if it is on this machine.
+        (_, Kind::LlamaCpp) => Some(page("/props").await["model_path"].clone())
+            .filter(|path| path.as_str().is_some_and(|path| Path::new(path).is_file()))
+            .unwrap_or_default(),
         (_, Kind::Brim) => {
             let route = format!("/profile?{}", query(&model.id));
             let profile = client.json(&route, None).await.unwrap_or_default();
@@ -50,7 +55,8 @@ pub async fn find(
     };
     let name = name.as_str().unwrap_or(&model.id);
     // llama.cpp names a model by its repository of GGUF files, and transformers adds the revision.
-    let name = if given.is_some() {
+    let is_exact = given.is_some() || Path::new(name).exists();
+    let name = if is_exact {
         name
     } else {
         name.split([':', '@'])
@@ -59,7 +65,7 @@ pub async fn find(
             .trim_end_matches("-GGUF")
     };
     ensure!(
-        given.is_some() || name.contains('/'),
+        is_exact || name.contains('/'),
         "{name} is not a Hugging Face name or a folder"
     );
     let found = tokio::time::timeout(HUB_TIMEOUT, find_shape(name.into())).await;
