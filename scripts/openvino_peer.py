@@ -24,15 +24,11 @@ def run(pipeline: genai.ContinuousBatchingPipeline, prompt: int, output: int, cl
     return requests * output / (time.perf_counter() - started)
 
 
-def main(gguf: str, precision: str, job_text: str) -> None:
+def main(gguf: str, job_text: str) -> None:
     job, scheduler = json.loads(job_text), genai.SchedulerConfig()
     random.seed(job["seed"])
     scheduler.max_num_batched_tokens, scheduler.cache_size = 512, 2
-    # On a CPU with bf16 instructions it would otherwise round its inputs to them.
-    properties = {"INFERENCE_NUM_THREADS": job["threads"], "INFERENCE_PRECISION_HINT": "f32"}
-    if precision == "exact":
-        properties |= {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    pipeline = genai.ContinuousBatchingPipeline(gguf, scheduler, "CPU", properties)
+    pipeline = genai.ContinuousBatchingPipeline(gguf, scheduler, "CPU", {"INFERENCE_NUM_THREADS": job["threads"]})
     run(pipeline, 32, 8, 2, 2)
     print(json.dumps([run(pipeline, *case) for case in job["cases"]]))
 

@@ -1,10 +1,10 @@
 """Times brim beside its peers: same cores, weights and prompts, in turns, with one up at a time.
 
-    python scripts/peer_benchmark.py --gguf F16.gguf --llama-server PATH --openvino
-    python scripts/peer_benchmark.py --gguf Q8_0.gguf --llama-server PATH --openvino --precision int8
+    python scripts/peer_benchmark.py --gguf Q4_K_M.gguf --llama-server PATH --openvino
+    python scripts/peer_benchmark.py --gguf BF16.gguf --llama-server PATH --openvino --precision bf16
 
 Build llama.cpp for this CPU (-DGGML_NATIVE=ON): a generic build is several times slower. --openvino needs the
-openvino-genai package. It runs in a process of its own with no HTTP, which favours it a little.
+openvino-genai package. It runs at its default precision, in a process of its own with no HTTP, which favours it a little.
 """
 
 import argparse
@@ -35,8 +35,8 @@ class Case(NamedTuple):
         return f"{self.prompt}/{self.output}x{self.clients}"
 
 
-CASES = {str(case): case for case in map(Case._make, [(128, 128, 1), (128, 128, 8), (128, 128, 32)])}
-CASES |= {str(case): case for case in (Case(2048, 32, 4), Case(1024, 256, 16))}
+USUAL = [Case(128, 128, 1), Case(128, 128, 8), Case(128, 128, 32), Case(2048, 32, 4)]
+CASES = {str(case): case for case in [*USUAL, Case(1024, 256, 16)]}
 # Gives the output tokens a second of each case.
 Contender = Callable[[list[Case], int], Iterator[float]]
 # A peer under this share of another's speed is not the one to beat, and its repeats would take the longest.
@@ -50,7 +50,9 @@ def roofline(profile: Json, case: Case) -> float:
     layers = shape["hidden"] * (2 * (heads + kv_heads) + 3 * shape["intermediate"] * shape["layers"])
     weights = layers + shape["hidden"] * shape["vocabulary"]
     prompt = (2 * layers * case.prompt + 2 * heads * case.prompt**2) / flops
-    products = max(2 * weights / flops, weights * shape["weight_bytes"] / bandwidth / case.clients)
+    stored = shape.get("stored")
+    read = stored["layers"] + stored["head"] if stored else weights * shape["weight_bytes"]
+    products = max(2 * weights / flops, read / bandwidth / case.clients)
     attention = (case.prompt + case.output / 2) * max(4 * heads / flops, 4 * kv_heads / bandwidth)
     return float(case.output / (prompt + (case.output - 1) * (products + attention)))
 
@@ -71,7 +73,7 @@ def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Con
         config += f"threads = {given.threads}\n[batching]\nspeculation = false\n"
         # Like the peers: 512 tokens a step, and no care for latency.
         config += "max_step_tokens = 512\n[targets]\ntpot_ms = 60000\noccupancy = 'off'\n"
-        with Bench(given.brim, Path(given.brim).parent).server(config, f"--model={given.model}") as url:
+        with Bench(given.brim, Path(given.brim).parent).server(config, f"--model={given.model or given.gguf}") as url:
             profiles.append(json.loads(get(f"{url}/profile")))
             yield from (load(given.brim, url, case, seed) for case in cases)
 
@@ -83,7 +85,7 @@ def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Con
                 yield load(given.brim, url, case, seed)
 
     def openvino(cases: list[Case], seed: int) -> Iterator[float]:
-        command = [sys.executable, str(Path(__file__).with_name("openvino_peer.py")), given.gguf, given.precision]
+        command = [sys.executable, str(Path(__file__).with_name("openvino_peer.py")), given.gguf]
         job = {"threads": given.threads, "seed": seed, "cases": [[*case, case.requests] for case in cases]}
         narrower = {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"} if given.instructions == "avx2" else {}
         printed = subprocess.check_output([*command, json.dumps(job)], env=os.environ | narrower, text=True)
@@ -100,21 +102,19 @@ def is_outrun(name: str, rates: dict[str, list[float]]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--gguf", required=True, help="the same model, at the same precision")
+    parser.add_argument("--gguf", required=True, help="the file that every server loads")
     parser.add_argument("--llama-server")
     parser.add_argument("--openvino", action="store_true")
     parser.add_argument("--brim", default="target/release/brim")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", choices=["exact", "int8"], default="exact")
+    parser.add_argument("--model", help="another form of the same model, for brim")
+    parser.add_argument("--precision", choices=["exact", "bf16", "int8", "int4"], default="exact")
     parser.add_argument("--instructions", default="auto", help="avx2 needs a llama.cpp that was built for it")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="tokens in/out x clients")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="tokens in/out x clients")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    if given.openvino and (given.precision, given.instructions) == ("int8", "avx2"):
-        parser.error("OpenVINO's 8-bit products fail when they are held to AVX2: leave out --openvino")
 
-    cases, profiles = [CASES[name] for name in given.cases], list[Json]()
+    cases, profiles = [CASES[name] for name in given.cases or map(str, USUAL)], list[Json]()
     rates: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
     for _ in range(given.repeats):
         seed = random.getrandbits(32)

@@ -9,7 +9,7 @@ use brim_accounting::{Accounting, Books, Deployment, Outcome, PromptSize, Reques
 use brim_backend::{Backend, ChoiceEvent, Error, ErrorKind, Generation, Input, Request, TokenId};
 use brim_batcher::{Class, Limit, Tenant};
 use brim_meter::{Prices, TimeSource};
-use brim_schedule::{Health, Job, PromptSize, Replica, Scheduler, lock, prefix_hashes};
+use brim_schedule::{Health, Job, Replica, Scheduler, lock, prefix_hashes};
 use brim_workers::{INLINE_BYTES, Workers};
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
@@ -197,7 +197,10 @@ impl Upstream {
                     .await?
             }
         };
-        let (size, account) = (PromptSize { text_bytes, tokens }, tracker.account());
+        let (size, account) = (
+            brim_schedule::PromptSize { text_bytes, tokens },
+            tracker.account(),
+        );
         let job = Job {
             id: self.next_id.fetch_add(1, Relaxed),
             tenant: Tenant {

@@ -60,6 +60,8 @@ const SHAPE: ModelShape = ModelShape {
     context: 100,
     window: None,
     weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
 };
 
 pub async fn start() -> Server {
