@@ -76,6 +76,10 @@ impl Backend for Scripted {
         request: Request,
         mut tracker: RequestTracker,
     ) -> BoxFuture<'_, Result<Generation, Error>> {
+        if let Err(error) = request.check_supported() {
+            tracker.refuse(Outcome::Invalid, &error);
+            return Box::pin(async { Err(error) });
+        }
         self.requests.lock().unwrap().push(request);
         let pieces = self.pieces.lock().unwrap().clone();
         let ending = self.ending.lock().unwrap().clone();

@@ -44,6 +44,8 @@ impl Whole {
             let calls = calls.into_iter().flatten().filter_map(Value::as_object_mut);
             let call_count = calls.map(|call| call.shift_remove("index")).count();
             message.entry("role").or_insert("assistant".into());
+            // OpenAI's schema requires it, and no chunk need have it.
+            message.entry("refusal").or_insert(Value::Null);
             let content = message.entry("content").or_insert(Value::Null);
             if content.is_null() && call_count == 0 {
                 *content = "".into();
@@ -167,7 +169,7 @@ mod tests {
             json!({"id": "x", "extra": (at == 1).then_some(7), "choices": [{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}]})
         });
         let done = |id, name| json!({"id": id, "type": "function", "function": {"name": name, "arguments": "{}"}});
-        let message = json!({"role": "assistant", "content": null, "reasoning": "Hmm.", "tool_calls": [done("a", "f"), done("b", "g")]});
+        let message = json!({"role": "assistant", "content": null, "refusal": null, "reasoning": "Hmm.", "tool_calls": [done("a", "f"), done("b", "g")]});
         let logprobs = json!({"content": Vec::from_iter((0..6).map(|at| json!({"token": at})))});
         let choice = json!({"index": 0, "message": message, "logprobs": logprobs, "finish_reason": "tool_calls"});
         let expected =
