@@ -70,7 +70,7 @@ def load(brim: str, url: str, case: Case, seed: int) -> float:
 def contenders(given: argparse.Namespace, profiles: list[Json]) -> dict[str, Contender]:
     def brim(cases: list[Case], seed: int) -> Iterator[float]:
         config = f"[engine]\nprecision = '{given.precision}'\ninstructions = '{given.instructions}'\n"
-        config += f"threads = {given.threads}\n[batching]\nspeculation = false\n"
+        config += f"threads = {given.threads}\nkv_cache_mib = 2048\n[batching]\nspeculation = false\n"
         # Like the peers: 512 tokens a step, and no care for latency.
         config += "max_step_tokens = 512\n[targets]\ntpot_ms = 60000\noccupancy = 'off'\n"
         with Bench(given.brim, Path(given.brim).parent).server(config, f"--model={given.model or given.gguf}") as url:

@@ -80,7 +80,7 @@ impl Watcher {
         link.facts.send_replace(Some(facts.into()));
         let mut scheduler = shared.scheduler();
         let replica = &mut scheduler.replicas[self.index];
-        (replica.slots, replica.shape, replica.peaks) = (
+        (replica.slots, replica.batch.learner.shape, replica.peaks) = (
             Some(slots.unwrap_or(usize::MAX)),
             shape,
             self.hardware.peaks,

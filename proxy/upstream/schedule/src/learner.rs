@@ -7,19 +7,18 @@
 use std::collections::BTreeMap;
 
 use brim_meter::{Measurement, StepTime, TokenKind, Work};
+use brim_step::ModelShape;
 
 const REFIT_SECONDS: f64 = 0.5;
 /// A bin's sums are halved when it holds this many steps.
 const BIN_STEPS: f64 = 64.0;
-/// The weight of each point of the roofline, beside 1 for a bin that is half full.
-const PRIOR_WEIGHT: f64 = 0.02;
-/// A point of the roofline. Contexts grow with the batch, so without it they would be blamed for its rows.
-const LONG_CONTEXTS: Work = Work {
-    rows: 16,
-    pairs: 16 * 512,
-    kv_reads: 16 * 512,
-    samples: 16,
-};
+/// The weight of each point of the roofline, beside 1 for a bin that is half full. Under heavy load nearly
+/// every step mixes prompts and decodes, so the roofline must tell their costs apart.
+const PRIOR_WEIGHT: f64 = 1.0;
+/// With no shape it knows nothing of attention and sampling.
+const SHAPELESS_PRIOR_WEIGHT: f64 = 0.02;
+/// The steps in the bins that halve that weight.
+const PRIOR_STEPS: f64 = 300.0;
 /// The time of a shorter prompt is mostly the network's and the tokenizer's.
 const LEAST_PROMPT_ROWS: u64 = 32;
 /// A time counts as at most this far from the one expected, since a stream can be held up on its way.
@@ -37,6 +36,7 @@ struct Scale {
 
 pub struct Learner {
     pub model: StepTime,
+    pub shape: ModelShape,
     /// By whether it is of decodes, and the powers of two of its rows and of its context.
     bins: BTreeMap<(bool, u32, u32), Measurement>,
     /// In the order of [`TokenKind::ALL`].
@@ -53,6 +53,7 @@ impl Default for Learner {
         };
         Self {
             model: StepTime::default(),
+            shape: ModelShape::UNKNOWN,
             bins: BTreeMap::new(),
             scales: [scale; 2],
             refit_at: 0.0,
@@ -128,19 +129,38 @@ impl Learner {
 
     fn refit(&mut self) {
         let (one_row, further_row) = self.roofline();
+        let steps: f64 = self.bins.values().map(|bin| bin.steps).sum();
+        let weight = if self.shape.is_known() {
+            PRIOR_WEIGHT
+        } else {
+            SHAPELESS_PRIOR_WEIGHT
+        };
+        let weight = weight / (1.0 + steps / PRIOR_STEPS);
         let point = |work: Work| {
-            let seconds = one_row.hypot(further_row * (work.rows - 1) as f64);
+            let (arithmetic, memory) = self.beside_rows(work);
+            let rows = one_row.hypot(further_row * (work.rows - 1) as f64);
+            let seconds = rows + further_row * arithmetic + one_row * memory;
             (
                 Measurement {
                     work,
                     steps: 1.0,
                     seconds,
                 },
-                PRIOR_WEIGHT,
+                weight,
             )
         };
+        // Contexts grow with the batch, so without these they would be blamed for its rows.
+        let decodes = [(16, 32), (16, 512), (64, 32), (64, 512)].map(|(rows, context)| Work {
+            rows,
+            pairs: rows * context,
+            kv_reads: rows * context,
+            samples: rows,
+        });
         let sizes = (0..=13).map(|power| Work::of_rows(1 << power));
-        let prior = sizes.chain([LONG_CONTEXTS]).map(point);
+        let prior = sizes
+            .chain(decodes)
+            .chain([Work::positions(0, 512)])
+            .map(point);
         let bins = self
             .bins
             .values()
@@ -151,6 +171,27 @@ impl Learner {
         for scale in self.scales.iter_mut().filter(|scale| scale.seen > 0.0) {
             scale.factor *= before.predict(scale.work) / self.model.predict(scale.work);
         }
+    }
+
+    /// A step's attention and sampling in rows' worth of arithmetic, and its KV reads in weights' worth of bytes.
+    fn beside_rows(&self, work: Work) -> (f64, f64) {
+        if !self.shape.is_known() {
+            return (0.0, 0.0);
+        }
+        let [flops, bytes] = [Work::flops, Work::step_bytes]
+            .map(|count| move |work| count(work, &self.shape) as f64);
+        let one = Work {
+            rows: 1,
+            ..Work::NONE
+        };
+        let reads = Work {
+            kv_reads: work.kv_reads,
+            ..Work::NONE
+        };
+        (
+            flops(Work { rows: 0, ..work }) / flops(one),
+            bytes(reads) / bytes(one) - 1.0,
+        )
     }
 
     /// The seconds for one row, and for each further row in a large step.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use brim_accounting::{Books, Estimates, SchedulerStats, StepStats};
 use brim_batcher::{BatchSizeTuner, Class, FairShare, Limit, Policy, Settings, TenantId};
 use brim_meter::{Losses, Observed, PricedUsage, TokenKind, Tokens, Totals, Work};
-use brim_step::{Ceilings, ModelShape, Reading};
+use brim_step::{Ceilings, Reading};
 use tokio::sync::watch;
 
 use crate::admission::{Bounds, Need};
@@ -69,7 +69,6 @@ pub struct Replica {
     pub batch: Batch,
     /// The most requests that it runs at once. `None` until it has said what it serves.
     pub slots: Option<usize>,
-    pub shape: ModelShape,
     pub peaks: Option<Ceilings>,
     /// Why the last request that waited was kept out.
     pub limit: Limit,
@@ -98,7 +97,6 @@ impl Replica {
             tuner: BatchSizeTuner::new(settings.occupancy, MOST_ROWS, &batch.learner.model),
             batch,
             slots: None,
-            shape: ModelShape::UNKNOWN,
             peaks: None,
             limit: Limit::Demand,
             last_sent: 0,
@@ -282,11 +280,12 @@ impl Replica {
             settings.assumed_limits(),
             slice.parts.len(),
         );
+        let shape = &self.batch.learner.shape;
         let losses = Losses {
             model,
             limits: &limits,
             most_rows: limits.step_tokens,
-            shape: &self.shape,
+            shape,
             peaks: self.peaks,
         };
         let mut totals = losses.split(Observed {
@@ -298,8 +297,8 @@ impl Replica {
             held: self.limit.held(),
         });
         (totals.steps, totals.step_sequences) = (1.0, slice.batch_size as f64);
-        (totals.estimated_seconds, totals.bytes) = (seconds, work.step_bytes(&self.shape) as f64);
-        totals.flops = work.flops(&self.shape) as f64;
+        (totals.estimated_seconds, totals.bytes) = (seconds, work.step_bytes(shape) as f64);
+        totals.flops = work.flops(shape) as f64;
         if slice.kind == TokenKind::Prompt {
             (
                 totals.prefill_flops,
@@ -333,7 +332,7 @@ impl Replica {
             priced.add(own, power);
             priced.usage.device_seconds += own;
             priced.usage.unbatched_seconds += unbatched;
-            priced.usage.flops += part.flops(&self.shape);
+            priced.usage.flops += part.flops(shape);
             counted[slice.kind as usize] += part.rows as f64;
             *alone += unbatched;
             shares.add_usage(backlog.0, job.class, own);
