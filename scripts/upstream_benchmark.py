@@ -347,8 +347,8 @@ def main() -> None:
     add("--shares", type=float, nargs="+", default=[0.5, 1.5], help="of capacity")
     add("--ways", nargs="+", choices=["direct", "brim", "flex"], default=["direct", "brim", "flex"])
     add("--backlog", type=int, default=24, help="clients that saturate it, or that send flex; more than its slots")
-    add("--settle-seconds", type=float, default=6, help="before a backlog is measured")
-    add("--capacity-seconds", type=float, default=15)
+    add("--settle-seconds", type=float, default=15, help="until a backlog's clients are out of step")
+    add("--capacity-seconds", type=float, default=60)
     add = parser.add_argument_group("overhead").add_argument
     add("--streams", type=int, default=1000)
     add("--step-ms", type=float, default=100)

@@ -57,18 +57,18 @@ impl<D: Dot, const GROUPS: usize, const ROWS: usize, const PANELS: usize>
             whole[row] = [[d.splat(self.inputs[row].seeds[group]); 2]; PANELS];
         }
         if const { !D::IS_NARROW } {
-            return self.dots(whole, first..first + words, None);
+            return self.dots(whole, first..first + words, false);
         }
         let run = if RUN == SPLIT { words } else { RUN.min(words) };
         for index in 0..words / run {
             for part in 0..1 + i32::from(RUN == SPLIT) {
-                let (first, nibble) = (first + index * run, (RUN == SPLIT).then_some(part));
-                let narrow = self.dots(zeros, first..first + run, nibble);
+                let first = first + index * run;
+                let narrow = self.dots(zeros, first..first + run, part == 1);
                 let narrow = narrow.as_flattened().as_flattened();
                 for (whole, &narrow) in
                     (whole.as_flattened_mut().as_flattened_mut().iter_mut()).zip(narrow)
                 {
-                    *whole = d.add(*whole, d.widen(narrow, 1 << (4 * part)));
+                    *whole = d.in_order(d.add(*whole, d.widen(narrow, 1 << (4 * part))));
                 }
             }
         }
@@ -80,21 +80,24 @@ impl<D: Dot, const GROUPS: usize, const ROWS: usize, const PANELS: usize>
         &self,
         mut sums: Grid<D::I, ROWS, PANELS>,
         words: Range<usize>,
-        nibble: Option<i32>,
+        of_highs: bool,
     ) -> Grid<D::I, ROWS, PANELS> {
         let d = self.dot;
+        let weights = self.weights.each_ref().map(|block| {
+            block
+                .highs
+                .as_ref()
+                .filter(|_| of_highs)
+                .unwrap_or(&block.words)
+        });
         for word in words {
             for row in 0..ROWS {
                 let four = self.inputs[row].whole.as_chunks::<4>().0[word];
                 let input = d.splat(i32::from_ne_bytes(four.map(i8::cast_unsigned)));
                 for panel in 0..PANELS {
                     for side in 0..2 {
-                        let mut weights = self.weights[panel].words[word][side];
-                        if let Some(nibble) = nibble {
-                            weights = d.shift_right(weights, 4 * nibble);
-                            weights = d.and(weights, d.splat(0x0f0f_0f0f));
-                        }
-                        sums[row][panel][side] = d.dot(sums[row][panel][side], weights, input);
+                        let sum = &mut sums[row][panel][side];
+                        *sum = d.in_order(d.dot(*sum, weights[panel][word][side], input));
                     }
                 }
             }

@@ -45,6 +45,13 @@ pub trait Dot: Copy + Send + Sync + 'static {
     unsafe fn load(self, from: *const u8) -> Self::I;
     unsafe fn store_low_bytes(self, to: *mut i8, words: Self::I);
 
+    /// Gives `sums` back, at this point of the program. With few registers, the compiler would otherwise
+    /// finish one vector's sums before it begins the next, and spill every input that they share.
+    #[inline(always)]
+    fn in_order(self, sums: Self::I) -> Self::I {
+        sums
+    }
+
     /// For a narrow one: each lane's two 16-bit sums together, times `factor`.
     #[inline(always)]
     fn widen(self, sums: Self::I, _factor: i16) -> Self::I {

@@ -1,4 +1,4 @@
-//! The two loops that multiply rounded inputs by [`BlockPanels`]. They agree bit for bit.
+//! The loops that multiply rounded inputs by [`BlockPanels`]. They agree bit for bit.
 //!
 //! A few rows wait for memory, so each block is unpacked into registers and used at once. Many rows
 //! wait for loads and stores, so a run of blocks is unpacked into the L1 cache, and three rows at a
@@ -13,15 +13,13 @@ use super::dot::{Dot, Floats};
 use super::input::{CHUNK, InputChunk};
 use super::layout::{BLOCK, BlockPanels, WORDS};
 use super::unpack::{Block, Cursor};
-use crate::cpu::linear::{Output, PREFETCH_BYTES};
+use crate::cpu::linear::Output;
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::simd::Simd;
 use crate::cpu::tiles::{TILE_ROWS, Tiles};
 
 /// The most rows that share one unpacking of the weights.
 pub const MOST_ROWS: usize = 96;
-/// From here on, unpacking into the cache pays.
-const MANY_ROWS: usize = 18;
 
 pub struct Product<'a, D, T> {
     pub dot: D,
@@ -36,6 +34,10 @@ pub struct Product<'a, D, T> {
 }
 
 impl<D: Dot, T: Tiles> Product<'_, D, T> {
+    const HOLDS_BLOCK: bool = D::S::ACCUMULATORS >= 2 * WORDS;
+    /// From here on, unpacking into the cache pays.
+    const MANY_ROWS: usize = if Self::HOLDS_BLOCK { 18 } else { 12 };
+
     /// An item is one band of rows times two panels.
     pub fn items(&self) -> usize {
         self.rows.div_ceil(self.band_rows) * self.matrix.count.div_ceil(2)
@@ -80,14 +82,11 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
         panels: Range<usize>,
         uses_tiles: bool,
     ) {
-        let (mut panel, has_many) = (panels.start, rows.len() >= MANY_ROWS && !uses_tiles);
+        let (mut panel, has_many) = (panels.start, rows.len() >= Self::MANY_ROWS && !uses_tiles);
         while panel < panels.end {
             // SAFETY: passed on to the caller.
             unsafe {
-                if const { D::PANELS > 0 && RUN != SPLIT }
-                    && has_many
-                    && panel + D::PANELS <= panels.end
-                {
+                if const { D::PANELS > 0 } && has_many && panel + D::PANELS <= panels.end {
                     self.dot.enter(
                         #[inline(always)]
                         || match const { D::PANELS } {
@@ -96,6 +95,12 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
                         },
                     );
                     panel += D::PANELS;
+                } else if rows.len() == 1 {
+                    self.dot.enter(
+                        #[inline(always)]
+                        || self.one_row::<GROUPS, RUN>(rows.start, panel),
+                    );
+                    panel += 1;
                 } else {
                     self.dot.enter(
                         #[inline(always)]
@@ -141,6 +146,25 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
     }
 
     #[inline(always)]
+    unsafe fn one_row<const GROUPS: usize, const RUN: usize>(&self, row: usize, panel: usize) {
+        let (s, mut cursor) = (self.dot.simd(), self.cursor(panel));
+        let (mut sums, mut fetched) = ([[[s.splat(0.0); 2]]], cursor.next);
+        for block in 0..self.matrix.inputs.div_ceil(BLOCK) {
+            let input = from_ref(&self.input[block / CHUNK * self.rows + row]);
+            // SAFETY: the panel has this block.
+            unsafe {
+                cursor.with_block::<GROUPS, RUN, _>(
+                    #[inline(always)]
+                    |weights| self.step(input, block, &[weights]).add_to::<RUN>(&mut sums),
+                )
+            };
+            cursor.prefetch_from(&mut fetched);
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.output.store(s, row, panel, &sums[0]) };
+    }
+
+    #[inline(always)]
     unsafe fn few_rows<const GROUPS: usize, const RUN: usize>(
         &self,
         rows: Range<usize>,
@@ -152,16 +176,27 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
         for block in 0..self.matrix.inputs.div_ceil(BLOCK) {
             let inputs = &self.input[block / CHUNK * self.rows..][rows.clone()];
             // SAFETY: the panel has this block.
-            let weights = [unsafe { cursor.block::<GROUPS>() }];
-            while fetched < cursor.next {
-                s.prefetch(fetched.wrapping_add(PREFETCH_BYTES));
-                fetched = fetched.wrapping_add(CACHE_LINE);
-            }
+            let weights = unsafe {
+                cursor.with_block::<GROUPS, RUN, _>(
+                    #[inline(always)]
+                    |block| [block],
+                )
+            };
+            cursor.prefetch_from(&mut fetched);
             let mut done = 0;
             if T::IS_PRESENT && GROUPS == 1 && rows.len() >= TILE_ROWS {
                 done = rows.len() - rows.len() % TILE_ROWS;
                 // SAFETY: `run` configured the tiles.
                 unsafe { self.add_in_tiles(&inputs[..done], block, &weights, sums) };
+            }
+            // Rows share the loads of a block that is not in registers.
+            while !Self::HOLDS_BLOCK && done + 2 <= rows.len() {
+                let (pair, sums) = (
+                    &inputs[done..].as_chunks::<2>().0[0],
+                    &mut sums[done..].as_chunks_mut().0[0],
+                );
+                self.step(pair, block, &weights).add_to::<RUN>(sums);
+                done += 2;
             }
             for (input, sums) in inputs[done..].iter().zip(&mut sums[done..]) {
                 (self.step(from_ref(input), block, &weights)).add_to::<RUN>(from_mut(sums));
@@ -191,7 +226,10 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
                 for (panel, cursor) in cursors.iter_mut().enumerate() {
                     for room in &mut *unpacked {
                         let to = room.as_mut_ptr().cast::<Block<D, GROUPS>>().add(panel);
-                        to.write(cursor.block());
+                        cursor.with_block::<GROUPS, RUN, _>(
+                            #[inline(always)]
+                            |block| to.write(block),
+                        );
                     }
                 }
                 unpacked.assume_init_ref()

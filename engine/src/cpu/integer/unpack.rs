@@ -2,8 +2,11 @@
 
 use half::f16;
 
+use super::block::SPLIT;
 use super::dot::{Dot, Floats};
 use super::layout::{Layout, MIN_BIAS, WORDS, byte_mask, low_and_high_bits};
+use crate::cpu::linear::PREFETCH_BYTES;
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::simd::Simd;
 use crate::precision::ROUNDER;
 
@@ -17,10 +20,39 @@ pub struct Scales<D: Dot> {
     pub min: [Floats<D>; 2],
 }
 
+type Words<D> = [[<D as Dot>::I; 2]; WORDS];
+
 /// One block of one panel, with a byte for each weight.
 pub struct Block<D: Dot, const GROUPS: usize> {
-    pub words: [[D::I; 2]; WORDS],
+    pub words: Words<D>,
+    /// If each weight is split in two: its high four bits, and `words` has the low ones.
+    pub highs: Option<Words<D>>,
     pub scales: [Scales<D>; GROUPS],
+}
+
+impl<D: Dot, const GROUPS: usize> Block<D, GROUPS> {
+    #[inline(always)]
+    fn new<const RUN: usize>(d: D, mut words: Words<D>, scales: [Scales<D>; GROUPS]) -> Self {
+        let mut highs = (RUN == SPLIT).then_some(words);
+        if let Some(highs) = &mut highs {
+            let nibbles = d.splat(byte_mask(4) as i32);
+            for (low, high) in words
+                .as_flattened_mut()
+                .iter_mut()
+                .zip(highs.as_flattened_mut())
+            {
+                (*low, *high) = (
+                    d.and(*low, nibbles),
+                    d.and(d.shift_right(*high, 4), nibbles),
+                );
+            }
+        }
+        Self {
+            words,
+            highs,
+            scales,
+        }
+    }
 }
 
 pub struct Cursor<'a, D> {
@@ -43,18 +75,58 @@ impl<'a, D: Dot> Cursor<'a, D> {
         }
     }
 
+    /// Asks for as many lines ahead as it has read since `fetched`.
+    #[inline(always)]
+    pub fn prefetch_from(&self, fetched: &mut *const u8) {
+        while *fetched < self.next {
+            self.dot
+                .simd()
+                .prefetch(fetched.wrapping_add(PREFETCH_BYTES));
+            *fetched = fetched.wrapping_add(CACHE_LINE);
+        }
+    }
+
+    /// `take` is compiled once for each width of code, so the block can stay in registers.
+    ///
     /// # Safety
     /// The panel must have a block left, of `GROUPS` groups.
     #[inline(always)]
-    pub unsafe fn block<const GROUPS: usize>(&mut self) -> Block<D, GROUPS> {
+    pub unsafe fn with_block<const GROUPS: usize, const RUN: usize, R>(
+        &mut self,
+        take: impl FnOnce(Block<D, GROUPS>) -> R,
+    ) -> R {
+        let (d, codes) = (self.dot, &self.layout.codes);
         // SAFETY: passed on to the caller.
         unsafe {
             let mut scales = [self.scales(); GROUPS];
             if GROUPS == 2 {
                 scales[GROUPS - 1] = self.scales();
             }
-            let words = self.words();
-            Block { words, scales }
+            let from = self.next;
+            self.next = from.wrapping_add(codes.bits * 8 * D::S::LANES);
+            macro_rules! take {
+                ($words:expr) => {
+                    take(Block::new::<RUN>(d, $words, scales))
+                };
+            }
+            // A narrow kernel's run rules out most widths.
+            let may_be = |run: usize| !D::IS_NARROW || RUN == run;
+            match (codes.bits, &codes.table) {
+                (4, None) if may_be(8) => take!(unfold::<D, 4>(d, from)),
+                (4, Some(table)) => {
+                    let mut words = unfold::<D, 4>(d, from);
+                    for word in words.as_flattened_mut() {
+                        *word = d.look_up(table, *word);
+                    }
+                    take!(words)
+                }
+                (2, _) if may_be(8) => take!(unfold::<D, 2>(d, from)),
+                (3, _) if may_be(8) => take!(unfold::<D, 3>(d, from)),
+                (5, _) if may_be(2) => take!(unfold::<D, 5>(d, from)),
+                (6, _) if may_be(2) => take!(unfold::<D, 6>(d, from)),
+                (8, _) if may_be(1) || may_be(SPLIT) => take!(unfold::<D, 8>(d, from)),
+                _ => unreachable!("no kernel for these codes"),
+            }
         }
     }
 
@@ -115,35 +187,11 @@ impl<'a, D: Dot> Cursor<'a, D> {
             }
         }
     }
-
-    #[inline(always)]
-    unsafe fn words(&mut self) -> [[D::I; 2]; WORDS] {
-        let (d, codes, from) = (self.dot, &self.layout.codes, self.next);
-        self.next = from.wrapping_add(codes.bits * 8 * D::S::LANES);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match (codes.bits, &codes.table) {
-                (4, None) => unfold::<D, 4>(d, from),
-                (4, Some(table)) => {
-                    let mut words = unfold::<D, 4>(d, from);
-                    for word in words.as_flattened_mut() {
-                        *word = d.look_up(table, *word);
-                    }
-                    words
-                }
-                (2, _) => unfold::<D, 2>(d, from),
-                (3, _) => unfold::<D, 3>(d, from),
-                (5, _) => unfold::<D, 5>(d, from),
-                (6, _) => unfold::<D, 6>(d, from),
-                _ => unfold::<D, 8>(d, from),
-            }
-        }
-    }
 }
 
 /// A block's codes, a byte each.
 #[inline(always)]
-unsafe fn unfold<D: Dot, const BITS: usize>(d: D, planes: *const u8) -> [[D::I; 2]; WORDS] {
+unsafe fn unfold<D: Dot, const BITS: usize>(d: D, planes: *const u8) -> Words<D> {
     let (low, high) = const { low_and_high_bits(BITS) };
     let mut words = [[d.splat(0); 2]; WORDS];
     for (index, pair) in words.iter_mut().enumerate() {

@@ -1,10 +1,19 @@
 //! Byte products with VNNI, and without it.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::dot::Dot;
 use crate::cpu::simd::x86::{Avx2, Avx512};
 use crate::cpu::simd::{extension, intrinsics};
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn barrier(mut vector: __m256i) -> __m256i {
+    // SAFETY: it holds no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
+}
 
 macro_rules! in_512_bits {
     () => {
@@ -111,6 +120,7 @@ extension! {
     const PANELS: usize = 1;
     in_256_bits!();
     intrinsics! {
+        fn in_order(sums: __m256i) -> __m256i { barrier(sums) }
         fn dot(sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs))
         }
