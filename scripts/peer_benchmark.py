@@ -4,7 +4,7 @@
     python scripts/peer_benchmark.py --gguf BF16.gguf --llama-server PATH --openvino --precision bf16
 
 Build llama.cpp for this CPU (-DGGML_NATIVE=ON): a generic build is several times slower. --openvino needs the
-openvino-genai package. It runs at its default precision, in a process of its own with no HTTP, which favours it a little.
+openvino-genai package. It runs at its default precision, with no HTTP, which favours it a little.
 """
 
 import argparse
