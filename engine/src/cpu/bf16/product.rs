@@ -6,7 +6,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::pairs::{Floats, Pairs};
+use super::pairs::{Floats, Pairs, Pass, Prefetch};
 use super::{PairPanels, TILE_PAIRS};
 use crate::cpu::linear::{Output, PREFETCH_BYTES};
 use crate::cpu::memory::CACHE_LINE;
@@ -21,13 +21,6 @@ pub struct Product<'a, P, T> {
     pub stride: usize,
     pub matrix: &'a PairPanels,
     pub output: Output<'a>,
-}
-
-/// Weights to ask for during a pass, and the bytes by which that address moves with each pair.
-#[derive(Clone, Copy)]
-struct Prefetch {
-    address: *const u8,
-    step: usize,
 }
 
 impl<P: Pairs, T: Tiles> Product<'_, P, T> {
@@ -82,29 +75,19 @@ impl<P: Pairs, T: Tiles> Product<'_, P, T> {
         &self,
         first_row: usize,
         panel: usize,
-        mut ahead: Prefetch,
+        ahead: Prefetch,
     ) -> usize {
-        let (p, s, lanes) = (self.pairs, self.pairs.simd(), P::S::LANES);
-        let inputs = self.input[first_row * self.stride..][..ROWS * self.stride].as_ptr();
-        let (mut weights, mut sums) = (self.panel(panel), [[s.splat(0.0); 2]; ROWS]);
+        let pass = Pass {
+            weights: self.panel(panel),
+            inputs: self.input[first_row * self.stride..][..ROWS * self.stride].as_ptr(),
+            stride: self.stride,
+            depth: self.matrix.depth,
+            ahead,
+        };
         // SAFETY: the panel and each row have `depth` pairs; the output is the caller's.
         unsafe {
-            for pair in 0..self.matrix.depth {
-                s.prefetch(ahead.address);
-                if 8 * lanes > CACHE_LINE {
-                    s.prefetch(ahead.address.wrapping_add(ahead.step / 2));
-                }
-                let (left, right) = (p.load(weights), p.load(weights.add(lanes)));
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let input = p.splat(*inputs.add(row * self.stride + pair));
-                    *sums = [p.dot(sums[0], left, input), p.dot(sums[1], right, input)];
-                }
-                weights = weights.add(2 * lanes);
-                ahead.address = ahead.address.wrapping_add(ahead.step);
-            }
-            // A copy, so that the sums above need no address and stay in registers.
-            let finished = sums;
-            self.output.store(s, first_row, panel, &finished);
+            let sums = self.pairs.multiply::<ROWS>(pass);
+            (self.output).store(self.pairs.simd(), first_row, panel, &sums);
         }
         ROWS
     }
