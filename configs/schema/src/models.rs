@@ -144,8 +144,10 @@ impl Config {
             .or(own.upstream_model.as_ref().map(|name| &name.0));
         let name = name.context("it needs a name")?.clone();
         let mut config = Self {
-            engine: laid_over!(Engine, own.engine, self.engine; process step_timeout_ms device kernels precision graphs threads instructions kv_cache_mib kv_cache_int8 deterministic random_weights dcgm_url),
-            batching: laid_over!(Batching, own.batching, self.batching; policy max_sequences max_step_tokens max_queue max_queue_ms prefix_cache speculation overload),
+            engine: laid_over!(Engine, own.engine, self.engine; process step_timeout_ms device kernels precision graphs
+                threads instructions kv_cache_mib kv_cache_int8 deterministic random_weights dcgm_url),
+            batching: laid_over!(Batching, own.batching, self.batching; policy max_sequences max_step_tokens
+                max_queue max_queue_ms prefix_cache speculation overload),
             targets: laid_over!(Targets, own.targets, self.targets; ttft_ms tpot_ms occupancy),
             rates: laid_over!(Rates, own.rates, self.rates; prompt cached output priority_multiplier flex_multiplier),
             ..Self::default()

@@ -327,7 +327,9 @@ impl Relay {
             .iter()
             .enumerate()
             .filter(|(_, choice)| choice.finish_reason.is_none());
-        let choices = Vec::from_iter(open.map(|(index, _)| serde_json::json!({"index": index, field: empty, "finish_reason": "length"})));
+        let ended =
+            |index| serde_json::json!({"index": index, field: empty, "finish_reason": "length"});
+        let choices = Vec::from_iter(open.map(|(index, _)| ended(index)));
         let created = std::time::UNIX_EPOCH
             .elapsed()
             .unwrap_or_default()

@@ -184,7 +184,7 @@ impl<D: Dot, T: Tiles> Product<'_, D, T> {
             };
             cursor.prefetch_from(&mut fetched);
             let mut done = 0;
-            if T::IS_PRESENT && GROUPS == 1 && rows.len() >= TILE_ROWS {
+            if T::IS_PRESENT && GROUPS == 1 && RUN != SPLIT && rows.len() >= TILE_ROWS {
                 done = rows.len() - rows.len() % TILE_ROWS;
                 // SAFETY: `run` configured the tiles.
                 unsafe { self.add_in_tiles(&inputs[..done], block, &weights, sums) };
