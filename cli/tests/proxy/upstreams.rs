@@ -7,7 +7,7 @@ use std::time::Duration;
 use brim_grpc::GenerateRequest;
 use brim_grpc::inference_client::InferenceClient;
 use brim_meter::Rates;
-use brim_server::{ReplicaSettings, Source, UpstreamSettings};
+use brim_server::{Lent, ReplicaSettings, Source, UpstreamSettings};
 use brim_upstream::Wanted;
 use serde_json::{Value, json};
 
@@ -235,4 +235,56 @@ async fn traffic_that_bypasses_brim_is_booked_to_no_tenant() {
     })
     .await;
     assert_eq!(outer.metric("device_seconds_total", &["busy"]).await, busy);
+}
+
+#[tokio::test]
+async fn a_tenant_that_is_limited_to_some_models_cannot_pick_an_adapter() {
+    let inner = start(&[]).await;
+    let mut plan = in_front_of(&[&inner], None);
+    plan.settings.access = tenants(&["some"]);
+    let account = plan.settings.access.accounts.get_mut("some").unwrap();
+    account.quota.models = Some(vec!["owner/model".into()]);
+    let outer = plan.start(&[]).await;
+    let request = client()
+        .post(format!("{}{CHAT}", outer.http))
+        .bearer_auth("some");
+    let response = request
+        .json(&chat(json!({"lora_path": "other"})))
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(response.status(), 400);
+    assert!(
+        response
+            .text()
+            .await
+            .unwrap()
+            .contains("limited to some models")
+    );
+}
+
+#[tokio::test]
+async fn a_reload_follows_the_upstream_to_a_new_model_under_the_same_name() {
+    let plan = Plan::default();
+    let mut renamed = plan.settings.clone();
+    let next = renamed.local(Arc::new(Lent::new(plan.load(&Arc::default()))));
+    renamed.model_name.clear();
+    renamed.other_models = vec![model("owner/next", Source::Local(next))];
+    let inner = plan.start(&bytes("one")).await;
+    let mut plan = in_front_of(&[&inner], None);
+    if let Source::Upstream(upstream) = &mut plan.settings.other_models[0].source {
+        upstream.wanted.names.clear();
+    }
+    let settings = plan.settings.clone();
+    let outer = plan.start(&[]).await;
+    assert_eq!(outer.answer(json!({})).await.0, "one");
+
+    inner.reloads.unbounded_send(Ok(renamed)).unwrap();
+    let status = async |server: &Server| server.post(CHAT, chat(json!({}))).await.status();
+    until("the old model is gone", async || {
+        status(&inner).await == 404
+    })
+    .await;
+    outer.reloads.unbounded_send(Ok(settings)).unwrap();
+    until("the new one answers", async || status(&outer).await == 200).await;
 }

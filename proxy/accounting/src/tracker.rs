@@ -104,6 +104,7 @@ pub struct RequestTracker {
     caller_id: Option<String>,
     response_id: String,
     accounting: Arc<Accounting>,
+    held: Option<Box<dyn Send + Sync>>,
 }
 
 impl RequestTracker {
@@ -137,6 +138,7 @@ impl RequestTracker {
             is_admitted: false,
             reservation: None,
             refusal: None,
+            held: None,
             caller_id: origin.caller_id,
             response_id: origin.response_id,
             accounting: accounting.clone(),
@@ -157,6 +159,11 @@ impl RequestTracker {
     /// The id as its API writes it in a response.
     pub fn response_id(&self) -> &str {
         &self.response_id
+    }
+
+    /// Keeps `guard` until the request is booked, however slowly its client reads.
+    pub fn hold(&mut self, guard: impl Send + Sync + 'static) {
+        self.held = Some(Box::new(guard));
     }
 
     pub fn account(&self) -> &Account {

@@ -13,7 +13,6 @@ use brim_batcher::Tenant;
 use brim_runtime::{Model, Runtime};
 use brim_step::Handshake;
 use brim_workers::Workers;
-use futures::StreamExt;
 use futures::future::BoxFuture;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, watch};
 
@@ -258,6 +257,10 @@ impl Local {
         setup.terms.batching = (setup.settings.terms)(Some(model.engine.handshake()))?.batching;
         self.setup.send_replace(setup.into());
         self.run(model, memory);
+        // A request that waited through its removal still gets its answer.
+        if self.state.borrow().is_retired {
+            tokio::spawn(self.clone().retire());
+        }
         let runtime = self.runtime().ok_or_else(Error::stopping)?;
         Ok(self.lease_of(runtime, alone.downgrade()))
     }
@@ -335,14 +338,9 @@ impl Backend for Local {
                 .map_err(|_| Error::expired())
                 .inspect_err(|error| tracker.refuse(Outcome::Expired, error))?;
             let lease = lease.inspect_err(|error| tracker.refuse(Outcome::Failed, error))?;
-            let mut generation = lease.runtime.generate(request, tracker).await?;
-            generation.events = generation
-                .events
-                .inspect(move |_| {
-                    let _held = &lease;
-                })
-                .boxed();
-            Ok(generation)
+            let runtime = lease.runtime.clone();
+            tracker.hold(lease);
+            runtime.generate(request, tracker).await
         })
     }
 

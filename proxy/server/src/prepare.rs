@@ -150,11 +150,12 @@ impl Models {
     ) -> Result<()> {
         // It is held until its models hold it.
         let server = self.server(&settings.replicas[0], &settings.key)?;
-        let served = Vec::from_iter(
-            self.served
-                .iter()
-                .filter(|model| model.identity == identity),
-        );
+        // A model that takes another's place under the same name is a new one.
+        let prefix = format!("{identity} ");
+        let served = Vec::from_iter(self.served.iter().filter_map(|model| {
+            let id = model.identity.strip_prefix(&prefix)?;
+            Some((id.to_owned(), model.aliases.clone()))
+        }));
         let listed: Vec<_> = match server.list().await {
             Ok(listed) => listed
                 .into_iter()
@@ -162,10 +163,7 @@ impl Models {
                 .collect(),
             Err(error) if served.is_empty() => return Err(error),
             // An upstream that is down must not hold up a change of keys or prices.
-            Err(_) => served
-                .iter()
-                .map(|model| (model.name.clone(), model.aliases.clone()))
-                .collect(),
+            Err(_) => served,
         };
         let is_only = listed.len() == 1;
         if !is_only && (name.is_some() || settings.wanted.shape_from.is_some()) {
@@ -175,6 +173,7 @@ impl Models {
         }
         for (id, aliases) in listed {
             let name = name.clone().filter(|_| is_only).unwrap_or(id.clone());
+            let identity = format!("{prefix}{id}");
             let wanted = Wanted {
                 names: vec![id],
                 or_the_only_one: false,
@@ -185,7 +184,7 @@ impl Models {
                 ..settings.clone()
             };
             let replicas = self.connect(&name, &identity, &settings).await?;
-            let (identity, ready) = (identity.clone(), Ready::Upstream(settings.into(), replicas));
+            let ready = Ready::Upstream(settings.into(), replicas);
             prepared.push(Prepared {
                 name,
                 aliases,

@@ -29,6 +29,7 @@ const ATTEMPTS: usize = 4;
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 /// With no other replica to go to, a request gives a frozen one this long to come back.
 const PATIENCE_IF_ALONE: Duration = Duration::from_secs(55);
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 /// Why an attempt gave no answer.
 enum Failure {
@@ -186,16 +187,20 @@ impl Relay {
                 .map_err(Failure::Refused)?;
             self.pass_on(replica, server, response).await
         };
-        let patience = if shared.links.len() > 1 {
-            Duration::ZERO
-        } else {
-            PATIENCE_IF_ALONE
+        let has_somewhere_to_go = async {
+            server.frozen_for(Duration::ZERO).await;
+            while !shared.scheduler().has_other_than(&[replica]) {
+                tokio::time::sleep(LOOK_AGAIN).await;
+                server.frozen_for(Duration::ZERO).await;
+            }
         };
         tokio::select! {
             biased;
-            result = exchange => result,
-            () = server.frozen_for(patience) => Err(Failure::Lost(broken("stopped answering"))),
+            result = exchange => return result,
+            () = has_somewhere_to_go => {}
+            () = server.frozen_for(PATIENCE_IF_ALONE) => {}
         }
+        Err(Failure::Lost(broken("stopped answering")))
     }
 
     async fn pass_on(

@@ -9,7 +9,7 @@ use brim_accounting::{Accounting, Books, Deployment, Outcome, PromptSize, Reques
 use brim_backend::{Backend, ChoiceEvent, Error, ErrorKind, Generation, Input, Request, TokenId};
 use brim_batcher::{Class, Limit, Tenant};
 use brim_meter::{Prices, TimeSource};
-use brim_schedule::{Health, Job, Replica, Scheduler, lock, prefix_hashes};
+use brim_schedule::{Job, Replica, Scheduler, lock, prefix_hashes};
 use brim_workers::{INLINE_BYTES, Workers};
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
@@ -149,13 +149,10 @@ impl Upstream {
 
     /// A replica that is up, for what needs no place in its batch.
     fn any_replica(&self) -> Result<(&Server, Arc<Facts>), Error> {
-        let up = self
-            .shared
-            .links
-            .iter()
-            .filter(|link| link.server.status.borrow().health == Health::Up);
-        let found = up
-            .filter_map(|link| Some((&*link.server, link.facts.borrow().clone()?)))
+        let scheduler = self.shared.scheduler();
+        let found = (self.shared.links.iter().zip(&scheduler.replicas))
+            .filter(|(_, replica)| replica.is_up())
+            .filter_map(|(link, _)| Some((&*link.server, link.facts.borrow().clone()?)))
             .next();
         found.ok_or_else(|| {
             Error::new(
@@ -201,6 +198,11 @@ impl Upstream {
             brim_schedule::PromptSize { text_bytes, tokens },
             tracker.account(),
         );
+        if outgoing.names_adapter && account.quota.models.is_some() {
+            let problem =
+                "is not for a key that is limited to some models; name the adapter in model";
+            return Err(Error::invalid("lora_path", problem));
+        }
         let job = Job {
             id: self.next_id.fetch_add(1, Relaxed),
             tenant: Tenant {

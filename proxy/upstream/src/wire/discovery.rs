@@ -184,7 +184,11 @@ impl Client {
         });
         Ok(Facts {
             kind,
-            id: model.id.clone(),
+            // SGLang lists an adapter by its own name, but would answer to that with the base model.
+            id: match kind == Kind::Sglang && base.id != model.id {
+                true => format!("{}:{}", base.id, model.id),
+                false => model.id.clone(),
+            },
             context: count(&base.entry["max_model_len"]).or(count(&base.entry["meta"]["n_ctx"])),
             slots,
             shape,

@@ -29,6 +29,8 @@ pub struct Outgoing {
     /// Whether the upstream is asked for a stream.
     pub is_streamed: bool,
     pub has_tools: bool,
+    /// SGLang then runs that adapter, whichever model is named.
+    pub names_adapter: bool,
     pub prompts: usize,
     /// For each prompt.
     pub n: usize,
@@ -92,6 +94,7 @@ impl Outgoing {
             is_chat,
             is_streamed: request.streamed || !is_unstreamable,
             has_tools,
+            names_adapter: is_set("lora_path"),
             prompts,
             n,
             max_tokens: count(&["n_predict", "max_completion_tokens", "max_tokens"]),
