@@ -9,6 +9,9 @@ use brim_step::{
 
 /// Once a step takes this many times as long as one row, the curve is past its knee and straight.
 const PAST_THE_KNEE: u32 = 8;
+/// A slow step need be only this far past it, since start-up would wait seconds for the next two.
+const SLOW_STEP: Duration = Duration::from_millis(150);
+const PAST_THE_KNEE_IF_SLOW: u32 = 4;
 /// A shape is repeated until it has had this long, and its median is kept.
 const TIME_PER_SHAPE: Duration = Duration::from_millis(60);
 const MAX_REPEATS: usize = 5;
@@ -34,7 +37,8 @@ pub fn calibrate(engine: &mut dyn Engine) -> Result<StepTimeModel, EngineError> 
     let mut rows = 1;
     while 2 * rows <= handshake.capacity.step_tokens {
         rows *= 2;
-        if measure(1, rows, 0)? > PAST_THE_KNEE * one_row {
+        let enough = SLOW_STEP.clamp(PAST_THE_KNEE_IF_SLOW * one_row, PAST_THE_KNEE * one_row);
+        if measure(1, rows, 0)? > enough {
             break;
         }
     }
