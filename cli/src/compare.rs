@@ -117,6 +117,9 @@ impl Compare {
             )
             .await?;
         }
+        if precisions.is_empty() || measurement.session.stopped() {
+            return measurement.finish();
+        }
         let tokenizer = model.take()?.tokenizer;
         for precision in precisions {
             if measurement.session.stopped() {

@@ -34,10 +34,11 @@ pub struct TensorInfo {
     pub offset: u64,
 }
 
-/// Whether the name ends in `.gguf`, in any letter case.
+/// Whether the name ends in `.gguf`, in any letter case. A folder with such a name is no GGUF file.
 pub fn is_gguf(path: &Path) -> bool {
     path.extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+        && !path.is_dir()
 }
 
 impl Header {

@@ -64,7 +64,7 @@ enum Source {
 
 /// From `config.json` or a GGUF file's header alone. A model that brim can't run is refused.
 pub fn describe(path: &Path) -> Result<(Model, Formats)> {
-    if is_gguf_file(path) {
+    if is_gguf(path) {
         return Gguf::describe(path).map(|(_, model, formats)| (model, formats));
     }
     let (model, quantisation) = config::read(path)?;
@@ -78,7 +78,7 @@ pub fn describe(path: &Path) -> Result<(Model, Formats)> {
 
 /// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
 pub fn read_dimensions(path: &Path) -> Result<ModelShape> {
-    match is_gguf_file(path) {
+    match is_gguf(path) {
         true => gguf::read_dimensions(path),
         false => config::read_dimensions(path),
     }
@@ -86,20 +86,15 @@ pub fn read_dimensions(path: &Path) -> Result<ModelShape> {
 
 /// Those that the model's files name, in order.
 pub fn read_end_tokens(path: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
-    match is_gguf_file(path) {
+    match is_gguf(path) {
         true => gguf::read_end_tokens(path, vocabulary),
         false => end_tokens::read(path, vocabulary),
     }
 }
 
-/// A folder may have such a name too.
-fn is_gguf_file(path: &Path) -> bool {
-    is_gguf(path) && !path.is_dir()
-}
-
 impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
-        let checkpoint = match is_gguf_file(path) {
+        let checkpoint = match is_gguf(path) {
             true => Self::open_gguf(path)?,
             false => Self::open_folder(path)?,
         };

@@ -26,7 +26,7 @@ impl GenerationConfig {
     /// `model` is a folder or a GGUF file.
     pub fn load(model: &Path) -> anyhow::Result<Self> {
         let json = model.join("generation_config.json");
-        let (path, config) = match is_gguf(model) && model.is_file() {
+        let (path, config) = match is_gguf(model) {
             true => (model, Self::from_gguf(model)),
             false if json.exists() => (&*json, Self::from_json(&json)),
             false => return Ok(Self::default()),
