@@ -16,7 +16,7 @@ TEST = "cuda::mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision"
 UNBIND = "unsafe { result::ctx::set_current(std::ptr::null_mut())? };"
 # What is wrong, the file, the right text and the wrong one.
 FAULTS = [
-    ("the grid's sizes are swapped", "cuda.rs", "(x, y, 1)", "(y, x, 1)"),
+    ("the grid's sizes are mixed up", "cuda.rs", "gridDimY: launch.grid[1]", "gridDimY: launch.grid[0]"),
     ("no context is current", "cuda.rs", "self.context.bind_to_thread()?;", UNBIND),
     ("a download does not wait", "cuda.rs", "Ok(self.stream.synchronize()?)", "Ok(())"),
     ("new memory is not zeroed", "cuda.rs", "memset_d8_async(address, 0, bytes,", "memset_d8_async(address, 0, 1,"),

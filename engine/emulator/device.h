@@ -27,6 +27,7 @@ void __syncthreads();
 uint4* dynamic_shared();
 void copy_async(uint4* to, const uint4* from);
 void await_copies();
+void await_earlier_kernels();
 // Waits for the whole warp, and gives what each of its lanes offered.
 const Offer* exchange_in_warp(Offer own);
 
@@ -44,6 +45,19 @@ inline unsigned __float_as_uint(float value) {
 
 template <typename T>
 T __ldg(const T* from) { return *from; }
+
+inline uint4 read_once(const uint4* from) { return *from; }
+
+inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
+
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+    const auto one = [&](int shift) {
+        const auto of = [&](unsigned pair) { return __uint_as_float(pair >> shift << 16); };
+        const unsigned bits = __float_as_uint(of(a) * of(b) + of(c));
+        return (bits + 0x7fff + (bits >> 16 & 1)) >> 16 << shift;
+    };
+    return one(0) | one(16);
+}
 
 // Each nibble of `selector` picks one of the eight bytes of x and then y.
 inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {

@@ -184,17 +184,22 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, CUfun
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                        unsigned threads_z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+    const unsigned x = config->gridDimX, y = config->gridDimY, z = config->gridDimZ;
+    const unsigned threads = config->blockDimX, shared_bytes = config->sharedMemBytes;
+    const CUstream stream = config->hStream;
     TRY(enter(stream));
     TRY(enter(function->context));
     const auto invalid = [&](const char* why) {
         return refuse(CUDA_ERROR_INVALID_VALUE, (function->name + ": " + why).c_str());
     };
     if (!x || !y || !z || x > INT32_MAX || y > 65535 || z > 65535) return invalid("the grid is empty or too large");
-    if (!threads || threads > 1024 || threads % 32 || threads_y != 1 || threads_z != 1 || extra)
+    if (!threads || threads > 1024 || threads % 32 || config->blockDimY != 1 || config->blockDimZ != 1 || extra)
         return invalid("a block must be a row of 1 to 32 whole warps");
     if (int(shared_bytes) > function->most_shared_bytes) return invalid("shared memory past 48 KiB needs the opt-in");
+    for (unsigned i = 0; i < config->numAttrs; i++)
+        if (config->attrs[i].id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION || capability() < 90)
+            return invalid("the only attribute is an early start, which needs compute capability 9.0");
 
     // A launch copies its parameters at once.
     std::array<uint64_t, 16> values{};

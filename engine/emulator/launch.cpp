@@ -30,6 +30,7 @@ struct Fiber {
     std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
     void* resume[5];
     Waiting waiting;
+    bool has_awaited_kernels;
     std::vector<std::pair<uint4*, const uint4*>> copies;
 };
 
@@ -55,7 +56,9 @@ __attribute__((noipa)) void wait(Waiting reason) {
 void run_fiber() {
     for (;;) {
         wait(Waiting::Ended);
+        bool& has_awaited = fibers[threadIdx.x]->has_awaited_kernels = false;
         body();
+        if (!has_awaited) fault = "a thread ended without waiting for earlier kernels";
     }
 }
 
@@ -131,6 +134,8 @@ const Offer* exchange_in_warp(Offer own) {
     wait(Waiting::ForWarp);
     return &exchanged[threadIdx.x / WARP * WARP];
 }
+
+void await_earlier_kernels() { fibers[threadIdx.x]->has_awaited_kernels = true; }
 
 uint4* dynamic_shared() { return shared.data(); }
 

@@ -43,6 +43,10 @@ fn main() -> Result<()> {
     let model = PathBuf::from(arguments.next().context("give a model's folder or file")?);
     let words: Vec<_> = arguments.collect();
     let has = |name: &str| words.iter().any(|word| word.eq_ignore_ascii_case(name));
+    let mut shapes: Vec<_> = words.iter().filter_map(|word| parse_shape(word)).collect();
+    if shapes.is_empty() {
+        shapes.extend(SHAPES);
+    }
     let instruction_set =
         (InstructionSet::available().into_iter()).find(|set| has(&format!("{set:?}")));
     let options = Options {
@@ -63,8 +67,8 @@ fn main() -> Result<()> {
         precision: (Precision::ALL.into_iter().find(|each| has(each.name()))).unwrap_or_default(),
         kv_cache_int8: has("kv8"),
         kv_cache_mib: None,
-        max_step_tokens: 512,
-        max_sequences: 64,
+        max_step_tokens: shapes.iter().fold(0, |most, s| most.max(s.0 * s.1)),
+        max_sequences: shapes.iter().fold(0, |most, s| most.max(s.0)),
         random_weights: !has("real"),
         dcgm_url: None,
     };
@@ -86,12 +90,7 @@ fn main() -> Result<()> {
         engine.handshake().shape,
         engine.handshake().capacity.kv_blocks,
     );
-    let asked: Vec<_> = words.iter().filter_map(|word| parse_shape(word)).collect();
-    for &(sequences, tokens, start) in if asked.is_empty() {
-        &SHAPES[..]
-    } else {
-        &asked
-    } {
+    for (sequences, tokens, start) in shapes {
         let mut step = Step::default();
         let blocks = (start + tokens).div_ceil(BLOCK_TOKENS) as u32;
         if sequences * blocks as usize > pool {
@@ -102,7 +101,8 @@ fn main() -> Result<()> {
         let bytes = shape.layer_bytes() + shape.head_bytes() + kv_bytes;
         for sequence in 0..sequences as u32 {
             let table: Vec<_> = (sequence * blocks..).take(blocks as usize).collect();
-            step.push(start, &vec![100; tokens], &table, Some(Sampling::GREEDY));
+            let prompt = Vec::from_iter((0..tokens as u32).map(|at| (sequence * 31 + at) % 256));
+            step.push(start, &prompt, &table, Some(Sampling::GREEDY));
         }
         let mut times = Vec::new();
         while times.len() < 3 || times.iter().sum::<f64>() < 0.7 {

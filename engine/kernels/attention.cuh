@@ -37,6 +37,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
     // In 16-byte words: a block's keys and then its values.
     constexpr int BLOCK_WORDS = 2 * STEPS * WARP;
     const Tile tile = tiles[blockIdx.x / h.kv_heads];
+    await_earlier_kernels();
     if (tile.queries == 0) return;
     const int lane = threadIdx.x % WARP, first_in_tile = threadIdx.x / WARP * WARP_QUERIES;
     uint4* const stages = dynamic_shared();
@@ -191,10 +192,11 @@ ATTEND(128)
 ATTEND(256)
 
 // The grid is (merges x KV heads, warps in a tile). A thread takes one dimension of a query at a time.
-extern "C" __global__ void merge_splits(const Merge* merges, const float* __restrict__ partials, int heads,
-                                        int kv_heads, int head_size, bf16* __restrict__ output) {
+extern "C" __global__ void merge_splits(const Merge* merges, const float* partials, int heads, int kv_heads,
+                                        int head_size, bf16* output) {
     const Heads h = {heads, kv_heads};
     const Merge merge = merges[blockIdx.x / kv_heads];
+    await_earlier_kernels();
     const int tile_queries = gridDim.y * WARP_QUERIES, first_in_tile = blockIdx.y * WARP_QUERIES;
     const size_t stride = size_t(kv_heads) * tile_queries * (head_size + 2);
     for (int i = threadIdx.x; i < min(WARP_QUERIES, merge.queries - first_in_tile) * head_size; i += blockDim.x) {

@@ -1,114 +1,96 @@
 // Matrices of quantised weights, and how they are widened to bf16. src/gpu/blocks.rs packs them.
 //
+// A weight is its value times a scale, plus a shift. Both are bf16, so one instruction makes two weights.
 // A matrix is bands of 16 outputs. With g = lane / 4 and t = lane % 4, a band holds these in turn:
-//   codes         a tile for each 32 inputs. A lane has inputs 8t to 8t + 7 of output g, then of g + 8.
-//   scales        [span][g][2], for outputs g and g + 8, in f16 or f32
-//   mins          the same, if there are any
-//   group scales  [group][g][2] signed bytes, if there are any
-//   group mins    the same but unsigned, if there are both mins and group scales
-//   table         the values of 16 codes, each plus 128
-// A code is a byte or a nibble. A word's nibbles are its inputs in order if they index the table.
-// If not, byte i holds inputs i and i + 4, so that two masks part them.
+//   codes   a tile for each 64 inputs. A lane has inputs 16t to 16t + 15 of output g, then of g + 8.
+//           They fill one 16-byte word as nibbles, and two as bytes: [tile][word][lane].
+//   scales  [span][g][2], for outputs g and g + 8
+//   shifts  the same, if there are any
+//   table   the signed values of 16 codes
+// A nibble is its value plus 8, or an index into the table. A byte is signed. Within 32 bits, even
+// inputs fill the low half and odd ones the high half, so that one mask takes out a pair.
 #pragma once
-
-#include <cuda_fp16.h>
 
 #include "warp.cuh"
 
 constexpr int BAND_OUTPUTS = 16;
-constexpr int TILE_INPUTS = 32;
+constexpr int TILE_INPUTS = 64;
 constexpr int BAND_ALIGNMENT = 128;
 
-// A matrix's `form` is these flags. Its second byte is log2 of a span's inputs, and its third is taken off each code.
-enum { NIBBLES = 1, HAS_TABLE = 2, HAS_MINS = 4, HAS_GROUP_SCALES = 8, F16_SCALES = 16, GROUPS_OF_16 = 32 };
+// A matrix's `form` is these flags. Its second byte is log2 of a span's inputs.
+enum { NIBBLES = 1, HAS_TABLE = 2, HAS_SHIFTS = 4 };
 
-// Eight inputs of outputs g and g + 8, as they are stored. The default widens to zeros.
+// Sixteen inputs of outputs g and g + 8, as they are stored. The default widens to zeros.
 struct Packed {
-    uint4 codes = {0, 0, 0, 0};
-    uint2 scales = {0, 0}, mins = {0, 0};
-    unsigned group_scales = 0x0101, group_mins = 0x0101;
+    uint4 codes[2] = {};
+    unsigned scales = 0, shifts = 0;
 };
 
 struct Band {
-    int form, inputs, span_shift, group_shift;
-    const char *codes, *scales, *mins, *group_scales, *group_mins;
+    int form, inputs, span_shift, span_words;
+    const uint4* codes;
+    const unsigned* scales;
     uint4 table = {0, 0, 0, 0};
 
     __device__ __forceinline__ Band(const void* matrix, int form, int inputs, int index)
-        : form(form), inputs(inputs), span_shift(form >> 8 & 0xff), group_shift(form & GROUPS_OF_16 ? 4 : 5) {
-        const auto count = [&](int shift) { return ((inputs - 1) >> shift) + 1; };
-        const int code_bytes = count(5) * WARP * (form & NIBBLES ? 8 : 16);
-        const int span_bytes = count(span_shift) * BAND_OUTPUTS * (form & F16_SCALES ? 2 : 4);
-        const int group_bytes = form & HAS_GROUP_SCALES ? count(group_shift) * BAND_OUTPUTS : 0;
-        const int terms = form & HAS_MINS ? 2 : 1, before_table = code_bytes + terms * (span_bytes + group_bytes);
-        const int bytes = (before_table + 16 + BAND_ALIGNMENT - 1) / BAND_ALIGNMENT * BAND_ALIGNMENT;
-        codes = static_cast<const char*>(matrix) + size_t(index) * bytes;
-        scales = codes + code_bytes;
-        mins = scales + span_bytes;
-        group_scales = scales + terms * span_bytes;
-        group_mins = group_scales + group_bytes;
-        if (form & HAS_TABLE) table = read<uint4>(codes + before_table, 0);
+        : form(form), inputs(inputs), span_shift(form >> 8), span_words((((inputs - 1) >> span_shift) + 1) * 8) {
+        const int code_words = (inputs + TILE_INPUTS - 1) / TILE_INPUTS * WARP * (form & NIBBLES ? 1 : 2);
+        const int before_table = code_words + span_words / 4 * (form & HAS_SHIFTS ? 2 : 1);
+        constexpr int ALIGNED = BAND_ALIGNMENT / 16;
+        codes = static_cast<const uint4*>(matrix) + size_t(index) * ((before_table + ALIGNED) / ALIGNED * ALIGNED);
+        scales = reinterpret_cast<const unsigned*>(codes + code_words);
+        if (form & HAS_TABLE) table = __ldg(codes + before_table);
     }
 
-    // Only loads, so that a caller can have several on their way at once. `column` is a multiple of 8.
-    __device__ __forceinline__ Packed fetch(int g, int column) const {
+    // Only loads, so that a caller can have several on their way at once. `column` is a multiple of 16.
+    __device__ __forceinline__ Packed fetch(unsigned g, unsigned column) const {
         Packed packed;
-        if (column >= inputs) return packed;
-        const int lane = column / TILE_INPUTS * WARP + 4 * g + column / 8 % 4;
-        if (form & NIBBLES) {
-            const uint2 words = read<uint2>(codes, lane);
-            packed.codes = {words.x, 0, words.y, 0};
-        } else {
-            packed.codes = read<uint4>(codes, lane);
-        }
-        const int span = (column >> span_shift) * 8 + g, group = (column >> group_shift) * 8 + g;
-        packed.scales = read_pair(scales, span);
-        if (form & HAS_MINS) packed.mins = read_pair(mins, span);
-        if (form & HAS_GROUP_SCALES) {
-            packed.group_scales = read<unsigned short>(group_scales, group);
-            if (form & HAS_MINS) packed.group_mins = read<unsigned short>(group_mins, group);
-        }
+        if (column >= unsigned(inputs)) return packed;
+        const uint4* own = codes + column / TILE_INPUTS * WARP * (form & NIBBLES ? 1 : 2) + 4 * g + column / 16 % 4;
+        packed.codes[0] = read_once(own);
+        if (!(form & NIBBLES)) packed.codes[1] = read_once(own + WARP);
+        const unsigned* span = scales + (column >> span_shift) * 8 + g;
+        packed.scales = __ldg(span);
+        if (form & HAS_SHIFTS) packed.shifts = __ldg(span + span_words);
         return packed;
     }
 
-    // The eight weights of output g + 8 * side, worked out in f32 and then rounded to bf16.
-    __device__ __forceinline__ uint4 widen(const Packed& packed, int side) const {
-        const unsigned word = side ? packed.codes.z : packed.codes.x;
-        unsigned low = word, high = side ? packed.codes.w : packed.codes.y;
+    // The first or second eight weights of output g + 8 * side.
+    __device__ __forceinline__ uint4 widen(const Packed& packed, int side, int half) const {
+        uint4 values;
         if (form & NIBBLES) {
+            const uint4 words = packed.codes[0];
+            const unsigned word = side ? (half ? words.w : words.z) : (half ? words.y : words.x);
             if (form & HAS_TABLE) {
-                low = look_up(word);
-                high = look_up(word >> 16);
+                const unsigned even = look_up(word), odd = look_up(word >> 16);
+                const auto pair = [&](int i) { return of_bytes(__byte_perm(even, odd, 0x400 + 0x101 * i)); };
+                values = {pair(0), pair(1), pair(2), pair(3)};
             } else {
-                low = word & 0x0f0f0f0f;
-                high = word >> 4 & 0x0f0f0f0f;
+                values = {of_nibbles(word), of_nibbles(word >> 4), of_nibbles(word >> 8), of_nibbles(word >> 12)};
             }
+        } else {
+            const uint4 words = side ? packed.codes[1] : packed.codes[0];
+            const unsigned low = half ? words.z : words.x, high = half ? words.w : words.y;
+            values = {of_bytes(low), of_bytes(low >> 8), of_bytes(high), of_bytes(high >> 8)};
         }
-        const float scale = of_pair(packed.scales, side) * byte_less(packed.group_scales ^ 0x8080, side, 128);
-        const float least = of_pair(packed.mins, side) * byte_less(packed.group_mins, side, 0);
-        const auto weight = [&](unsigned bytes, int i) { return scale * byte_less(bytes, i, form >> 16) - least; };
-        return {pack_bf16(weight(low, 0), weight(low, 1)), pack_bf16(weight(low, 2), weight(low, 3)),
-                pack_bf16(weight(high, 0), weight(high, 1)), pack_bf16(weight(high, 2), weight(high, 3))};
+        const auto twice = [&](unsigned pair) { return __byte_perm(pair, 0, side ? 0x3232 : 0x1010); };
+        const unsigned scale = twice(packed.scales), shift = twice(packed.shifts);
+        return {fma_pairs(values.x, scale, shift), fma_pairs(values.y, scale, shift),
+                fma_pairs(values.z, scale, shift), fma_pairs(values.w, scale, shift)};
     }
 
    private:
-    template <typename T>
-    static __device__ __forceinline__ T read(const char* from, int index) {
-        return __ldg(reinterpret_cast<const T*>(from) + index);
+    // Pairs of bf16. Seven bits in the mantissa of 128 count in ones, which spares a slow conversion.
+    static constexpr unsigned ONES = 0x3f803f80, MINUS = 0x80008000, TWICE_128 = 0x43004300, TWICE_136 = 0x43084308;
+
+    static __device__ __forceinline__ unsigned of_nibbles(unsigned bits) {
+        return fma_pairs(mask_and_set(bits, 0x000f000f, TWICE_128), ONES, MINUS | TWICE_136);
     }
 
-    __device__ __forceinline__ uint2 read_pair(const char* from, int index) const {
-        return form & F16_SCALES ? uint2{read<unsigned>(from, index), 0} : read<uint2>(from, index);
-    }
-
-    __device__ __forceinline__ float of_pair(uint2 pair, int side) const {
-        if (form & F16_SCALES) return __half2float(__ushort_as_half(static_cast<unsigned short>(pair.x >> 16 * side)));
-        return __uint_as_float(side ? pair.y : pair.x);
-    }
-
-    // The byte goes into the low bits of 2^23, since a card converts integers slowly.
-    static __device__ __forceinline__ float byte_less(unsigned bytes, int i, int offset) {
-        return __uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7650 + i)) - __uint_as_float(0x4b000000 + offset);
+    // The sign bit turns the 128 that is taken off into 256.
+    static __device__ __forceinline__ unsigned of_bytes(unsigned bits) {
+        return fma_pairs(mask_and_set(bits, 0x00800080, TWICE_128), MINUS | ONES,
+                         mask_and_set(bits, 0x007f007f, TWICE_128));
     }
 
     // The table's bytes for the four lowest nibbles.
@@ -120,16 +102,16 @@ struct Band {
 };
 
 // Writes bands out as row-major bf16, for cuBLAS. blockIdx.x is the band, and a warp takes one tile.
-extern "C" __global__ void widen_blocks(const void* __restrict__ matrix, int form, int inputs,
-                                        bf16* __restrict__ output) {
+extern "C" __global__ void widen_blocks(const void* matrix, int form, int inputs, bf16* output) {
     const int lane = threadIdx.x % WARP, tile = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
-    const int g = lane / 4, column = tile * TILE_INPUTS + 8 * (lane % 4);
-    if (column >= inputs) return;
+    const int g = lane / 4, column = tile * TILE_INPUTS + 16 * (lane % 4);
     const Band band(matrix, form, inputs, blockIdx.x);
     const Packed packed = band.fetch(g, column);
+    await_earlier_kernels();
+    if (column >= inputs) return;
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-        bf16* to = output + (size_t(blockIdx.x) * BAND_OUTPUTS + g + 8 * side) * inputs + column;
-        *reinterpret_cast<uint4*>(to) = band.widen(packed, side);
+    for (int i = 0; i < 4; i++) {
+        bf16* to = output + (size_t(blockIdx.x) * BAND_OUTPUTS + g + i / 2 * 8) * inputs + column + i % 2 * 8;
+        *reinterpret_cast<uint4*>(to) = band.widen(packed, i / 2, i % 2);
     }
 }

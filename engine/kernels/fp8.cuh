@@ -9,8 +9,8 @@
 constexpr float LARGEST_FP8 = 448.0f;
 
 // A block takes one row, and a thread eight numbers at a time.
-extern "C" __global__ void quantise_rows(const bf16* __restrict__ input, int width, uint2* __restrict__ output,
-                                         float* __restrict__ scales) {
+extern "C" __global__ void quantise_rows(const bf16* input, int width, uint2* output, float* scales) {
+    await_earlier_kernels();
     const uint4* from = reinterpret_cast<const uint4*>(input + size_t(blockIdx.x) * width);
     // Not zero, so that a row of zeros has a scale to divide by.
     float largest = 1e-30f;
@@ -40,6 +40,7 @@ extern "C" __global__ void quantise_rows(const bf16* __restrict__ input, int wid
 extern "C" __global__ void scale_products(const void* products, const float* row_scales, const float* output_scales,
                                           int stride, int mode, void* output) {
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
     if (column >= stride) return;
     const size_t index = size_t(blockIdx.x) * stride + column;
     const float product = mode == REPLACE_BF16 ? from_bf16(static_cast<const bf16*>(products)[index])

@@ -5,6 +5,7 @@
 
 // Zeros would draw less power and let the card run faster than it does on real weights.
 extern "C" __global__ void fill_noise(bf16* numbers, int count) {
+    await_earlier_kernels();
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
         const unsigned mixed = unsigned(i) * 0x9e3779b1u;
         // With these bits clear it is finite as one bf16, and as two FP8 numbers.
@@ -13,7 +14,8 @@ extern "C" __global__ void fill_noise(bf16* numbers, int count) {
 }
 
 // The store can't be ruled out, which keeps the reads from being optimised away.
-extern "C" __global__ void read_all(const uint4* __restrict__ memory, int count, unsigned* sink) {
+extern "C" __global__ void read_all(const uint4* memory, int count, unsigned* sink) {
+    await_earlier_kernels();
     unsigned bits = 0;
 #pragma unroll 8
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {

@@ -5,63 +5,82 @@
 #include "output.cuh"
 
 constexpr int PRODUCT_WARPS = 8;
-constexpr int ROW_TILES = 4;    // of 8 rows, in one block
-constexpr int TILES_AHEAD = 4;  // that a warp fetches before it uses the first
 
-// A block takes one band and up to 32 rows. Warp w sums tiles w, w + 8 and so on, and the warps are
-// then added in order, so a row's result doesn't depend on the others.
-__device__ __forceinline__ void multiply_band(const Band& band, const bf16* __restrict__ input, int rows, int mode,
-                                              void* output, int stride) {
-    __shared__ float partial[PRODUCT_WARPS][ROW_TILES][4][WARP];
+// A block takes BANDS bands, and ROW_TILES times 8 rows. Warp w sums tiles w, w + 8 and so on, and the warps
+// are then added in order, so a row's result depends on neither the other rows nor those two sizes.
+// A warp keeps AHEAD tiles on their way, the first of them while the kernel before it still runs.
+template <int BANDS, int ROW_TILES, int AHEAD>
+__device__ __forceinline__ void multiply(const void* matrix, int form, int inputs, int bands, const bf16* input,
+                                         int rows, int mode, void* output, int stride) {
+    __shared__ float partial[PRODUCT_WARPS][BANDS * ROW_TILES * 4][WARP];
     constexpr int STEP = PRODUCT_WARPS * TILE_INPUTS;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
-    const int inputs = band.inputs, first_row = blockIdx.y * 8 * ROW_TILES;
+    const int first_band = blockIdx.x * BANDS, first_row = blockIdx.y * 8 * ROW_TILES;
+    // Past the end, the last band or row stands in, and its results are dropped.
+    const Band own[2] = {{matrix, form, inputs, first_band}, {matrix, form, inputs, min(first_band + 1, bands - 1)}};
+    static_assert(BANDS <= 2);
 
-    float sums[ROW_TILES][4] = {};
-    for (int start = warp * TILE_INPUTS; start < inputs; start += TILES_AHEAD * STEP) {
-        Packed packed[TILES_AHEAD];
+    Packed packed[AHEAD][BANDS];
 #pragma unroll
-        for (int k = 0; k < TILES_AHEAD; k++) packed[k] = band.fetch(g, start + k * STEP + 8 * t);
+    for (int i = 0; i < AHEAD * BANDS; i++)
+        packed[i / BANDS][i % BANDS] = own[i % BANDS].fetch(g, warp * TILE_INPUTS + i / BANDS * STEP + 16 * t);
+    await_earlier_kernels();
+
+    float sums[BANDS][ROW_TILES][4] = {};
+    for (int start = warp * TILE_INPUTS; start < inputs; start += AHEAD * STEP) {
 #pragma unroll
-        for (int k = 0; k < TILES_AHEAD; k++) {
-            if (start + k * STEP >= inputs) break;
-            const int column = start + k * STEP + 8 * t;
-            const uint4 upper = band.widen(packed[k], 0), lower = band.widen(packed[k], 1);
+        for (int a = 0; a < AHEAD; a++) {
+            if (start + a * STEP >= inputs) break;
+            const int column = start + a * STEP + 16 * t;
 #pragma unroll
-            for (int n = 0; n < ROW_TILES; n++) {
-                if (first_row + 8 * n >= rows) break;
-                const int row = first_row + 8 * n + g;
-                uint4 x = {0, 0, 0, 0};
-                if (row < rows && column < inputs)
-                    x = *reinterpret_cast<const uint4*>(input + size_t(row) * inputs + column);
-                // Weights and inputs are taken in the same shuffled order.
-                multiply_add(sums[n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-                multiply_add(sums[n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+            for (int half = 0; half < 2; half++) {
+                uint4 x[ROW_TILES] = {};
+#pragma unroll
+                for (int n = 0; n < ROW_TILES; n++) {
+                    const bf16* row = input + size_t(min(first_row + 8 * n + g, rows - 1)) * inputs;
+                    if (column < inputs) x[n] = *reinterpret_cast<const uint4*>(row + column + 8 * half);
+                }
+#pragma unroll
+                for (int b = 0; b < BANDS; b++) {
+                    const uint4 upper = own[b].widen(packed[a][b], 0, half), lower = own[b].widen(packed[a][b], 1, half);
+#pragma unroll
+                    for (int n = 0; n < ROW_TILES; n++) {
+                        // Weights and inputs are taken in the same shuffled order.
+                        multiply_add(sums[b][n], {upper.x, lower.x, upper.y, lower.y}, x[n].x, x[n].y);
+                        multiply_add(sums[b][n], {upper.z, lower.z, upper.w, lower.w}, x[n].z, x[n].w);
+                    }
+                }
             }
+#pragma unroll
+            for (int b = 0; b < BANDS; b++) packed[a][b] = own[b].fetch(g, column + AHEAD * STEP);
         }
     }
 
 #pragma unroll
-    for (int i = 0; i < 4 * ROW_TILES; i++) partial[warp][i / 4][i % 4][lane] = sums[i / 4][i % 4];
+    for (int i = 0; i < BANDS * ROW_TILES * 4; i++)
+        partial[warp][i][lane] = sums[i / 4 / ROW_TILES][i / 4 % ROW_TILES][i % 4];
     __syncthreads();
-    for (int item = warp; item < 4 * ROW_TILES; item += PRODUCT_WARPS) {
-        const int n = item / 4, i = item % 4, row = first_row + 8 * n + 2 * t + i % 2;
-        if (row >= rows) continue;
+    for (int item = warp; item < BANDS * ROW_TILES * 4; item += PRODUCT_WARPS) {
+        const int band = first_band + item / 4 / ROW_TILES, i = item % 4;
+        const int row = first_row + item / 4 % ROW_TILES * 8 + 2 * t + i % 2;
+        if (row >= rows || band >= bands) continue;
         float sum = 0.0f;
-        for (int w = 0; w < PRODUCT_WARPS; w++) sum += partial[w][n][i][lane];
-        write_product(output, size_t(row) * stride + blockIdx.x * BAND_OUTPUTS + g + i / 2 * 8, mode, sum);
+        for (int w = 0; w < PRODUCT_WARPS; w++) sum += partial[w][item][lane];
+        write_product(output, size_t(row) * stride + band * BAND_OUTPUTS + g + i / 2 * 8, mode, sum);
     }
 }
 
-// Each of these fixes the width of a code, so that the other width's branches compile away.
-extern "C" __global__ void __launch_bounds__(PRODUCT_WARPS * WARP)
-    multiply_bytes(const void* __restrict__ matrix, int form, int inputs, const bf16* __restrict__ input, int rows,
-                   int mode, void* output, int stride) {
-    multiply_band(Band(matrix, form & ~(NIBBLES | HAS_TABLE), inputs, blockIdx.x), input, rows, mode, output, stride);
-}
-
-extern "C" __global__ void __launch_bounds__(PRODUCT_WARPS * WARP)
-    multiply_nibbles(const void* __restrict__ matrix, int form, int inputs, const bf16* __restrict__ input, int rows,
-                     int mode, void* output, int stride) {
-    multiply_band(Band(matrix, form | NIBBLES, inputs, blockIdx.x), input, rows, mode, output, stride);
-}
+// Each fixes the kind of code, so that the other kinds' branches compile away. The number is a block's rows.
+#define MULTIPLY(NAME, CODES, BANDS, ROW_TILES, AHEAD, RESIDENT)                                                 \
+    extern "C" __global__ void __launch_bounds__(PRODUCT_WARPS * WARP, RESIDENT)                                 \
+        NAME(const void* matrix, int form, int inputs, int bands, const bf16* input, int rows, int mode,         \
+             void* output, int stride) {                                                                         \
+        multiply<BANDS, ROW_TILES, AHEAD>(matrix, (form & ~(NIBBLES | HAS_TABLE)) | (CODES), inputs, bands,      \
+                                          input, rows, mode, output, stride);                                    \
+    }
+MULTIPLY(multiply_bytes_8, 0, 1, 1, 2, 4)
+MULTIPLY(multiply_bytes_32, 0, 2, 4, 1, 2)
+MULTIPLY(multiply_nibbles_8, NIBBLES, 1, 1, 4, 4)
+MULTIPLY(multiply_nibbles_32, NIBBLES, 2, 4, 2, 2)
+MULTIPLY(multiply_table_8, NIBBLES | HAS_TABLE, 1, 1, 2, 4)
+MULTIPLY(multiply_table_32, NIBBLES | HAS_TABLE, 2, 4, 1, 2)

@@ -7,11 +7,12 @@
 // The table is row-major bf16 if `form` is zero, and bands if not. A thread takes eight columns at a time.
 extern "C" __global__ void embed(const Row* rows, const void* table, int form, int width, float* output) {
     const int token = rows[blockIdx.x].token;
+    await_earlier_kernels();
     for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
         uint4 eight;
         if (form) {
             const Band band(table, form, width, token / BAND_OUTPUTS);
-            eight = band.widen(band.fetch(token % 8, column), token / 8 % 2);
+            eight = band.widen(band.fetch(token % 8, column / 16 * 16), token / 8 % 2, column / 8 % 2);
         } else {
             eight = static_cast<const uint4*>(table)[(size_t(token) * width + column) / 8];
         }
@@ -25,12 +26,12 @@ extern "C" __global__ void embed(const Row* rows, const void* table, int form, i
 
 // RMS norm, fused with its gains, the choice of rows and the narrowing to bf16. With `samplers`,
 // output row r comes from the row that sampler r names.
-extern "C" __global__ void rms_norm(const float* __restrict__ input, const Sampler* samplers,
-                                    const float4* __restrict__ gains, int width, float epsilon,
-                                    bf16* __restrict__ output) {
+extern "C" __global__ void rms_norm(const float* input, const Sampler* samplers, const float4* gains, int width,
+                                    float epsilon, bf16* output) {
     const size_t row = samplers ? samplers[blockIdx.x].row : blockIdx.x;
     const float4* from = reinterpret_cast<const float4*>(input + row * width);
     uint2* to = reinterpret_cast<uint2*>(output + size_t(blockIdx.x) * width);
+    await_earlier_kernels();
 
     float squares = 0.0f;
     for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
@@ -46,8 +47,9 @@ extern "C" __global__ void rms_norm(const float* __restrict__ input, const Sampl
 }
 
 // Each input row holds the gates, then the values that they gate. A thread takes eight columns.
-extern "C" __global__ void gate(const bf16* __restrict__ input, int width, bf16* __restrict__ output) {
+extern "C" __global__ void gate(const bf16* input, int width, bf16* output) {
     const int i = blockIdx.y * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
     if (i >= width / 8) return;
     const uint4* from = reinterpret_cast<const uint4*>(input + size_t(blockIdx.x) * 2 * width);
     const uint4 gates = from[i], values = from[width / 8 + i];
@@ -66,6 +68,7 @@ extern "C" __global__ void adjust_heads(const float* bias, const float* norms, i
     const int head = blockIdx.y;
     bf16* numbers = qkv + (size_t(blockIdx.x) * gridDim.y + head) * head_size;
     const auto biased = [&](int i) { return from_bf16(numbers[i]) + (bias ? bias[head * head_size + i] : 0.0f); };
+    await_earlier_kernels();
     const bool is_normed = norms && head < heads + kv_heads;
     float squares = 0.0f;
     for (int i = threadIdx.x; i < head_size; i += WARP) squares += biased(i) * biased(i);
@@ -81,6 +84,7 @@ extern "C" __global__ void rotate_and_store(const Row* rows, const float* freque
     const int half = head_size / 2, all_heads = heads + 2 * kv_heads;
     const int pair = blockIdx.y * blockDim.x + threadIdx.x;
     const int head = pair / half, i = pair % half;
+    await_earlier_kernels();
     if (head >= all_heads) return;
 
     const Row row = rows[blockIdx.x];

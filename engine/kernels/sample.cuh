@@ -104,6 +104,7 @@ extern "C" __global__ void __launch_bounds__(MOST_SAMPLE_THREADS)
     float* logits = all_logits + size_t(blockIdx.x) * stride;
     Choice* choice = choices + blockIdx.x;
     const Scored above_all = {-1, INFINITY};
+    await_earlier_kernels();
 
     float zeros = 0.0f;
 #pragma unroll 8

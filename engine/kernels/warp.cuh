@@ -1,4 +1,4 @@
-// bf16, reductions, copies into shared memory and the tensor-core product.
+// bf16, reductions, copies into shared memory, the tensor-core product, and the wait for earlier kernels.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -22,6 +22,37 @@ __device__ __forceinline__ float2 unpack_bf16(unsigned pair) {
 __device__ __forceinline__ uint4* dynamic_shared() {
     extern __shared__ uint4 words[];
     return words;
+}
+
+// From Hopper on, a kernel may start while those before it still run, which hides its launch. So every kernel
+// calls this before it returns, writes, or reads what another kernel wrote. No pointer to such data may be
+// `__restrict__`, or the compiler could move a read above the wait.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For weights, which would only push the inputs out of the first cache.
+__device__ __forceinline__ uint4 read_once(const uint4* from) {
+    uint4 word;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                 : "l"(from));
+    return word;
+}
+
+// a * b + c, on pairs of bf16.
+__device__ __forceinline__ unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// bits & mask | set, which the compiler would make two instructions.
+__device__ __forceinline__ unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+    return bits;
 }
 
 // From global to shared memory, past the registers. The word is there after `await_copies`.

@@ -20,11 +20,8 @@ fn blocks(scheme: Scheme, outputs: usize, inputs: usize) -> Weights {
     Weights::Blocks(Arc::new(Random(scheme, (outputs, inputs))))
 }
 
-fn in_bf16(parts: &[Weights]) -> Vec<Vec<f32>> {
-    let rows = |part: &Weights| {
-        let rounded = part.widen().unwrap().to_dtype(DType::BF16).unwrap();
-        rounded.to_dtype(DType::F32).unwrap().to_vec2().unwrap()
-    };
+fn widened(parts: &[Weights]) -> Vec<Vec<f32>> {
+    let rows = |part: &Weights| part.widen().unwrap().to_vec2().unwrap();
     parts.iter().flat_map(rows).collect()
 }
 
@@ -41,7 +38,7 @@ fn open(case: &Case) -> Gpu {
 
 /// For one row, for more than one block of rows, and for so many that the weights are widened.
 fn assert_products_match(parts: &[Weights], precision: Precision) {
-    let weights = in_bf16(parts);
+    let weights = widened(parts);
     let (outputs, inputs) = (weights.len(), weights[0].len());
     let mut gpu = open(&Case {
         precision,
@@ -69,7 +66,7 @@ fn assert_products_match(parts: &[Weights], precision: Precision) {
             let terms = pairs.map(|(weight, number)| weight * number.to_f32());
             let (expected, size): (f32, f32) = (terms.clone().sum(), terms.map(f32::abs).sum());
             assert!(
-                (found - expected).abs() <= 2e-4 * size,
+                (found - expected).abs() <= 2e-3 * size,
                 "{:?}: number {index} of {rows} rows is {found}, not {expected}",
                 parts[0].scheme()
             );
@@ -84,7 +81,7 @@ fn assert_products_match(parts: &[Weights], precision: Precision) {
 fn every_kind() -> impl Iterator<Item = Weights> {
     // The first is wider than a block's warps fetch at once.
     let widths = [
-        (Q4_K, 1280),
+        (Q4_K, 2304),
         (Q4_0, 96),
         (Q8_0, 96),
         (Q2_K, 512),
@@ -126,14 +123,14 @@ fn parts_of_one_matrix_may_be_stored_differently() {
 fn a_part_that_ends_inside_a_band_is_refused_unless_it_is_the_last() {
     let dense = Tensor::zeros((16, 32), DType::F32, &candle_core::Device::Cpu).unwrap();
     let parts = [blocks(Q4_0, 19, 32), Weights::Dense(dense)];
-    let error = open(&case(&in_bf16(&parts))).matrix(&parts).err().unwrap();
+    let error = open(&case(&widened(&parts))).matrix(&parts).err().unwrap();
     assert!(error.to_string().contains("(19, 32)"), "{error}");
 }
 
 #[test]
 fn an_embedding_in_blocks_gives_the_cpus_rows() {
     for table in every_kind() {
-        let weights = in_bf16(std::slice::from_ref(&table));
+        let weights = widened(std::slice::from_ref(&table));
         let case = case(&weights);
         let ((setup, steps), mut gpu) = (case.plan(), open(&case));
         let scheme = table.scheme();
@@ -148,12 +145,13 @@ fn an_embedding_in_blocks_gives_the_cpus_rows() {
         let expected = steps[0]
             .tokens
             .iter()
-            .flat_map(|&token| &weights[token as usize]);
-        for (found, expected) in gpu.read(&rows, 97).unwrap().into_iter().zip(expected) {
-            // A card fuses the product and the subtraction, which can move bf16's last bit.
+            .flat_map(|&token| weights[token as usize].chunks(16));
+        for (found, expected) in gpu.read(&rows, 97).unwrap().chunks(16).zip(expected) {
+            // The scale, the shift and the weight are each rounded to bf16.
+            let most = expected.iter().fold(0.0, |most, e| e.abs().max(most)) / 96.0;
             assert!(
-                (found - expected).abs() <= expected.abs() / 128.0 + 1e-6,
-                "{scheme:?}: {found}, not {expected}"
+                (found.iter().zip(expected)).all(|(f, e)| (f - e).abs() <= most),
+                "{scheme:?}: {found:?}, not {expected:?}"
             );
         }
     }
@@ -161,7 +159,7 @@ fn an_embedding_in_blocks_gives_the_cpus_rows() {
 
 #[test]
 fn the_bytes_that_are_counted_are_those_that_are_packed() {
-    for (scheme, bits) in [(Q4_0, 4.5), (Q4_K, 4.625), (Q6_K, 8.5625), (Q8_0, 8.5)] {
+    for (scheme, bits) in [(Q4_0, 4.5), (Q4_K, 5.0), (Q6_K, 9.0), (Q8_0, 8.5)] {
         assert_eq!(bits_per_weight(&scheme), bits);
         let packed = Layout::new(scheme, 4096).pack(&Random(scheme, (16, 4096)));
         assert_eq!(packed.len(), (bits * 16.0 * 4096.0 / 8.0) as usize + 128);

@@ -1,6 +1,6 @@
 //! Packs quantised weights of any scheme into the bands that `kernels/blocks.cuh` describes.
 
-use half::f16;
+use half::bf16;
 use rayon::prelude::*;
 
 use super::cuda::Argument;
@@ -8,10 +8,16 @@ use crate::weights::{Blocks, Row, Scheme, Values};
 
 /// These three are fixed in the kernels.
 pub const BAND_OUTPUTS: usize = 16;
-pub const TILE_INPUTS: usize = 32;
+pub const TILE_INPUTS: usize = 64;
 const BAND_ALIGNMENT: usize = 128;
-/// Added to a table's values, so that they are unsigned as codes are.
-const TABLE_OFFSET: u8 = 128;
+
+/// The numbers are the kernels' flags.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    Bytes = 0,
+    Nibbles = 1,
+    Table = 3,
+}
 
 /// Of a matrix with this scheme and so many inputs.
 #[derive(Clone, Copy)]
@@ -25,43 +31,44 @@ impl Layout {
         Self { scheme, inputs }
     }
 
-    pub fn has_nibbles(&self) -> bool {
-        self.scheme.bits <= 4
+    pub fn codes(&self) -> Codes {
+        match (self.scheme.values, self.scheme.bits) {
+            (Values::Table(_), _) => Codes::Table,
+            (_, ..=4) => Codes::Nibbles,
+            _ => Codes::Bytes,
+        }
     }
 
-    /// A power of two, so that the kernels need not divide. Other spans repeat their scales.
+    /// Inputs that share a scale. A power of two, so that the kernels need not divide.
     fn span(&self) -> usize {
-        1 << self.scheme.span.trailing_zeros()
+        match self.scheme.has_group_scales {
+            true => self.scheme.group,
+            false => 1 << self.scheme.span.trailing_zeros(),
+        }
+    }
+
+    /// The code that is stored as zero. Beside a minimum it is the middle one, or a weight would be
+    /// the small difference of two rounded numbers.
+    fn zero(&self) -> u8 {
+        match self.scheme.values {
+            Values::Offset(_) if self.scheme.has_mins => 1 << (self.scheme.bits - 1),
+            Values::Offset(offset) => offset,
+            Values::Table(_) => 0,
+        }
     }
 
     /// The kernels' `form`, which is never zero.
     pub fn form(&self) -> Argument {
-        let scheme = &self.scheme;
-        let (has_table, offset) = match scheme.values {
-            Values::Offset(offset) => (false, offset),
-            Values::Table(_) => (true, TABLE_OFFSET),
-        };
-        let flags = [
-            self.has_nibbles(),
-            has_table,
-            scheme.has_mins,
-            scheme.has_group_scales,
-            scheme.scales_are_f16,
-            scheme.group == 16,
-        ];
-        let flags = (flags.iter().rev()).fold(0, |bits, &flag| 2 * bits + u8::from(flag));
-        let span_shift = self.span().ilog2() as u8;
-        Argument::Int(i32::from_le_bytes([flags, span_shift, offset, 0]))
+        let flags = self.codes() as i32 + 4 * i32::from(self.scheme.has_mins);
+        Argument::Int(flags + ((self.span().ilog2() as i32) << 8))
     }
 
-    /// The bytes of one output's codes, scales, mins, group scales and group mins.
-    fn row_bytes(&self) -> [usize; 5] {
-        let (scheme, inputs) = (&self.scheme, self.inputs);
-        let codes = inputs.next_multiple_of(TILE_INPUTS) >> usize::from(self.has_nibbles());
-        let spans = inputs.div_ceil(self.span()) * if scheme.scales_are_f16 { 2 } else { 4 };
-        let groups = inputs.div_ceil(scheme.group) * usize::from(scheme.has_group_scales);
-        let mins = usize::from(scheme.has_mins);
-        [codes, spans, mins * spans, groups, mins * groups]
+    /// The bytes of one output's codes, scales and shifts.
+    fn row_bytes(&self) -> [usize; 3] {
+        let codes = self.inputs.next_multiple_of(TILE_INPUTS);
+        let codes = codes >> usize::from(self.codes() != Codes::Bytes);
+        let scales = self.inputs.div_ceil(self.span()) * size_of::<bf16>();
+        [codes, scales, scales * usize::from(self.scheme.has_mins)]
     }
 
     /// Of the bands that hold so many outputs.
@@ -88,47 +95,42 @@ impl Layout {
 
     fn pack_row(&self, row: &Row, output: usize, band: &mut [u8]) {
         let mut rest = band;
-        let [codes, scales, mins, group_scales, group_mins] = self.row_bytes().map(|bytes| {
+        let [codes, scales, shifts] = self.row_bytes().map(|bytes| {
             let (part, after) = std::mem::take(&mut rest).split_at_mut(BAND_OUTPUTS * bytes);
             rest = after;
             part
         });
         if let Values::Table(table) = self.scheme.values {
-            rest[..16].copy_from_slice(&table.map(|value| TABLE_OFFSET.wrapping_add_signed(value)));
+            rest[..16].copy_from_slice(bytemuck::cast_slice(&table));
         }
 
-        let (g, side) = (output % 8, output / 8);
-        for (index, eight) in row.codes.as_chunks::<8>().0.iter().enumerate() {
-            let place = 2 * (index / 4 * 32 + 4 * g + index % 4) + side;
-            if self.has_nibbles() {
-                let byte = |i: usize| match self.scheme.values {
-                    Values::Offset(_) => eight[i] | (eight[i + 4] << 4),
-                    Values::Table(_) => eight[2 * i] | (eight[2 * i + 1] << 4),
-                };
-                codes.as_chunks_mut().0[place] = [0, 1, 2, 3].map(byte);
+        let (g, side, kind, zero) = (output % 8, output / 8, self.codes(), self.zero());
+        let added = if kind == Codes::Nibbles { 8 } else { 0 };
+        for (index, sixteen) in row.codes.as_chunks::<16>().0.iter().enumerate() {
+            let stored = sixteen.map(|code| code.wrapping_sub(zero).wrapping_add(added));
+            let (tile, lane) = (index / 4, 4 * g + index % 4);
+            if kind == Codes::Bytes {
+                codes.as_chunks_mut().0[(2 * tile + side) * 32 + lane] =
+                    [0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15].map(|at| stored[at]);
             } else {
-                codes.as_chunks_mut().0[place] = *eight;
+                codes.as_chunks_mut().0[2 * (tile * 32 + lane) + side] =
+                    [0, 4, 1, 5, 8, 12, 9, 13].map(|at| stored[at] | (stored[at + 2] << 4));
             }
         }
 
-        let place = |index: usize| BAND_OUTPUTS * index + 2 * g + side;
-        for (floats, to) in [(&row.scales, scales), (&row.mins, mins)] {
-            if to.is_empty() {
-                continue;
+        for (span, start) in (0..self.inputs).step_by(self.span()).enumerate() {
+            let (scale, min) = row.scale_and_min(&self.scheme, start / self.scheme.group);
+            let place = BAND_OUTPUTS * span + 2 * g + side;
+            scales.as_chunks_mut().0[place] = bf16::from_f32(scale).to_le_bytes();
+            if self.scheme.has_mins {
+                let taken = if kind == Codes::Table {
+                    0
+                } else {
+                    self.scheme.value(zero)
+                };
+                let shift = bf16::from_f32(scale * taken as f32 - min);
+                shifts.as_chunks_mut().0[place] = shift.to_le_bytes();
             }
-            for (span, start) in (0..self.inputs).step_by(self.span()).enumerate() {
-                let float = floats[start / self.scheme.span];
-                match self.scheme.scales_are_f16 {
-                    true => to.as_chunks_mut().0[place(span)] = f16::from_f32(float).to_le_bytes(),
-                    false => to.as_chunks_mut().0[place(span)] = float.to_le_bytes(),
-                }
-            }
-        }
-        for group in 0..group_scales.len() / BAND_OUTPUTS {
-            group_scales[place(group)] = row.group_scales[group].cast_unsigned();
-        }
-        for group in 0..group_mins.len() / BAND_OUTPUTS {
-            group_mins[place(group)] = row.group_mins.get(group).copied().unwrap_or(1);
         }
     }
 }

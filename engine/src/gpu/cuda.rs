@@ -19,6 +19,8 @@ const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")
 /// The build checks that these are all the kernels that there are.
 const KERNEL_NAMES: &str = include_str!("../../kernels/names.txt");
 const MOST_ARGUMENTS: usize = 16;
+/// The compute capability that has programmatic dependent launch. See `await_earlier_kernels`.
+const STARTS_KERNELS_EARLY: i32 = 90;
 
 /// An address in the card's memory. The default is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -206,19 +208,30 @@ impl Cuda {
                 Argument::Float(value) => std::ptr::from_ref(value) as *mut _,
             };
         }
-        let [x, y] = launch.grid.map(|size| size as u32);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            result::launch_kernel(
-                self.function(launch.kernel)?.cu_function(),
-                (x, y, 1),
-                (launch.threads as u32, 1, 1),
-                launch.shared_bytes as u32,
-                self.stream()?,
-                &mut pointers,
-            )
-        }
-        .with_context(|| format!("can't launch {launch:?}"))
+        // SAFETY: zeros are a valid attribute.
+        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0] as u32,
+            gridDimY: launch.grid[1] as u32,
+            gridDimZ: 1,
+            blockDimX: launch.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes as u32,
+            hStream: self.stream()?,
+            attrs: &raw mut early,
+            numAttrs: (self.card.capability >= STARTS_KERNELS_EARLY).into(),
+        };
+        let (function, extra) = (
+            self.function(launch.kernel)?.cu_function(),
+            std::ptr::null_mut(),
+        );
+        // SAFETY: passed on to the caller. Every kernel awaits the earlier ones itself.
+        unsafe { sys::cuLaunchKernelEx(&raw const config, function, pointers.as_mut_ptr(), extra) }
+            .result()
+            .with_context(|| format!("can't launch {launch:?}"))
     }
 
     /// Until [`Cuda::end_capture`], launches and products are recorded and not run.

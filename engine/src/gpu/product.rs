@@ -4,15 +4,15 @@ use anyhow::{Result, ensure};
 use brim_step::Precision;
 use half::bf16;
 
-use super::blocks::{BAND_OUTPUTS, Layout, TILE_INPUTS};
+use super::blocks::{BAND_OUTPUTS, Codes, Layout, TILE_INPUTS};
 use super::buffers::{ALIGNED, FIXED_ROWS, Gpu, Operand, Rows};
 use super::cublas::{Format, Gemm};
 use super::cuda::{Address, Argument, Cuda, Launch};
 use super::matrix::{Matrix, Storage};
 use crate::device::{Select, Setup, Write};
 
-/// These two are fixed in the kernels.
-const BLOCK_ROWS: usize = 32;
+/// These two are fixed in the kernels. A block takes so many bands and rows.
+const BLOCKS: [(usize, usize); 2] = [(1, 8), (2, 32)];
 const THREADS: usize = 256;
 /// With more rows a quantised product is bound by arithmetic, so it is worth widening the weights for cuBLAS.
 const MOST_NARROW_ROWS: usize = 96;
@@ -163,15 +163,19 @@ impl Gpu {
         mode: Argument,
     ) -> Result<()> {
         if self.setup.deterministic || whole.n <= MOST_NARROW_ROWS {
-            let kernel = match layout.has_nibbles() {
-                true => "multiply_nibbles",
-                false => "multiply_bytes",
-            };
-            let grid = [whole.m / BAND_OUTPUTS, whole.n.div_ceil(BLOCK_ROWS)];
+            let size = usize::from(whole.n > BLOCKS[0].1);
+            let kernel = match layout.codes() {
+                Codes::Bytes => ["multiply_bytes_8", "multiply_bytes_32"],
+                Codes::Nibbles => ["multiply_nibbles_8", "multiply_nibbles_32"],
+                Codes::Table => ["multiply_table_8", "multiply_table_32"],
+            }[size];
+            let (bands, block) = (whole.m / BAND_OUTPUTS, BLOCKS[size]);
+            let grid = [bands.div_ceil(block.0), whole.n.div_ceil(block.1)];
             let arguments = [
                 whole.a.into(),
                 layout.form(),
                 whole.k.into(),
+                bands.into(),
                 whole.b.into(),
                 whole.n.into(),
                 mode,

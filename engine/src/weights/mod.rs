@@ -130,18 +130,21 @@ impl Scheme {
 }
 
 impl Row {
-    /// Writes its weights. The scales are multiplied first, which is the order that GGUF defines.
+    /// Of one group. The scales are multiplied first, which is the order that GGUF defines.
+    pub fn scale_and_min(&self, scheme: &Scheme, group: usize) -> (f32, f32) {
+        let span = group * scheme.group / scheme.span;
+        let scale = self.scales[span] * self.group_scales.get(group).map_or(1.0, |&s| f32::from(s));
+        let min = match scheme.has_mins {
+            true => self.mins[span] * self.group_mins.get(group).map_or(1.0, |&m| f32::from(m)),
+            false => 0.0,
+        };
+        (scale, min)
+    }
+
     pub fn widen(&self, scheme: &Scheme, to: &mut [f32]) {
         let groups = (to.chunks_mut(scheme.group)).zip(self.codes.chunks(scheme.group));
-        let groups_in_span = scheme.span / scheme.group;
         for (group, (to, codes)) in groups.enumerate() {
-            let span = group / groups_in_span;
-            let scale =
-                self.scales[span] * self.group_scales.get(group).map_or(1.0, |&s| f32::from(s));
-            let min = match scheme.has_mins {
-                true => self.mins[span] * self.group_mins.get(group).map_or(1.0, |&m| f32::from(m)),
-                false => 0.0,
-            };
+            let (scale, min) = self.scale_and_min(scheme, group);
             for (to, &code) in to.iter_mut().zip(codes) {
                 *to = scale * scheme.value(code) as f32 - min;
             }
