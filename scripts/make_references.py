@@ -70,23 +70,34 @@ def random_model(seed: int, **settings: Any) -> Any:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": "llama"} | settings))
     with torch.no_grad():
         for weights in model.parameters():
-            if weights.dim() == 1:
-                weights.uniform_(0.5, 1.5)
-            else:
-                weights.normal_(std=1.5 / weights.shape[1] ** 0.5)
+            randomise(weights)
     return model
+
+
+def randomise(weights: torch.Tensor) -> None:
+    if weights.dim() == 1:
+        weights.uniform_(0.5, 1.5)
+    else:
+        weights.normal_(std=1.5 / weights.shape[-1] ** 0.5)
 
 
 @torch.no_grad()
 def counted_flops(model: Any, tokens: int) -> int:
     """For one prompt and its first token. Plain attention multiplies every pair, masked or not."""
-    model.set_attn_implementation("eager")
+    model.requires_grad_(False).set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, tokens, dtype=torch.long), logits_to_keep=1)
+        model(torch.zeros(1, tokens, dtype=torch.long), logits_to_keep=torch.tensor([tokens - 1]))
     counts = counter.get_flop_counts()
     # The table of angles is made by a matrix product too.
     angles = sum(sum(count.values()) for name, count in counts.items() if name.endswith("rotary_emb"))
     return int(counter.get_total_flops() - angles)
+
+
+def tiny_cases(model: Any, narrow: Any, lengths: list[int]) -> dict[str, Any]:
+    """On random prompts, with how far the same model in bf16 is from them."""
+    vocabulary = model.config.get_text_config().vocab_size
+    cases = [greedy_case(model, torch.randint(vocabulary, (length,)).tolist()) for length in lengths]
+    return {"bf16_error": max(error(narrow, case) for case in cases), "cases": cases}
 
 
 def tiny() -> None:
@@ -112,11 +123,8 @@ def tiny() -> None:
         folder = ROOT / "engine/tests/checkpoints" / name
         shutil.rmtree(folder, ignore_errors=True)
         random_model(seed, **shape, **settings).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        prompts = [torch.randint(shape["vocab_size"], (length,)).tolist() for length in (1, 16, 45, 150)]
-        cases = [greedy_case(model, prompt) for prompt in prompts]
-        narrow = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-        reference = {"bf16_error": max(error(narrow, case) for case in cases), "cases": cases}
+        model, narrow = (AutoModelForCausalLM.from_pretrained(folder, dtype=d) for d in (torch.float32, torch.bfloat16))
+        reference = tiny_cases(model, narrow, [1, 16, 45, 150])
         write(folder / "reference.json", reference | {"flops_of_150_tokens": counted_flops(model, 150)})
 
 

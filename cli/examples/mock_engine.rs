@@ -54,12 +54,14 @@ async fn main() -> Result<()> {
             weight_bytes: 2,
             stored: None,
             kv_int8: false,
+            costs: None,
         },
         end_tokens: Vec::new(),
         capacity: Capacity {
             kv_blocks: 1 << 18,
             step_tokens: 16_384,
             step_sequences: 2048,
+            ..Capacity::default()
         },
         device: DeviceInfo {
             name: "mock".into(),

@@ -11,7 +11,7 @@ use brim_engine::Options;
 use brim_host::{logs, ports::bind};
 use brim_hub::Weights;
 use brim_link::{Expected, Remote, Source};
-use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_step::Handshake;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{self, ModelFlags};
@@ -130,8 +130,7 @@ fn child(mut command: Command, mut orders: Orders, first: Option<&Handshake>) ->
         ..
     }) = first
     {
-        let bytes = capacity.kv_blocks * BLOCK_TOKENS * shape.kv_bytes_per_position();
-        orders.options.kv_cache_mib = Some(bytes.div_ceil(1 << 20));
+        orders.options.kv_cache_mib = Some(capacity.pool_mib(shape));
         orders.options.target = orders.options.target.settled_on(device);
     }
     command.args([

@@ -112,8 +112,15 @@ pub async fn load(config: &Config, turn: Turn) -> Result<Model> {
         (_, Some(commit)) => format!(" at {commit}"),
         _ => String::new(),
     };
+    let others = [
+        (capacity.window_blocks * BLOCK_TOKENS, "tokens in windows"),
+        (capacity.states, "recurrent states"),
+    ];
+    let others: String = (others.iter().filter(|(count, _)| *count > 0))
+        .map(|(count, what)| format!(", {count} {what}"))
+        .collect();
     tracing::info!(
-        "loaded {name}{which} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens",
+        "loaded {name}{which} in {:.1} s on {}: measured {:.0} GFLOP/s and {:.1} GB/s, KV pool of {} tokens{others}",
         started.elapsed().as_secs_f64(),
         device.name,
         device.measured.flops_per_second / 1e9,

@@ -46,6 +46,9 @@ inline unsigned __float_as_uint(float value) {
 template <typename T>
 T __ldg(const T* from) { return *from; }
 
+// A block's threads take turns, so any change is atomic.
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
 inline uint4 read_once(const uint4* from) { return *from; }
 
 inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use brim_engine::{DeviceId, InstructionSet, Options, Target};
+use brim_meter::Work;
 use brim_step::{BLOCK_TOKENS, Kernels, Precision, Sampling, Step, StepResult};
 
 /// Sequences, new tokens in each, and the positions before them.
@@ -66,7 +67,7 @@ fn main() -> Result<()> {
         },
         precision: (Precision::ALL.into_iter().find(|each| has(each.name()))).unwrap_or_default(),
         kv_cache_int8: has("kv8"),
-        kv_cache_mib: None,
+        kv_cache_mib: (!has("cuda")).then_some(4096),
         max_step_tokens: shapes.iter().fold(0, |most, s| most.max(s.0 * s.1)),
         max_sequences: shapes.iter().fold(0, |most, s| most.max(s.0)),
         random_weights: !has("real"),
@@ -86,10 +87,10 @@ fn main() -> Result<()> {
     );
 
     let mut result = StepResult::default();
-    let (shape, pool) = (
-        engine.handshake().shape,
-        engine.handshake().capacity.kv_blocks,
-    );
+    let (shape, capacity) = (engine.handshake().shape, engine.handshake().capacity);
+    let pool = shape
+        .window
+        .map_or(capacity.kv_blocks, |_| capacity.window_blocks);
     for (sequences, tokens, start) in shapes {
         let mut step = Step::default();
         let blocks = (start + tokens).div_ceil(BLOCK_TOKENS) as u32;
@@ -97,13 +98,15 @@ fn main() -> Result<()> {
             println!("{sequences:>3} x {tokens:>3} after {start:>4}: the KV pool is too small");
             continue;
         }
-        let kv_bytes = sequences * (start + tokens) * shape.kv_bytes_per_position();
-        let bytes = shape.layer_bytes() + shape.head_bytes() + kv_bytes;
         for sequence in 0..sequences as u32 {
             let table: Vec<_> = (sequence * blocks..).take(blocks as usize).collect();
-            let prompt = Vec::from_iter((0..tokens as u32).map(|at| (sequence * 31 + at) % 256));
+            // Varied, so that rows go to different experts.
+            let token = |at: u32| (sequence * 131 + at) * 7919 % shape.vocabulary as u32;
+            let prompt = Vec::from_iter((0..tokens as u32).map(token));
             step.push(start, &prompt, &table, Some(Sampling::GREEDY));
+            step.set_own_caches(&shape, sequence);
         }
+        let work = Work::of_step(&step, &shape);
         let mut times = Vec::new();
         while times.len() < 3 || times.iter().sum::<f64>() < 0.7 {
             engine
@@ -118,7 +121,14 @@ fn main() -> Result<()> {
             median * 1e3,
             times[0] * 1e3,
             100.0 * result.flops as f64 / median / peak,
-            100.0 * bytes as f64 / median / bandwidth
+            100.0
+                * Work {
+                    experts: result.experts,
+                    ..work
+                }
+                .step_bytes(&shape) as f64
+                / median
+                / bandwidth
         );
     }
     Ok(())

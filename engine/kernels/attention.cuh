@@ -30,12 +30,20 @@ struct Heads {
     }
 };
 
-template <int HEAD_SIZE>
+// A sink's weight beside scores whose highest is that, in base 2.
+__device__ __forceinline__ float sink_weight(const float* sinks, int head, float highest) {
+    return sinks ? exp2f(sinks[head] * 1.44269504f - highest) : 0.0f;
+}
+
+// The largest head's output doesn't fit a warp's registers, so blockIdx.y picks one of its PARTS.
+template <int HEAD_SIZE, int PARTS>
 __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const int* blocks, const bf16* qkv,
-                                       const bf16* kv, Heads h, int window, float* partials, bf16* output) {
-    constexpr int STEPS = HEAD_SIZE / 16;
-    // In 16-byte words: a block's keys and then its values.
-    constexpr int BLOCK_WORDS = 2 * STEPS * WARP;
+                                       const bf16* kv, Heads h, int window, const float* sinks, float* partials,
+                                       bf16* output) {
+    constexpr int STEPS = HEAD_SIZE / 16, OUTPUT_STEPS = STEPS / PARTS;
+    // In 16-byte words: a block's keys and then this part of its values.
+    constexpr int BLOCK_WORDS = (STEPS + OUTPUT_STEPS) * WARP;
+    const int first_step = PARTS > 1 ? blockIdx.y * OUTPUT_STEPS : 0;
     const Tile tile = tiles[blockIdx.x / h.kv_heads];
     await_earlier_kernels();
     if (tile.queries == 0) return;
@@ -57,7 +65,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
                 reinterpret_cast<const uint4*>(kv + keys_offset(ahead[b], h.kv_head(), h.kv_heads, HEAD_SIZE));
 #pragma unroll 4
             for (int i = threadIdx.x; i < BLOCK_WORDS; i += blockDim.x)
-                copy_async(stage_of(first) + b * BLOCK_WORDS + i, from + i);
+                copy_async(stage_of(first) + b * BLOCK_WORDS + i, from + i + (i < STEPS * WARP ? 0 : first_step * WARP));
         }
         // A stage early, so that the next copy never waits for its addresses.
         look_up(first + STAGE_BLOCKS);
@@ -86,7 +94,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
     // Scores are kept in base 2. The highest starts finite, so that a masked stage has weight zero.
     const float scale = 1.44269504f / sqrtf(float(HEAD_SIZE));
     float highest[2] = {-1e30f, -1e30f}, total[2] = {0.0f, 0.0f};
-    float sums[2 * STEPS][4] = {};
+    float sums[2 * OUTPUT_STEPS][4] = {};
     for (int first = start; first < tile.end_block; first += STAGE_BLOCKS) {
         await_copies();
         // This stage has arrived, and every warp has finished with the other.
@@ -132,7 +140,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
             total[r] = fmaf(total[r], shrink, weight);
             if (__all_sync(ALL_LANES, shrink == 1.0f)) continue;
 #pragma unroll
-            for (int n = 0; n < 2 * STEPS; n++) {
+            for (int n = 0; n < 2 * OUTPUT_STEPS; n++) {
                 sums[n][2 * r] *= shrink;
                 sums[n][2 * r + 1] *= shrink;
             }
@@ -142,7 +150,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
         for (int b = 0; b < STAGE_BLOCKS; b++) {
             const uint4 left = {weights[0][2 * b], weights[1][2 * b], weights[0][2 * b + 1], weights[1][2 * b + 1]};
 #pragma unroll
-            for (int s = 0; s < STEPS; s++) {
+            for (int s = 0; s < OUTPUT_STEPS; s++) {
                 const uint4 values = stage[b * BLOCK_WORDS + (STEPS + s) * WARP];
                 multiply_add(sums[2 * s], left, values.x, values.y);
                 multiply_add(sums[2 * s + 1], left, values.z, values.w);
@@ -157,10 +165,10 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
         const int in_tile = first_in_tile + lane / 4 + 8 * r, query = tile.first_query + in_tile;
         if (in_tile >= tile.queries) continue;
         if (tile.partial < 0) {
-            bf16* head = output + (size_t(h.row(query)) * h.heads + h.head(query)) * HEAD_SIZE;
-            const float share = 1.0f / total[r];
+            bf16* head = output + (size_t(h.row(query)) * h.heads + h.head(query)) * HEAD_SIZE + 16 * first_step;
+            const float share = 1.0f / (total[r] + sink_weight(sinks, h.head(query), highest[r]));
 #pragma unroll
-            for (int n = 0; n < 2 * STEPS; n++)
+            for (int n = 0; n < 2 * OUTPUT_STEPS; n++)
                 *reinterpret_cast<unsigned*>(head + 8 * n + column) =
                     pack_bf16(sums[n][2 * r] * share, sums[n][2 * r + 1] * share);
         } else {
@@ -168,20 +176,22 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
             float2* partial =
                 reinterpret_cast<float2*>(partials + h.partial(tile.partial, tile_queries, in_tile, HEAD_SIZE));
 #pragma unroll
-            for (int n = 0; n < 2 * STEPS; n++) partial[4 * n + column / 2] = {sums[n][2 * r], sums[n][2 * r + 1]};
-            if (column == 0) partial[HEAD_SIZE / 2] = {highest[r], total[r]};
+            for (int n = 0; n < 2 * OUTPUT_STEPS; n++)
+                partial[8 * first_step + 4 * n + column / 2] = {sums[n][2 * r], sums[n][2 * r + 1]};
+            if (column == 0 && first_step == 0) partial[HEAD_SIZE / 2] = {highest[r], total[r]};
         }
     }
 }
 
-// The grid is tiles x KV heads, and shared memory holds two stages. A head of 256 needs nearly all
+// The grid is tiles x KV heads, and shared memory holds two stages. A head of 256 or more needs nearly all
 // the registers that a thread can have; for the others, three full blocks fit a multiprocessor.
 #define ATTEND(HEAD_SIZE)                                                                                     \
     extern "C" __global__ void __launch_bounds__(MOST_ATTENTION_THREADS, HEAD_SIZE > 128 ? 2 : 3)             \
         attend_##HEAD_SIZE(const Row* rows, const Tile* tiles, const int* blocks, const bf16* qkv,            \
-                           const bf16* kv, int heads, int kv_heads, int window, float* partials,              \
-                           bf16* output) {                                                                    \
-        attend<HEAD_SIZE>(rows, tiles, blocks, qkv, kv, {heads, kv_heads}, window, partials, output);         \
+                           const bf16* kv, int heads, int kv_heads, int window, const float* sinks,           \
+                           float* partials, bf16* output) {                                                   \
+        attend<HEAD_SIZE, (HEAD_SIZE > 256 ? 4 : 1)>(rows, tiles, blocks, qkv, kv, {heads, kv_heads}, window, \
+                                                     sinks, partials, output);                                \
     }
 ATTEND(16)
 ATTEND(32)
@@ -190,10 +200,11 @@ ATTEND(80)
 ATTEND(96)
 ATTEND(128)
 ATTEND(256)
+ATTEND(512)
 
 // The grid is (merges x KV heads, warps in a tile). A thread takes one dimension of a query at a time.
 extern "C" __global__ void merge_splits(const Merge* merges, const float* partials, int heads, int kv_heads,
-                                        int head_size, bf16* output) {
+                                        int head_size, const float* sinks, bf16* output) {
     const Heads h = {heads, kv_heads};
     const Merge merge = merges[blockIdx.x / kv_heads];
     await_earlier_kernels();
@@ -213,6 +224,7 @@ extern "C" __global__ void merge_splits(const Merge* merges, const float* partia
             total += share * partial[head_size + 1];
         }
         const int query = merge.first_query + in_tile;
+        total += sink_weight(sinks, h.head(query), highest);
         output[(size_t(h.row(query)) * heads + h.head(query)) * head_size + dimension] = to_bf16(sum / total);
     }
 }

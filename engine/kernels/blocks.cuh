@@ -3,10 +3,11 @@
 // A weight is its value times a scale, plus a shift. Both are bf16, so one instruction makes two weights.
 // A matrix is bands of 16 outputs. With g = lane / 4 and t = lane % 4, a band holds these in turn:
 //   codes   a tile for each 64 inputs. A lane has inputs 16t to 16t + 15 of output g, then of g + 8.
-//           They fill one 16-byte word as nibbles, and two as bytes: [tile][word][lane].
+//           They fill one 16-byte word as nibbles, two as bytes and four as halves: [tile][word][lane].
 //   scales  [span][g][2], for outputs g and g + 8
 //   shifts  the same, if there are any
 //   table   the signed values of 16 codes
+// Halves are plain bf16, with no scales. Only experts are kept so, since cuBLAS takes other such matrices.
 // A nibble is its value plus 8, or an index into the table. A byte is signed. Within 32 bits, even
 // inputs fill the low half and odd ones the high half, so that one mask takes out a pair.
 #pragma once
@@ -18,23 +19,24 @@ constexpr int TILE_INPUTS = 64;
 constexpr int BAND_ALIGNMENT = 128;
 
 // A matrix's `form` is these flags. Its second byte is log2 of a span's inputs.
-enum { NIBBLES = 1, HAS_TABLE = 2, HAS_SHIFTS = 4 };
+enum { NIBBLES = 1, HAS_TABLE = 2, HAS_SHIFTS = 4, HALVES = 8 };
 
 // Sixteen inputs of outputs g and g + 8, as they are stored. The default widens to zeros.
 struct Packed {
-    uint4 codes[2] = {};
+    uint4 codes[4] = {};
     unsigned scales = 0, shifts = 0;
 };
 
 struct Band {
-    int form, inputs, span_shift, span_words;
+    int form, inputs, lane_words, span_shift, span_words;
     const uint4* codes;
     const unsigned* scales;
     uint4 table = {0, 0, 0, 0};
 
     __device__ __forceinline__ Band(const void* matrix, int form, int inputs, int index)
-        : form(form), inputs(inputs), span_shift(form >> 8), span_words((((inputs - 1) >> span_shift) + 1) * 8) {
-        const int code_words = (inputs + TILE_INPUTS - 1) / TILE_INPUTS * WARP * (form & NIBBLES ? 1 : 2);
+        : form(form), inputs(inputs), lane_words(form & NIBBLES ? 1 : form & HALVES ? 4 : 2), span_shift(form >> 8) {
+        span_words = form & HALVES ? 0 : (((inputs - 1) >> span_shift) + 1) * 8;
+        const int code_words = (inputs + TILE_INPUTS - 1) / TILE_INPUTS * WARP * lane_words;
         const int before_table = code_words + span_words / 4 * (form & HAS_SHIFTS ? 2 : 1);
         constexpr int ALIGNED = BAND_ALIGNMENT / 16;
         codes = static_cast<const uint4*>(matrix) + size_t(index) * ((before_table + ALIGNED) / ALIGNED * ALIGNED);
@@ -46,9 +48,11 @@ struct Band {
     __device__ __forceinline__ Packed fetch(unsigned g, unsigned column) const {
         Packed packed;
         if (column >= unsigned(inputs)) return packed;
-        const uint4* own = codes + column / TILE_INPUTS * WARP * (form & NIBBLES ? 1 : 2) + 4 * g + column / 16 % 4;
-        packed.codes[0] = read_once(own);
-        if (!(form & NIBBLES)) packed.codes[1] = read_once(own + WARP);
+        const uint4* own = codes + column / TILE_INPUTS * WARP * lane_words + 4 * g + column / 16 % 4;
+#pragma unroll
+        for (int word = 0; word < 4; word++)
+            if (word < lane_words) packed.codes[word] = read_once(own + word * WARP);
+        if (form & HALVES) return packed;
         const unsigned* span = scales + (column >> span_shift) * 8 + g;
         packed.scales = __ldg(span);
         if (form & HAS_SHIFTS) packed.shifts = __ldg(span + span_words);
@@ -57,6 +61,7 @@ struct Band {
 
     // The first or second eight weights of output g + 8 * side.
     __device__ __forceinline__ uint4 widen(const Packed& packed, int side, int half) const {
+        if (form & HALVES) return packed.codes[2 * side + half];
         uint4 values;
         if (form & NIBBLES) {
             const uint4 words = packed.codes[0];
@@ -105,7 +110,7 @@ struct Band {
 extern "C" __global__ void widen_blocks(const void* matrix, int form, int inputs, bf16* output) {
     const int lane = threadIdx.x % WARP, tile = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
     const int g = lane / 4, column = tile * TILE_INPUTS + 16 * (lane % 4);
-    const Band band(matrix, form, inputs, blockIdx.x);
+    const Band band(matrix, form & ~HALVES, inputs, blockIdx.x);
     const Packed packed = band.fetch(g, column);
     await_earlier_kernels();
     if (column >= inputs) return;

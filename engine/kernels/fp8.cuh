@@ -38,10 +38,10 @@ extern "C" __global__ void quantise_rows(const bf16* input, int width, uint2* ou
 // Applies the scales where cuBLASLt can't. `products` has the output's type and stride, and may be the
 // output itself. blockIdx.x is the row.
 extern "C" __global__ void scale_products(const void* products, const float* row_scales, const float* output_scales,
-                                          int stride, int mode, void* output) {
+                                          int outputs, int stride, int mode, void* output) {
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     await_earlier_kernels();
-    if (column >= stride) return;
+    if (column >= outputs) return;
     const size_t index = size_t(blockIdx.x) * stride + column;
     const float product = mode == REPLACE_BF16 ? from_bf16(static_cast<const bf16*>(products)[index])
                                                : static_cast<const float*>(products)[index];

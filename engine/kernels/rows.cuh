@@ -2,7 +2,9 @@
 #pragma once
 
 #include "blocks.cuh"
-#include "kv.cuh"
+#include "experts.cuh"
+#include "output.cuh"
+#include "step.cuh"
 
 // The table is row-major bf16 if `form` is zero, and bands if not. A thread takes eight columns at a time.
 extern "C" __global__ void embed(const Row* rows, const void* table, int form, int width, float* output) {
@@ -11,7 +13,7 @@ extern "C" __global__ void embed(const Row* rows, const void* table, int form, i
     for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
         uint4 eight;
         if (form) {
-            const Band band(table, form, width, token / BAND_OUTPUTS);
+            const Band band(table, form & ~HALVES, width, token / BAND_OUTPUTS);
             eight = band.widen(band.fetch(token % 8, column / 16 * 16), token / 8 % 2, column / 8 % 2);
         } else {
             eight = static_cast<const uint4*>(table)[(size_t(token) * width + column) / 8];
@@ -46,70 +48,75 @@ extern "C" __global__ void rms_norm(const float* input, const Sampler* samplers,
     }
 }
 
+// A block takes one row's run blockIdx.y of `group` numbers.
+extern "C" __global__ void norm_rows(const float* input, const float* gains, int group, float epsilon, int mode,
+                                     float* output) {
+    const size_t first = (size_t(blockIdx.x) * gridDim.y + blockIdx.y) * group;
+    await_earlier_kernels();
+    float squares = 0.0f;
+    for (int i = threadIdx.x; i < group; i += blockDim.x) squares += input[first + i] * input[first + i];
+    const float scale = 1.0f / sqrtf(sum_block(squares) / group + epsilon);
+    for (int i = threadIdx.x; i < group; i += blockDim.x)
+        write_product(output, first + i, mode, input[first + i] * scale * gains[i]);
+}
+
+// In this kernel and the next two, a thread takes one column.
+extern "C" __global__ void take(const float* input, int stride, int width, bf16* output) {
+    const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
+    if (column < width) output[size_t(blockIdx.x) * width + column] = to_bf16(input[size_t(blockIdx.x) * stride + column]);
+}
+
+// The bias may be null. With a cap above zero, the result goes through tanh, and an infinity becomes NaN.
+extern "C" __global__ void scale_and_bias(float scale, const float* bias, float cap, int stride, int width, float* rows) {
+    const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
+    if (column >= width) return;
+    float& number = rows[size_t(blockIdx.x) * stride + column];
+    const float value = number * scale + (bias ? bias[column] : 0.0f);
+    number = cap > 0.0f ? cap * tanhf(value / cap) + 0.0f * value : value;
+}
+
+// As src/model/mod.rs defines it.
+struct Activation {
+    float linear, cubic, limit, offset;
+
+    __device__ float operator()(float gate, float up) const {
+        // Unlike fminf and fmaxf, these keep a NaN.
+        gate = gate > limit ? limit : gate;
+        up = up > limit ? limit : up < -limit ? -limit : up;
+        return gate * sigmoid(gate * (linear + cubic * gate * gate)) * (up + offset);
+    }
+};
+
+// With `linear` at zero, the gate is a plain sigmoid. With `step` at zero, a row has one gate.
+extern "C" __global__ void gate_values(const float* gates, int stride, int step, float linear, float cubic, float limit,
+                                       float offset, int width, bf16* values) {
+    const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    await_earlier_kernels();
+    if (column >= width) return;
+    bf16& number = values[size_t(blockIdx.x) * width + column];
+    const float gate = gates[size_t(blockIdx.x) * stride + column * step], value = from_bf16(number);
+    number = to_bf16(linear == 0.0f ? sigmoid(gate) * value : Activation{linear, cubic, limit, offset}(gate, value));
+}
+
 // Each input row holds the gates, then the values that they gate. A thread takes eight columns.
-extern "C" __global__ void gate(const bf16* input, int width, bf16* output) {
+// If there are biases, each expert has a row of them, and `slots` says whose a row is.
+extern "C" __global__ void gate(const bf16* input, const float* biases, const Slot* slots, float linear, float cubic,
+                                float limit, float offset, int width, bf16* output) {
     const int i = blockIdx.y * blockDim.x + threadIdx.x;
     await_earlier_kernels();
     if (i >= width / 8) return;
+    const Activation activation = {linear, cubic, limit, offset};
     const uint4* from = reinterpret_cast<const uint4*>(input + size_t(blockIdx.x) * 2 * width);
+    const float* bias = biases ? biases + size_t(slots[blockIdx.x].expert) * 2 * width + 8 * i : nullptr;
     const uint4 gates = from[i], values = from[width / 8 + i];
-    const auto gated = [](unsigned gate_pair, unsigned value_pair) {
-        const float2 g = unpack_bf16(gate_pair), value = unpack_bf16(value_pair);
-        return pack_bf16(g.x / (1.0f + expf(-g.x)) * value.x, g.y / (1.0f + expf(-g.y)) * value.y);
+    const auto gated = [&](unsigned gate_pair, unsigned value_pair, int at) {
+        float2 g = unpack_bf16(gate_pair), value = unpack_bf16(value_pair);
+        if (bias) g.x += bias[at], g.y += bias[at + 1], value.x += bias[width + at], value.y += bias[width + at + 1];
+        return pack_bf16(activation(g.x, value.x), activation(g.y, value.y));
     };
     reinterpret_cast<uint4*>(output + size_t(blockIdx.x) * width)[i] = {
-        gated(gates.x, values.x), gated(gates.y, values.y), gated(gates.z, values.z), gated(gates.w, values.w)};
-}
-
-// Adds a bias, and then norms the heads of queries and keys. Either may be null. A block is one warp,
-// and takes head blockIdx.y.
-extern "C" __global__ void adjust_heads(const float* bias, const float* norms, int heads, int kv_heads,
-                                        int head_size, float epsilon, bf16* qkv) {
-    const int head = blockIdx.y;
-    bf16* numbers = qkv + (size_t(blockIdx.x) * gridDim.y + head) * head_size;
-    const auto biased = [&](int i) { return from_bf16(numbers[i]) + (bias ? bias[head * head_size + i] : 0.0f); };
-    await_earlier_kernels();
-    const bool is_normed = norms && head < heads + kv_heads;
-    float squares = 0.0f;
-    for (int i = threadIdx.x; i < head_size; i += WARP) squares += biased(i) * biased(i);
-    const float scale = 1.0f / sqrtf(sum_lanes(squares) / head_size + epsilon);
-    for (int i = threadIdx.x; i < head_size; i += WARP)
-        numbers[i] = to_bf16(is_normed ? biased(i) * scale * norms[(head >= heads) * head_size + i] : biased(i));
-}
-
-// Rotates queries in place, and stores rotated keys and plain values. A thread takes one pair of
-// dimensions of one head.
-extern "C" __global__ void rotate_and_store(const Row* rows, const float* frequencies, int heads, int kv_heads,
-                                            int head_size, bf16* qkv, bf16* kv) {
-    const int half = head_size / 2, all_heads = heads + 2 * kv_heads;
-    const int pair = blockIdx.y * blockDim.x + threadIdx.x;
-    const int head = pair / half, i = pair % half;
-    await_earlier_kernels();
-    if (head >= all_heads) return;
-
-    const Row row = rows[blockIdx.x];
-    bf16* numbers = qkv + (size_t(blockIdx.x) * all_heads + head) * head_size;
-    float two[2] = {from_bf16(numbers[i]), from_bf16(numbers[i + half])};
-    const bool is_value = head >= heads + kv_heads;
-    if (!is_value) {
-        float sine, cosine;
-        sincosf(float(row.position) * frequencies[i], &sine, &cosine);
-        const float low = two[0] * cosine - two[1] * sine;
-        two[1] = two[1] * cosine + two[0] * sine;
-        two[0] = low;
-    }
-
-    const int slot = row.position % BLOCK_TOKENS;
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        const int dimension = i + side * half;
-        if (head < heads) {
-            numbers[dimension] = to_bf16(two[side]);
-        } else {
-            // Stored numbers are always finite: attention multiplies a block's stale slots by zero.
-            const float finite = fminf(fmaxf(two[side], -1e30f), 1e30f);
-            const int index = is_value ? value_index(slot, dimension, head_size) : key_index(slot, dimension);
-            kv[keys_offset(row.block, (head - heads) % kv_heads, kv_heads, head_size) + index] = to_bf16(finite);
-        }
-    }
+        gated(gates.x, values.x, 0), gated(gates.y, values.y, 2), gated(gates.z, values.z, 4),
+        gated(gates.w, values.w, 6)};
 }

@@ -1,4 +1,4 @@
-// A step as the host lays it out. Each struct has a twin in src/gpu/batch.rs or src/gpu/tiling.rs.
+// A step as the host lays it out. Each struct has a twin in src/gpu.
 #pragma once
 
 constexpr int BLOCK_TOKENS = 16;
@@ -7,14 +7,27 @@ constexpr int MAX_TOP_LOGPROBS = 20;
 struct Row {
     int token;
     int position;
-    int block;  // holds this position's key and value
+    int blocks[2];  // hold this position's key and value, in a full layer and in a windowed one
+};
+
+// The rows of one sequence, for a recurrent layer.
+struct Chunk {
+    int first_row;
+    int state;  // that it starts from, or negative for zeros
+    int first_save;
+    int saves;  // none in a chunk that only fills a graph's grid
+};
+
+struct Save {
+    int end_row;
+    int state;
 };
 
 // Queries of one sequence that share a KV head, and the blocks of its table that they attend to.
 struct Tile {
     int first_query;
     int queries;  // none in a tile that only fills a graph's grid
-    int table;    // where the sequence's block table starts
+    int table;    // where the sequence's block table would start, if it had every block
     int first_block;
     int end_block;
     int partial;  // where its partial result goes, or negative if it has the whole context

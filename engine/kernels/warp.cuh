@@ -81,6 +81,8 @@ __device__ __forceinline__ bf16 to_bf16(float value) { return bf16(pack_bf16(val
 
 __device__ __forceinline__ float from_bf16(bf16 value) { return __uint_as_float(unsigned(value) << 16); }
 
+__device__ __forceinline__ float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+
 // Every lane gets the sum over its group of LANES neighbours, added in one fixed order.
 template <int LANES = WARP>
 __device__ __forceinline__ float sum_lanes(float value) {

@@ -2,15 +2,16 @@
 //!
 //! Every buffer is made once, at load. Operations work on the rows of the current step.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use brim_step::{Capacity, DeviceInfo, ModelShape, Precision, Sampled};
 use candle_core::{Storage, Tensor, WithDType};
 
-use crate::checkpoint::Model;
+use crate::model::Model;
 use crate::validate::ValidStep;
-use crate::weights::{Scheme, Weights};
+use crate::weights::{ExpertWeights, Scheme, Weights};
 
 /// What a device sizes its buffers from.
 #[derive(Clone, Debug)]
@@ -72,6 +73,25 @@ pub enum Write {
     Add,
 }
 
+/// What [`Device::gate`] makes of its gates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    Sigmoid,
+    /// The model's own.
+    Activation,
+}
+
+/// The vectors of a Gated DeltaNet layer.
+pub struct Recurrence<G> {
+    /// `[position, channel]`, oldest position first.
+    pub convolution: G,
+    /// For each value head. Its state decays by `exp(-rate * softplus(input + bias))`.
+    pub decay_rates: G,
+    pub decay_biases: G,
+    /// Of the norm on each head's output.
+    pub gains: G,
+}
+
 #[derive(Default)]
 pub struct Executed {
     pub elapsed: Duration,
@@ -79,6 +99,7 @@ pub struct Executed {
     pub starved: Duration,
     pub flops: u64,
     pub padding_flops: u64,
+    pub experts: u64,
 }
 
 /// A step's operations, in order. A device may run it more than once.
@@ -90,6 +111,8 @@ pub trait Device: Sized + Send + 'static {
     type Matrix: Send + Sync;
     /// A vector of weights: a norm's gains, or a bias.
     type Gains: Send + Sync;
+    /// Of one layer.
+    type Experts: Send + Sync;
     type Rows: Send;
     /// Rows in the form that the device's products take as input.
     type Operand: Send;
@@ -97,13 +120,14 @@ pub trait Device: Sized + Send + 'static {
     /// Names the device and measures its ceilings. Called before the weights take their memory.
     fn describe(&mut self) -> Result<DeviceInfo>;
 
-    /// Loads the embedding table, which is never rounded. It can also be the output head, if it is in
-    /// blocks or the precision is exact.
+    /// Loads a matrix that is never rounded, such as the embedding table or a router. The table can also
+    /// be the output head, if it is in blocks or the precision is exact.
     fn table(&mut self, table: Weights) -> Result<Self::Matrix>;
     /// One matrix from parts whose outputs follow one another. Their schemes may differ.
     fn matrix(&mut self, parts: &[Weights]) -> Result<Self::Matrix>;
     /// The pair of matrices that [`Device::gated_linear`] takes.
     fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Self::Matrix>;
+    fn experts(&mut self, weights: ExpertWeights) -> Result<Self::Experts>;
     fn gains(&mut self, weights: &Tensor) -> Result<Self::Gains>;
     /// In f32.
     fn rows(&mut self, count: usize, width: usize) -> Result<Self::Rows>;
@@ -139,6 +163,31 @@ pub trait Device: Sized + Send + 'static {
         gains: &Self::Gains,
         output: &mut Self::Operand,
     ) -> Result<()>;
+    /// RMS norm of each run of `group` numbers, which is how many gains there are.
+    fn norm_rows(
+        &mut self,
+        input: &Self::Rows,
+        gains: (&Self::Gains, usize),
+        write: Write,
+        output: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Copies these columns.
+    fn take(
+        &mut self,
+        input: &Self::Rows,
+        columns: Range<usize>,
+        output: &mut Self::Operand,
+    ) -> Result<()>;
+    /// `rows * scale + bias`.
+    fn scale_and_bias(
+        &mut self,
+        scale: f32,
+        bias: Option<&Self::Gains>,
+        rows: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Multiplies each value by its gate. A row of one gate is for all of the row's values.
+    fn gate(&mut self, gate: Gate, gates: &Self::Rows, values: &mut Self::Operand) -> Result<()>;
+    /// The output may be wider than the matrix has outputs. The rest of each row is then undefined.
     fn linear(
         &mut self,
         input: &Self::Operand,
@@ -146,25 +195,53 @@ pub trait Device: Sized + Send + 'static {
         write: Write,
         output: &mut Self::Rows,
     ) -> Result<()>;
-    /// `silu(input × gate) * (input × up)`.
+    /// The model's activation of `input × gate` and `input × up`.
     fn gated_linear(
         &mut self,
         input: &Self::Operand,
         matrix: &Self::Matrix,
         output: &mut Self::Operand,
     ) -> Result<()>;
-    /// Adds `bias`, and then gives each query and key head an RMS norm. `norms` holds one head's
-    /// gains for queries, and then for keys.
+    /// Sends each row to the experts that `scores` picks for it, and sums their weighted outputs, best first.
+    fn mix_experts(
+        &mut self,
+        input: &Self::Operand,
+        scores: &Self::Rows,
+        experts: &Self::Experts,
+        write: Write,
+        output: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Adds `bias`, copies keys that are also values, and then gives heads their RMS norm, as the layer
+    /// has it. `norms` holds one head's gains for queries, for keys and for values.
     fn adjust_heads(
         &mut self,
+        layer: usize,
         bias: Option<&Self::Gains>,
         norms: Option<&Self::Gains>,
         qkv: &mut Self::Rows,
     ) -> Result<()>;
-    /// Rotates the queries in place, and stores the rotated keys and the values in the KV blocks.
+    /// Rotates and scales the queries in place, and stores the rotated keys and the values in the KV blocks.
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Self::Rows) -> Result<()>;
     /// Causal attention of each row's queries over its sequence's KV blocks.
-    fn attend(&mut self, layer: usize, qkv: &Self::Rows, output: &mut Self::Operand) -> Result<()>;
+    fn attend(
+        &mut self,
+        layer: usize,
+        qkv: &Self::Rows,
+        sinks: Option<&Self::Gains>,
+        output: &mut Self::Operand,
+    ) -> Result<()>;
+    /// A Gated DeltaNet layer between its products, one position after another, with the step's saves.
+    /// `projected` holds queries, keys, values and gates, and may be overwritten. `controls` holds each
+    /// value head's input to the strength of its update, and then each one's input to its decay.
+    fn recur(
+        &mut self,
+        layer: usize,
+        weights: &Recurrence<Self::Gains>,
+        rows: (&mut Self::Rows, &Self::Rows),
+        output: &mut Self::Operand,
+    ) -> Result<()>;
+    /// `cap * tanh(logit / cap)`, for the sampled rows.
+    fn cap(&mut self, cap: f32, logits: &mut Self::Rows) -> Result<()>;
     /// Chooses a token from each row of logits, which it may overwrite.
     fn sample(&mut self, logits: &mut Self::Rows) -> Result<()>;
 

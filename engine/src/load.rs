@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use brim_step::{Capacity, Engine, ModelShape, Precision};
+use brim_step::{Engine, ModelShape, Precision};
 
-use crate::checkpoint::{Checkpoint, Formats, Model, describe};
+use crate::checkpoint::{Checkpoint, Formats, describe};
 use crate::decoder::{Decoder, Inspected};
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
-use crate::memory::{CPU_KV_BYTES, kv_blocks};
+use crate::memory::{CPU_KV_BYTES, capacity};
+use crate::model::Model;
 use crate::self_test::Case;
 use crate::target::Target;
 use crate::whole_steps;
@@ -104,11 +105,7 @@ impl WithPlatform for Fit<'_> {
         model.shape = formats.on(platform, options.precision, &model);
         model.shape.kv_int8 = options.kv_cache_int8;
         Ok(Setup {
-            capacity: Capacity {
-                kv_blocks: kv_blocks(&model, options, platform.free_memory(&model.shape))?,
-                step_tokens: options.max_step_tokens,
-                step_sequences: options.max_sequences.min(options.max_step_tokens),
-            },
+            capacity: capacity(&model, options, platform.free_memory(&model.shape))?,
             model,
             precision: options.precision,
             kv_cache_int8: options.kv_cache_int8,
@@ -150,6 +147,7 @@ fn test_kernels(platform: &impl Platform, shape: &ModelShape, options: &Options)
         ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
     };
     case.shape.window = shape.window.map(|_| 21);
+    case.is_mixed = shape.costs.is_some();
     case.shape.kv_int8 = options.kv_cache_int8;
     for check in case.call(platform)? {
         ensure!(
@@ -189,9 +187,11 @@ mod tests {
         // The published count of parameters, less the norms.
         let weights = model.shape.bytes_of_weights(model.tied_embeddings);
         assert_eq!(weights, 2 * (8_030_261_248 - 65 * 4096));
-        let pool_mib = 2 * kv_blocks(&model, &options(), Free::Gpu(80_000 * MIB)).unwrap();
+        let pool_mib = 2 * capacity(&model, &options(), Free::Gpu(80_000 * MIB))
+            .unwrap()
+            .kv_blocks;
         assert!((62_000..62_640).contains(&pool_mib), "{pool_mib}");
-        let error = kv_blocks(&model, &options(), Free::Gpu(16_000 * MIB))
+        let error = capacity(&model, &options(), Free::Gpu(16_000 * MIB))
             .unwrap_err()
             .to_string();
         assert!(
@@ -207,7 +207,7 @@ mod tests {
 
         fn open(&self, setup: &Setup) -> Result<Self::Device> {
             let mut setup = setup.clone();
-            setup.model.rotary.theta *= 1.1;
+            (setup.model.attentions_mut()).for_each(|(_, attention)| attention.rotary.theta *= 1.1);
             self.0.open(&setup)
         }
 

@@ -1,22 +1,28 @@
 //! Whether a model fits, and how large a KV pool that leaves room for.
 
 use anyhow::{Result, ensure};
-use brim_step::{BLOCK_TOKENS, Precision, RatedCard};
+use brim_step::{BLOCK_TOKENS, Capacity, Precision, RatedCard};
 
 use crate::MIB;
-use crate::checkpoint::Model;
 use crate::device::Free;
 use crate::load::Options;
+use crate::model::Model;
 
 pub const CPU_KV_BYTES: usize = 1024 * MIB;
 /// Left free on a host, for the gateway and for a tensor before it is packed.
 const HOST_RESERVE: usize = 128 * MIB;
 
-pub fn kv_blocks(model: &Model, options: &Options, free: Free) -> Result<usize> {
-    let block_bytes = BLOCK_TOKENS * model.shape.kv_bytes_per_position();
-    // A tiny model on a GPU would get more blocks than the prefix cache could usefully keep track of.
+pub fn capacity(model: &Model, options: &Options, free: Free) -> Result<Capacity> {
+    // Windows and states may have only half of the pool.
+    let shares = if model.shape.costs().full.cached > 0 {
+        2
+    } else {
+        1
+    };
+    let block_bytes = BLOCK_TOKENS * model.shape.kv_bytes_per_position()
+        + shares * model.shape.costs().state_bytes;
     let (place, free, reserve, most) = match free {
-        Free::Gpu(free) => ("the GPU", free, RatedCard::RESERVE_BYTES, block_bytes << 20),
+        Free::Gpu(free) => ("the GPU", free, RatedCard::RESERVE_BYTES, usize::MAX),
         Free::Host(free) => ("this machine", free, HOST_RESERVE, CPU_KV_BYTES),
     };
     let buffers = (model.shape).bytes_of_buffers(options.max_step_tokens, options.max_sequences);
@@ -46,5 +52,10 @@ pub fn kv_blocks(model: &Model, options: &Options, free: Free) -> Result<usize> 
         bytes / MIB,
         (free - needed) / MIB
     );
-    Ok(bytes / block_bytes)
+    let steps = Capacity {
+        step_tokens: options.max_step_tokens,
+        step_sequences: options.max_sequences.min(options.max_step_tokens),
+        ..Capacity::default()
+    };
+    Ok(steps.with_pools(&model.shape, bytes))
 }

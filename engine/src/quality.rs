@@ -38,7 +38,9 @@ pub fn quality_against(
     tokens: &[TokenId],
 ) -> Result<Quality> {
     let open_for_one_window = |(path, options): (&Path, &Options)| {
-        let pool_bytes = WINDOW * read_shape(path)?.kv_bytes_per_position();
+        let shape = read_shape(path)?;
+        // Windows and states may have only half of the pool.
+        let pool_bytes = 2 * (WINDOW * shape.kv_bytes_per_position() + shape.costs().state_bytes);
         let options = Options {
             kv_cache_mib: Some(pool_bytes.div_ceil(crate::MIB)),
             max_step_tokens: WINDOW,
@@ -75,6 +77,7 @@ pub fn quality_against(
         let mut step = Step::default();
         step.push(0, &tokens[..=window / 2], &table, Some(Sampling::GREEDY));
         step.add_drafts(&tokens[window / 2 + 1..window - 1]);
+        step.set_own_caches(&shape, 0);
         let (exact, lower) = (exact.logits(&step)?, lower.logits(&step)?);
         for (exact, lower) in exact
             .chunks(shape.vocabulary)

@@ -23,6 +23,7 @@ pub fn graphs<D: Device>(decoder: &mut Decoder<D>) -> Result<Option<Result<(), S
         for token in tokens(decoder, 2) {
             let mut step = Step::default();
             step.push(0, &[token], &[0], Some(Sampling::GREEDY));
+            step.set_own_caches(&decoder.handshake.shape, 0);
             (decoder.run(&step, &mut StepResult::default())).map_err(|error| anyhow!(error))?;
         }
     }
@@ -31,29 +32,33 @@ pub fn graphs<D: Device>(decoder: &mut Decoder<D>) -> Result<Option<Result<(), S
 
 /// Whether a few tokens give the same logits, bit for bit, one by one as they do together, behind other rows.
 pub fn is_batch_invariant(engine: &mut dyn Inspected) -> Result<bool> {
-    let (capacity, context) = (
-        engine.handshake().capacity,
-        engine.handshake().shape.context,
-    );
+    let (capacity, shape) = (engine.handshake().capacity, engine.handshake().shape);
+    let context = shape.context;
     let own = tokens(engine, 3.min(capacity.step_tokens).min(context));
     let mut alone = Vec::new();
     for (position, &token) in own.iter().enumerate() {
         let mut step = Step::default();
         step.push(position, &[token], &[0], Some(Sampling::GREEDY));
+        step.set_own_caches(&shape, 0);
         alone = engine.logits(&step)?;
     }
-    let room = ((capacity.kv_blocks - 1) * BLOCK_TOKENS)
+    let blocks = shape
+        .window
+        .map_or(capacity.kv_blocks, |_| capacity.window_blocks);
+    let room = ((blocks - 1) * BLOCK_TOKENS)
         .min(capacity.step_tokens - own.len())
         .min(context);
     for rows in ROWS_BEFORE.map(|rows| rows.min(room)) {
         let mut step = Step::default();
-        if rows > 0 && capacity.step_sequences > 1 {
+        if rows > 0 && capacity.step_sequences > 1 && capacity.states != 1 {
             let table = Vec::from_iter(1..=rows.div_ceil(BLOCK_TOKENS) as BlockId);
             step.push(0, &tokens(engine, rows), &table, Some(Sampling::GREEDY));
+            step.set_own_caches(&shape, 1);
             // So that the output head has rows before it too.
             step.score(rows.min(capacity.step_sequences - 1), None);
         }
         step.push(0, &own, &[0], Some(Sampling::GREEDY));
+        step.set_own_caches(&shape, 0);
         if !engine.logits(&step)?.ends_with(&alone) {
             return Ok(false);
         }

@@ -101,6 +101,7 @@ impl Default for Plan {
                 kv_blocks: 8000,
                 step_tokens: 64,
                 step_sequences: 8,
+                ..Capacity::default()
             },
             has_admin_address: false,
             commit: None,

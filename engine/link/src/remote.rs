@@ -177,9 +177,7 @@ fn can_replace(session: &Session, first: &Handshake, weights: &Weights) -> Resul
     );
     let (has, needed) = (new.capacity, first.capacity);
     ensure!(
-        has.kv_blocks >= needed.kv_blocks
-            && has.step_tokens >= needed.step_tokens
-            && has.step_sequences >= needed.step_sequences,
+        has.holds(&needed),
         "the engine now has less room: {has:?}, after {needed:?}"
     );
     Ok(())

@@ -9,7 +9,7 @@ use brim_hub::Weights;
 use brim_step::*;
 
 /// The last number goes up with any change to the messages.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/6");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/7");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.
@@ -30,12 +30,13 @@ pub fn write_handshake(from: &Handshake, weights: Weights) -> pb::Handshake {
     let (shape, device, execution) = (from.shape, &from.device, &from.device.execution);
     let ceilings = |c: Ceilings| cast!(c => pb::Ceilings { flops_per_second, bytes_per_second });
     cast!(from.capacity => pb::Handshake {
-        kv_blocks, step_tokens, step_sequences;
+        kv_blocks, window_blocks, states, step_tokens, step_sequences;
         shape: Some(cast!(shape => pb::ModelShape {
             layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
             window: shape.window.map(|window| window as u64),
             stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, head, total })),
             kv_int8: shape.kv_int8,
+            costs: shape.costs.map(write_costs),
         })),
         end_tokens: from.end_tokens.clone(),
         device_name: device.name.clone(),
@@ -63,8 +64,9 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
             window: shape.window.map(|window| window as usize),
             stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, head, total })),
             kv_int8: shape.kv_int8,
+            costs: shape.costs.map(read_costs),
         }),
-        capacity: cast!(from => Capacity { kv_blocks, step_tokens, step_sequences }),
+        capacity: cast!(from => Capacity { kv_blocks, window_blocks, states, step_tokens, step_sequences }),
         end_tokens: from.end_tokens,
         device: DeviceInfo {
             name: from.device_name,
@@ -94,13 +96,36 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
     ))
 }
 
+fn write_costs(costs: Costs) -> pb::Costs {
+    let [full, windowed] = [costs.full, costs.windowed]
+        .map(|a| Some(cast!(a => pb::AttentionCosts { pair_flops, cached, vectors, read })));
+    cast!(costs => pb::Costs {
+        weights, row_flops, state_bytes, table_weights;
+        full, windowed,
+        experts: (costs.experts).map(|e| cast!(e => pb::ExpertCosts { layers, count, active, weights })),
+    })
+}
+
+fn read_costs(costs: pb::Costs) -> Costs {
+    let [full, windowed] = [costs.full, costs.windowed]
+        .map(Option::unwrap_or_default)
+        .map(|a| cast!(a => AttentionCosts { pair_flops, cached, vectors, read }));
+    cast!(costs => Costs {
+        weights, row_flops, state_bytes, table_weights;
+        full, windowed,
+        experts: (costs.experts).map(|e| cast!(e => ExpertCosts { layers, count, active, weights })),
+    })
+}
+
 pub fn write_step(step: &Step) -> pb::Step {
     let range = |range: &Range<usize>| Some(cast!(range => pb::Range { start, end }));
     let chunk = |chunk: &Chunk| {
         cast!(chunk => pb::Chunk {
-            start, drafts, scores;
+            start, state, drafts, scores;
             tokens: range(&chunk.tokens),
             blocks: range(&chunk.blocks),
+            window_blocks: range(&chunk.window_blocks),
+            saves: range(&chunk.saves),
             sampling: chunk.sampling.map(|s| cast!(s => pb::Sampling {
                 temperature, top_k, top_p, min_p, seed, may_end;
                 logprobs: s.logprobs.map(Into::into),
@@ -111,10 +136,13 @@ pub fn write_step(step: &Step) -> pb::Step {
         })
     };
     let adjustment = |a: &Adjustment| cast!(a => pb::Adjustment { token, damping, shift });
+    let save = |save: &Save| cast!(save => pb::Save { rows, state });
     pb::Step {
         chunks: step.chunks.iter().map(chunk).collect(),
         tokens: step.tokens.clone(),
         blocks: step.blocks.clone(),
+        window_blocks: step.window_blocks.clone(),
+        saves: step.saves.iter().map(save).collect(),
         adjustments: step.adjustments.iter().map(adjustment).collect(),
         masks: step.masks.clone(),
     }
@@ -124,9 +152,11 @@ pub fn read_step(step: pb::Step) -> Step {
     let range = |range: Option<pb::Range>| range.map_or(0..0, |r| r.start as usize..r.end as usize);
     let chunk = |chunk: &pb::Chunk| {
         cast!(chunk => Chunk {
-            start, drafts, scores;
+            start, state, drafts, scores;
             tokens: range(chunk.tokens),
             blocks: range(chunk.blocks),
+            window_blocks: range(chunk.window_blocks),
+            saves: range(chunk.saves),
             sampling: chunk.sampling.map(|s| cast!(s => Sampling {
                 temperature, top_k, top_p, min_p, seed, may_end;
                 logprobs: s.logprobs.map(|count| count.try_into().unwrap_or(u8::MAX)),
@@ -139,11 +169,14 @@ pub fn read_step(step: pb::Step) -> Step {
         })
     };
     let adjustment = |a: &pb::Adjustment| cast!(a => Adjustment { token, damping, shift });
+    let save = |save: &pb::Save| cast!(save => Save { rows, state });
     Step {
         chunks: step.chunks.iter().map(chunk).collect(),
         adjustments: step.adjustments.iter().map(adjustment).collect(),
         tokens: step.tokens,
         blocks: step.blocks,
+        window_blocks: step.window_blocks,
+        saves: step.saves.iter().map(save).collect(),
         masks: step.masks,
     }
 }
@@ -155,7 +188,7 @@ pub fn write_result(result: &StepResult) -> pb::StepResult {
         top: sampled.top[..sampled.top_len].iter().map(scored).collect(),
     };
     cast!(result => pb::StepResult {
-        flops, padding_flops;
+        flops, padding_flops, experts;
         sampled: Vec::from_iter(result.sampled.iter().map(|s| s.as_ref().map(sampled).unwrap_or_default())),
         elapsed_ns: nanoseconds(result.elapsed),
         stalled_ns: nanoseconds(result.stalled),
@@ -190,7 +223,7 @@ pub fn read_result(result: pb::StepResult, step: Option<&Step>) -> Result<StepRe
         }))
     };
     Ok(cast!(result => StepResult {
-        flops, padding_flops;
+        flops, padding_flops, experts;
         sampled: result.sampled.iter().map(sampled).collect::<Result<_>>()?,
         elapsed: Duration::from_nanos(result.elapsed_ns),
         stalled: Duration::from_nanos(result.stalled_ns),
@@ -230,7 +263,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_shape_comes_back_with_the_bytes_of_its_format() {
+    fn a_shape_comes_back_with_its_costs_its_pools_and_the_bytes_of_its_format() {
+        let attention = |first| {
+            Some(pb::AttentionCosts {
+                pair_flops: first,
+                cached: first + 1,
+                vectors: first + 2,
+                read: first + 3,
+            })
+        };
         let ceilings = pb::Ceilings::default();
         let sent = pb::Handshake {
             shape: Some(pb::ModelShape {
@@ -240,8 +281,24 @@ mod tests {
                     total: 4,
                 }),
                 kv_int8: true,
+                costs: Some(pb::Costs {
+                    weights: 5,
+                    row_flops: 6,
+                    full: attention(10),
+                    windowed: attention(20),
+                    experts: Some(pb::ExpertCosts {
+                        layers: 2,
+                        count: 32,
+                        active: 8,
+                        weights: 9,
+                    }),
+                    state_bytes: 7,
+                    table_weights: 3,
+                }),
                 ..Default::default()
             }),
+            window_blocks: 11,
+            states: 12,
             device_kind: Some(handshake::DeviceKind::CpuThreads(1)),
             measured: Some(ceilings),
             kernels: "tuned".into(),
@@ -269,6 +326,11 @@ mod tests {
         let mut step = Step::default();
         step.push(3, &[1, 2, 3], &[9, 8], Some(sampling));
         step.score(2, Some(0));
+        step.set_window_blocks(&[4]);
+        step.set_states(
+            3,
+            [(1, 5), (3, 2)].map(|(rows, state)| Save { rows, state }),
+        );
         step.push(17, &[4], &[7, 6], Some(Sampling::GREEDY));
         step.steer(
             &[Adjustment {
@@ -296,6 +358,7 @@ mod tests {
             starved: Duration::from_secs(3),
             flops: u64::MAX,
             padding_flops: 5,
+            experts: 6,
         };
         assert_eq!(
             read_result(write_result(&result), Some(&step)).unwrap(),

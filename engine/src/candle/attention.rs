@@ -6,11 +6,15 @@
 
 use std::ops::Range;
 
-use brim_step::{BLOCK_TOKENS, BlockId, ModelShape, Step};
+use brim_step::{BLOCK_TOKENS, BlockId, ModelShape};
 use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::ops::softmax_last_dim;
 use half::f16;
 use half::vec::HalfBitsVecExt;
 use rayon::prelude::*;
+
+use crate::model::Heads;
+use crate::validate::ValidStep;
 
 /// The most scores that a group holds at once, unless a single row has more.
 const MOST_SCORES: usize = 16 << 20;
@@ -21,17 +25,17 @@ const MOST_ROWS: usize = 128;
 const GATHERED_ON_GPU: usize = 64 << 20;
 const GATHERED_ON_CPU: usize = 64 << 10;
 
-fn kv_width(shape: &ModelShape) -> usize {
+fn kv_width(shape: &Heads) -> usize {
     2 * shape.kv_heads * shape.head_size
 }
 
 /// Rounded up: what attention borrows beside the pool, for the longest context.
 pub fn most_bytes(shape: &ModelShape) -> usize {
-    let gathered = GATHERED_ON_GPU.max(shape.context * kv_width(shape));
+    let gathered = GATHERED_ON_GPU.max(shape.context * 2 * shape.kv_heads * shape.head_size);
     (2 * gathered + 4 * MOST_SCORES + MOST_ROWS * 16 * shape.context) * size_of::<f32>()
 }
 
-pub fn new_cache(shape: &ModelShape, blocks: usize, device: &Device) -> Result<Tensor> {
+pub fn new_cache(shape: &Heads, blocks: usize, device: &Device) -> Result<Tensor> {
     let dims = (blocks * BLOCK_TOKENS, kv_width(shape));
     if u32::try_from(dims.0 * dims.1).is_err() {
         candle_core::bail!("candle can't index so large a KV pool; lower engine.kv_cache_mib");
@@ -68,9 +72,9 @@ struct Group {
     mask: Tensor,
 }
 
-/// What every layer's attention shares in one step.
+/// What the layers with these heads and this window share in one step.
 pub struct Plan {
-    shape: ModelShape,
+    shape: Heads,
     /// Each row's slot, repeated across the cache's width, as `scatter_set` takes it.
     slots: Tensor,
     groups: Vec<Group>,
@@ -82,14 +86,14 @@ pub struct Plan {
 
 impl Plan {
     /// With `rows_apart`, no operation's shape depends on another row.
-    pub fn new(step: &Step, shape: ModelShape, rows_apart: bool, device: &Device) -> Result<Self> {
-        let window = shape.window.unwrap_or(shape.context);
+    pub fn new(step: ValidStep, shape: Heads, rows_apart: bool, device: &Device) -> Result<Self> {
+        let window = shape.window.unwrap_or(usize::MAX);
         let (mut slots, mut pieces, mut pairs) = (Vec::new(), Vec::new(), 0);
         for chunk in &step.chunks {
-            let table = &step.blocks[chunk.blocks.clone()];
+            let table = step.table(chunk, shape.window);
             let end = chunk.start + chunk.tokens.len();
             for position in chunk.start..end {
-                let block = table[position / BLOCK_TOKENS] as usize;
+                let block = table.block_of(position) as usize;
                 slots.push((block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32);
                 pairs += window.min(position + 1);
             }
@@ -106,7 +110,7 @@ impl Plan {
                 pieces.push(Piece {
                     rows: row..row + count,
                     position,
-                    blocks: &table[first_block..(position + count).div_ceil(BLOCK_TOKENS)],
+                    blocks: table.part(first_block..(position + count).div_ceil(BLOCK_TOKENS)),
                     first_position: first_block * BLOCK_TOKENS,
                 });
             }
@@ -156,9 +160,14 @@ impl Plan {
     }
 
     /// `queries` and the result are `[row, head × dimension]`.
-    pub fn attend(&self, queries: &Tensor, cache: &Tensor) -> Result<Tensor> {
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        cache: &Tensor,
+        sinks: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let queries = (queries * (self.shape.head_size as f64).sqrt().recip())?;
-        let attend = |group: &Group| group.attend(&self.shape, &queries, cache);
+        let attend = |group: &Group| group.attend(&self.shape, &queries, cache, sinks);
         let outputs: Result<Vec<_>> = match cache.device() {
             Device::Cpu => self.groups.par_iter().map(attend).collect(),
             _ => self.groups.iter().map(attend).collect(),
@@ -194,7 +203,13 @@ impl Group {
         })
     }
 
-    fn attend(&self, shape: &ModelShape, queries: &Tensor, cache: &Tensor) -> Result<Tensor> {
+    fn attend(
+        &self,
+        shape: &Heads,
+        queries: &Tensor,
+        cache: &Tensor,
+        sinks: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let (pieces, kv_heads, size) = (self.pieces, shape.kv_heads, shape.head_size);
         let (sharing, rows) = (shape.heads / kv_heads, self.rows.dim(0)? / pieces);
         // [keys or values, piece, KV head, position, dimension]
@@ -212,7 +227,16 @@ impl Group {
         let scores = (queries.matmul(&kv.get(0)?.t()?)?)
             .reshape((pieces, kv_heads, sharing, rows, ()))?
             .broadcast_add(&self.mask)?;
-        (candle_nn::ops::softmax_last_dim(&scores)?)
+        let weights = match sinks {
+            None => softmax_last_dim(&scores)?,
+            Some(sinks) => {
+                let sinks = (sinks.reshape((1, kv_heads, sharing, 1, 1))?)
+                    .broadcast_as((pieces, kv_heads, sharing, rows, 1))?;
+                let all = softmax_last_dim(&Tensor::cat(&[&scores, &sinks], 4)?.contiguous()?)?;
+                all.narrow(4, 0, scores.dim(4)?)?
+            }
+        };
+        weights
             .reshape((pieces, kv_heads, sharing * rows, ()))?
             .matmul(&kv.get(1)?)?
             .reshape((pieces, shape.heads, rows, size))?

@@ -4,9 +4,12 @@
 //! Activations are f32 and the KV cache is f16 on every back end. Products take the back end's own type.
 
 mod attention;
+mod batch;
+mod experts;
 mod matrix;
 mod operations;
 mod probe;
+mod recurrence;
 
 use std::sync::Arc;
 

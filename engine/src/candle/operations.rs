@@ -1,20 +1,25 @@
 //! candle as a [`Device`]. Each operation puts a new tensor in its output's place.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use brim_step::{Chunk, DeviceInfo, Precision, RatedCard, Sampled, Step};
+use brim_step::{DeviceInfo, Precision, RatedCard, Sampled};
 use candle_core::{DType, Tensor};
-use candle_nn::ops::{rms_norm, swiglu};
-use candle_nn::rotary_emb::rope_thd;
+use candle_nn::ops::{rms_norm, sigmoid};
 
-use super::attention::{Plan, new_cache};
+use super::attention::new_cache;
+use super::batch::Batch;
+use super::experts::{Experts, activate};
 use super::matrix::Matrix;
+use super::recurrence::States;
 use super::{CandlePlatform, probe};
-use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
+use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Setup, Unusable, Write};
+use crate::model::{Attention, Keys};
 use crate::sampling::sample_step;
 use crate::validate::ValidStep;
-use crate::weights::{Weights, round};
+use crate::weights::{ExpertWeights, Weights, for_experts, round};
 
 /// `None` where a step has no such rows, as when it samples nothing.
 type Rows = Option<Tensor>;
@@ -22,47 +27,13 @@ type Rows = Option<Tensor>;
 pub struct Candle {
     platform: CandlePlatform,
     setup: Setup,
-    /// For each layer.
-    caches: Vec<Tensor>,
+    /// Both by layer.
+    caches: HashMap<usize, Tensor>,
+    states: HashMap<usize, States>,
     batch: Option<Batch>,
     sampled: Vec<Option<Sampled>>,
     flops: usize,
-}
-
-/// The current step, on the device.
-struct Batch {
-    step: Step,
-    tokens: Tensor,
-    sampled_rows: Rows,
-    /// `[row, pair of dimensions]`.
-    cosines: Tensor,
-    sines: Tensor,
-    attention: Plan,
-}
-
-impl Batch {
-    fn new(step: &Step, setup: &Setup, device: &candle_core::Device) -> Result<Self> {
-        let shape = setup.model.shape;
-        let frequencies = setup.model.rotary.frequencies(shape.head_size);
-        let angles = (step.chunks.iter())
-            .flat_map(|chunk| (chunk.start..).take(chunk.tokens.len()))
-            .flat_map(|position| frequencies.iter().map(move |each| position as f32 * each));
-        // On the host, since a GPU's quick sine is poor far from zero.
-        let (sines, cosines): (Vec<_>, Vec<_>) = angles.map(f32::sin_cos).unzip();
-        let by_row = |values| Tensor::from_vec(values, ((), frequencies.len()), device);
-        let sampled = step.chunks.iter().flat_map(Chunk::sampled);
-        let sampled: Vec<_> = sampled.map(|(row, ..)| row as u32).collect();
-        Ok(Self {
-            step: step.clone(),
-            tokens: Tensor::new(&step.tokens[..], device)?,
-            sampled_rows: (!sampled.is_empty())
-                .then(|| Tensor::new(sampled, device))
-                .transpose()?,
-            cosines: by_row(cosines)?,
-            sines: by_row(sines)?,
-            attention: Plan::new(step, shape, setup.deterministic, device)?,
-        })
-    }
+    experts: usize,
 }
 
 fn filled(rows: &Rows) -> Result<&Tensor> {
@@ -75,10 +46,24 @@ impl Candle {
             !setup.kv_cache_int8,
             Unusable("candle has no 8-bit KV cache; only the tuned CPU kernels do".into())
         );
-        let (shape, blocks) = (&setup.model.shape, setup.capacity.kv_blocks);
-        let caches = (0..shape.layers).map(|_| new_cache(shape, blocks, &platform.device));
+        let mut caches = HashMap::new();
+        for (layer, attention) in setup
+            .model
+            .attentions()
+            .filter(|(_, each)| each.stored_heads() > 0)
+        {
+            let blocks = attention
+                .window
+                .map_or(setup.capacity.kv_blocks, |_| setup.capacity.window_blocks);
+            caches.insert(
+                layer,
+                new_cache(&attention.layout(), blocks, &platform.device)?,
+            );
+        }
         Ok(Self {
-            caches: caches.collect::<Result<_, _>>()?,
+            caches,
+            states: HashMap::new(),
+            experts: 0,
             platform,
             setup: setup.clone(),
             batch: None,
@@ -119,18 +104,24 @@ impl Candle {
         let products = pieces.iter().map(|piece| matrix.multiply(piece));
         Ok(Tensor::cat(&products.collect::<Result<Vec<_>, _>>()?, 0)?)
     }
+}
 
-    /// Queries, keys and values, each as `[row, head, dimension]`.
-    fn split_heads(&self, qkv: &Tensor) -> Result<[Tensor; 3]> {
-        let shape = &self.setup.model.shape;
-        let heads = qkv.reshape((qkv.dim(0)?, (), shape.head_size))?;
-        let part = |first, count| heads.narrow(1, first, count)?.contiguous();
-        Ok([
-            part(0, shape.heads)?,
-            part(shape.heads, shape.kv_heads)?,
-            part(shape.heads + shape.kv_heads, shape.kv_heads)?,
-        ])
+/// Queries, and whichever of keys and values `qkv` has, each as `[row, head, dimension]`.
+fn split_heads(attention: &Attention, qkv: &Tensor) -> Result<Vec<Tensor>> {
+    let heads = qkv.reshape((qkv.dim(0)?, (), attention.head_size))?;
+    let mut parts = vec![heads.narrow(1, 0, attention.heads)?.contiguous()?];
+    for first in (attention.heads..heads.dim(1)?).step_by(attention.kv_heads) {
+        parts.push(heads.narrow(1, first, attention.kv_heads)?.contiguous()?);
     }
+    Ok(parts)
+}
+
+fn write_rows(rows: Tensor, write: Write, output: &mut Rows) -> Result<()> {
+    *output = Some(match write {
+        Write::Replace => rows,
+        Write::Add => (filled(output)? + rows)?,
+    });
+    Ok(())
 }
 
 fn join_heads(parts: &[Tensor]) -> Result<Tensor> {
@@ -140,6 +131,7 @@ fn join_heads(parts: &[Tensor]) -> Result<Tensor> {
 impl Device for Candle {
     type Matrix = Matrix;
     type Gains = Tensor;
+    type Experts = Experts;
     type Rows = Rows;
     type Operand = Rows;
 
@@ -173,6 +165,26 @@ impl Device for Candle {
         self.matrix(&[gate, up])
     }
 
+    fn experts(&mut self, weights: ExpertWeights) -> Result<Experts> {
+        let mut place =
+            |tensor: Option<Tensor>| tensor.map(|tensor| self.gains(&tensor)).transpose();
+        let (inner_biases, output_biases) =
+            (place(weights.inner_biases)?, place(weights.output_biases)?);
+        let precision = for_experts(self.setup.precision);
+        let matrices = (weights.matrices.iter()).map(|all| {
+            Ok([
+                self.new_matrix(&all[..2], precision)?,
+                self.new_matrix(&all[2..], precision)?,
+            ])
+        });
+        Ok(Experts {
+            matrices: matrices.collect::<Result<_>>()?,
+            inner_biases,
+            output_biases,
+            scales: weights.scales.map(|scales| scales.to_vec1()).transpose()?,
+        })
+    }
+
     fn gains(&mut self, weights: &Tensor) -> Result<Tensor> {
         Ok((weights.to_dtype(DType::F32)?).to_device(&self.platform.device)?)
     }
@@ -187,15 +199,16 @@ impl Device for Candle {
 
     fn run(&mut self, step: ValidStep, mut pass: impl Pass<Self>) -> Result<Executed> {
         let start = Instant::now();
-        self.flops = 0;
+        (self.flops, self.experts) = (0, 0);
         self.platform.pool.clone().install(|| {
-            self.batch = Some(Batch::new(&step, &self.setup, &self.platform.device)?);
+            self.batch = Some(Batch::new(step, &self.setup, &self.platform.device)?);
             pass(self)
         })?;
         self.platform.device.synchronize()?;
         Ok(Executed {
             elapsed: start.elapsed(),
             flops: self.flops as u64,
+            experts: self.experts as u64,
             ..Executed::default()
         })
     }
@@ -230,55 +243,164 @@ impl Device for Candle {
         write: Write,
         output: &mut Rows,
     ) -> Result<()> {
-        *output = match (input, write) {
-            (None, _) => None,
-            (Some(input), Write::Replace) => Some(self.multiply(input, matrix)?),
-            (Some(input), Write::Add) => Some((filled(output)? + self.multiply(input, matrix)?)?),
+        let Some(input) = input else {
+            *output = None;
+            return Ok(());
         };
+        write_rows(self.multiply(input, matrix)?, write, output)
+    }
+
+    fn norm_rows(
+        &mut self,
+        input: &Rows,
+        (gains, group): (&Tensor, usize),
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let groups = filled(input)?.reshape(((), group))?;
+        let normed = rms_norm(&groups, gains, self.setup.model.norm_epsilon)?;
+        write_rows(normed.reshape(filled(input)?.shape())?, write, output)
+    }
+
+    fn take(&mut self, input: &Rows, columns: Range<usize>, output: &mut Rows) -> Result<()> {
+        *output = Some(
+            filled(input)?
+                .narrow(1, columns.start, columns.len())?
+                .contiguous()?,
+        );
+        Ok(())
+    }
+
+    fn scale_and_bias(&mut self, scale: f32, bias: Option<&Tensor>, rows: &mut Rows) -> Result<()> {
+        let scaled = (filled(rows)? * f64::from(scale))?;
+        *rows = Some(bias.map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(bias))?);
+        Ok(())
+    }
+
+    fn gate(&mut self, gate: Gate, gates: &Rows, values: &mut Rows) -> Result<()> {
+        let (gates, ungated) = (filled(gates)?, filled(values)?);
+        *values = Some(match gate {
+            Gate::Sigmoid => ungated.broadcast_mul(&sigmoid(gates)?)?,
+            Gate::Activation => activate(
+                self.setup.model.activation,
+                &Tensor::cat(&[gates, ungated], 1)?,
+            )?,
+        });
         Ok(())
     }
 
     fn gated_linear(&mut self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
-        *output = Some(swiglu(&self.multiply(filled(input)?, matrix)?)?);
+        let both = self.multiply(filled(input)?, matrix)?;
+        *output = Some(activate(self.setup.model.activation, &both)?);
         Ok(())
+    }
+
+    fn mix_experts(
+        &mut self,
+        input: &Rows,
+        scores: &Rows,
+        experts: &Experts,
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let model = &self.setup.model;
+        let how = (
+            model.experts().context("the model has no experts")?,
+            model.activation,
+        );
+        let multiply = |rows: &Tensor, matrix: &Matrix| self.multiply(rows, matrix);
+        let (mixed, used) = experts.mix(how, filled(input)?, filled(scores)?, multiply)?;
+        self.experts += used;
+        write_rows(mixed, write, output)
     }
 
     fn adjust_heads(
         &mut self,
+        layer: usize,
         bias: Option<&Tensor>,
         norms: Option<&Tensor>,
         qkv: &mut Rows,
     ) -> Result<()> {
-        if let Some(bias) = bias {
-            *qkv = Some(filled(qkv)?.broadcast_add(bias)?);
+        self.scale_and_bias(1.0, bias, qkv)?;
+        let (attention, epsilon) = (
+            self.setup.model.attention(layer),
+            self.setup.model.norm_epsilon,
+        );
+        let (mut parts, mut heads) = (split_heads(attention, filled(qkv)?)?, 0);
+        if attention.keys == Keys::AlsoValues {
+            parts.push(parts[1].clone());
         }
-        if let Some(norms) = norms {
-            let mut parts = self.split_heads(filled(qkv)?)?;
-            for (part, gains) in parts.iter_mut().zip(norms.chunk(2, 0)?) {
-                *part = rms_norm(part, &gains, self.setup.model.norm_epsilon)?;
-            }
-            *qkv = Some(join_heads(&parts)?);
-        }
-        Ok(())
-    }
-
-    fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
-        let (batch, mut parts) = (self.batch()?, self.split_heads(filled(qkv)?)?);
-        if !self.setup.model.unrotated_layers.contains(&layer) {
-            for part in &mut parts[..2] {
-                *part = rope_thd(&part.unsqueeze(0)?, &batch.cosines, &batch.sines)?.squeeze(0)?;
+        for (part, gains) in parts
+            .iter_mut()
+            .zip(norms.map_or(Ok(Vec::new()), |all| all.chunk(3, 0))?)
+        {
+            heads += part.dim(1)?;
+            if heads <= attention.normed_heads() {
+                *part = rms_norm(part, &gains, epsilon)?;
             }
         }
-        (batch.attention).store(&join_heads(&parts[1..])?, &self.caches[layer])?;
         *qkv = Some(join_heads(&parts)?);
         Ok(())
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Rows, output: &mut Rows) -> Result<()> {
-        let (shape, plan) = (&self.setup.model.shape, &self.batch()?.attention);
-        let width = shape.heads * shape.head_size;
-        *output = Some(plan.attend(&filled(qkv)?.narrow(1, 0, width)?, &self.caches[layer])?);
+    fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
+        let (batch, attention) = (self.batch()?, self.setup.model.attention(layer));
+        let mut parts = split_heads(attention, filled(qkv)?)?;
+        for part in parts.iter_mut().take(2) {
+            *part = batch.rotate(layer, part)?;
+        }
+        parts[0] = batch.scale_queries(attention, &parts[0])?;
+        if let Some(cache) = self.caches.get(&layer) {
+            batch.plan(layer).store(&join_heads(&parts[1..])?, cache)?;
+        }
+        *qkv = Some(join_heads(&parts)?);
+        Ok(())
+    }
+
+    fn attend(
+        &mut self,
+        layer: usize,
+        qkv: &Rows,
+        sinks: Option<&Tensor>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let (model, plan) = (&self.setup.model, self.batch()?.plan(layer));
+        let (width, cache) = (
+            model.attention(layer).width(),
+            &self.caches[&model.cache_of(layer)],
+        );
+        *output = Some(plan.attend(&filled(qkv)?.narrow(1, 0, width)?, cache, sinks)?);
         self.flops += 4 * plan.pairs * width;
+        Ok(())
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        weights: &Recurrence<Tensor>,
+        (projected, controls): (&mut Rows, &Rows),
+        output: &mut Rows,
+    ) -> Result<()> {
+        let (model, batch) = (
+            &self.setup.model,
+            self.batch.as_ref().context("no step is running")?,
+        );
+        let net = model
+            .delta_net()
+            .context("the model has no recurrent layer")?;
+        let (states, rows) = (
+            self.states.entry(layer).or_default(),
+            [filled(projected)?, filled(controls)?],
+        );
+        *output = Some(states.recur((net, model.norm_epsilon), &batch.step, weights, rows)?);
+        self.flops += batch.step.tokens.len() * net.row_flops();
+        Ok(())
+    }
+
+    fn cap(&mut self, cap: f32, logits: &mut Rows) -> Result<()> {
+        if let Some(logits) = logits {
+            *logits = ((&*logits / f64::from(cap))?.tanh()? * f64::from(cap))?;
+        }
         Ok(())
     }
 

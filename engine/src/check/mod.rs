@@ -18,7 +18,7 @@ use crate::whole_steps;
 const LISTENING: Duration = Duration::from_millis(600);
 const EXPORTER_TIME_OUT: Duration = Duration::from_secs(2);
 /// Every size that a tuned kernel is compiled for.
-const HEAD_SIZES: [usize; 7] = [16, 32, 64, 80, 96, 128, 256];
+const HEAD_SIZES: [usize; 8] = [16, 32, 64, 80, 96, 128, 256, 512];
 
 pub struct Check {
     pub device: DeviceInfo,
@@ -52,9 +52,20 @@ impl WithPlatform for Examine<'_> {
         // Long enough that attention is split, and with enough tokens for sampling's largest block.
         let mut large = Case::new(2, 1, 64, vec![vec![600, 1], vec![1, 1]]);
         large.shape.vocabulary = 4099;
-        for case in sized.chain([large]) {
-            for (worst, check) in kernels.iter_mut().zip(case.call(platform)?) {
-                worst.error = worst.error.max(check.error);
+        let mixed = [1, 2].map(|seed| Case {
+            is_mixed: true,
+            seed,
+            ..Case::with_heads(2, 1, 64 * seed as usize)
+        });
+        for case in sized.chain([large]).chain(mixed) {
+            for check in case.call(platform)? {
+                match kernels
+                    .iter_mut()
+                    .find(|worst| worst.kernel == check.kernel)
+                {
+                    Some(worst) => worst.error = worst.error.max(check.error),
+                    None => kernels.push(check),
+                }
             }
         }
         for (precision, kernel) in [

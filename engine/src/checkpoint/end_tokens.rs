@@ -27,6 +27,7 @@ enum Ids {
 #[derive(Default, Deserialize)]
 struct ModelConfig {
     eos_token_id: Option<Ids>,
+    text_config: Option<Box<ModelConfig>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,10 +61,16 @@ fn read_if_present<T: Default + DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn read(folder: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
     let mut tokens = BTreeSet::<TokenId>::new();
     for file in ["config.json", "generation_config.json"] {
-        match read_if_present::<ModelConfig>(&folder.join(file))?.eos_token_id {
-            Some(Ids::One(token)) => tokens.extend([token]),
-            Some(Ids::Many(many)) => tokens.extend(many),
-            None => {}
+        let config = read_if_present::<ModelConfig>(&folder.join(file))?;
+        for ids in [
+            config.eos_token_id,
+            config.text_config.and_then(|text| text.eos_token_id),
+        ] {
+            match ids {
+                Some(Ids::One(token)) => tokens.extend([token]),
+                Some(Ids::Many(many)) => tokens.extend(many),
+                None => {}
+            }
         }
     }
     let mut texts = BTreeSet::new();

@@ -2,8 +2,8 @@
 
 use brim_step::{ModelShape, Precision, StoredBytes};
 
-use super::Model;
 use crate::device::Platform;
+use crate::model::Model;
 use crate::weights::{Scheme, Values};
 
 /// What `int4` makes of dense weights.
@@ -22,22 +22,8 @@ pub struct Formats {
     /// Each with its count of weights.
     pub layers: Vec<(usize, Format)>,
     pub embedding: Format,
+    pub layer_embeddings: Format,
     pub head: Format,
-}
-
-/// A layer's matrices, with their outputs and inputs.
-pub fn layer_matrices(shape: &ModelShape) -> [(&'static str, [usize; 2]); 7] {
-    let (hidden, inner) = (shape.hidden, shape.intermediate);
-    let [queries, keys] = [shape.heads, shape.kv_heads].map(|heads| heads * shape.head_size);
-    [
-        ("self_attn.q_proj", [queries, hidden]),
-        ("self_attn.k_proj", [keys, hidden]),
-        ("self_attn.v_proj", [keys, hidden]),
-        ("self_attn.o_proj", [hidden, queries]),
-        ("mlp.gate_proj", [inner, hidden]),
-        ("mlp.up_proj", [inner, hidden]),
-        ("mlp.down_proj", [hidden, inner]),
-    ]
 }
 
 impl Formats {
@@ -45,15 +31,24 @@ impl Formats {
     pub fn of(model: &Model, format: impl Fn(&str) -> Format) -> Self {
         let mut layers = Vec::new();
         for layer in 0..model.shape.layers {
-            for (name, [outputs, inputs]) in layer_matrices(&model.shape) {
-                let module = format!("model.layers.{layer}.{name}");
-                layers.push((outputs * inputs, format(&module)));
+            for (name, dims) in model.matrices(layer) {
+                layers.push((
+                    dims.iter().product(),
+                    format(&format!("model.layers.{layer}.{name}")),
+                ));
             }
+        }
+        if let width @ 1.. = model.layer_embeddings_width() {
+            layers.push((
+                width * model.shape.hidden,
+                format("model.per_layer_model_projection"),
+            ));
         }
         let embedding = format("model.embed_tokens");
         Self {
             layers,
             embedding,
+            layer_embeddings: format("model.embed_tokens_per_layer"),
             head: match model.tied_embeddings {
                 true => embedding,
                 false => format("lm_head"),
@@ -98,10 +93,15 @@ impl Formats {
             true => 0,
             false => bytes(shape.head_weights(), self.embedding, Precision::Exact),
         };
+        let tables = bytes(
+            shape.costs().table_weights,
+            self.layer_embeddings,
+            Precision::Exact,
+        );
         shape.stored_in(StoredBytes {
             layers,
             head,
-            total: layers + head + embedding,
+            total: layers + head + embedding + tables,
         })
     }
 }

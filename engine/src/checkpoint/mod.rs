@@ -2,9 +2,10 @@
 
 mod config;
 mod end_tokens;
-mod family;
 mod formats;
 mod gguf;
+mod layer;
+mod names;
 mod quantised;
 mod random;
 mod tensors;
@@ -13,42 +14,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use brim_gguf::is_gguf;
-use brim_step::{ModelShape, Precision, TokenId};
+use brim_step::{ModelShape, TokenId};
 use candle_core::Tensor;
 use serde::de::DeserializeOwned;
 
-use crate::rotary::Rotary;
+use crate::model::Model;
 use crate::weights::Weights;
-pub use config::MAX_HEAD_SIZE;
-pub use family::Family;
+pub use config::{MAX_HEAD_SIZE, MAX_RECURRENT_SIZE};
 use formats::Format;
-pub use formats::{Formats, layer_matrices};
+pub use formats::Formats;
 use gguf::Gguf;
+pub use layer::Saved;
 use quantised::Quantisation;
 use random::RandomWeights;
 use tensors::TensorFiles;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-
-/// Everything about a model but its weights.
-#[derive(Clone, Debug)]
-pub struct Model {
-    pub shape: ModelShape,
-    pub family: Family,
-    pub norm_epsilon: f32,
-    pub rotary: Rotary,
-    pub unrotated_layers: Vec<usize>,
-    pub tied_embeddings: bool,
-    pub end_tokens: Vec<TokenId>,
-}
-
-impl Model {
-    /// Whether one copy of the embeddings serves as the head too. A precision changes only a dense head.
-    pub fn shares_table(&self, is_in_blocks: bool, precision: Precision) -> bool {
-        self.tied_embeddings && (is_in_blocks || precision == Precision::Exact)
-    }
-}
 
 pub struct Checkpoint {
     pub model: Model,
@@ -68,15 +50,15 @@ pub fn describe(path: &Path) -> Result<(Model, Formats)> {
         return Gguf::describe(path).map(|(_, model, formats)| (model, formats));
     }
     let (model, quantisation) = config::read(path)?;
-    let scheme = quantisation.and_then(|quantisation| quantisation.scheme());
+    let scheme = quantisation.as_ref().and_then(Quantisation::scheme);
     let formats = Formats::of(&model, |module| {
-        let scheme = scheme.filter(|_| module.starts_with("model.layers."));
+        let scheme = scheme.filter(|_| quantisation.iter().all(|each| each.may_cover(module)));
         scheme.map_or(Format::Dense(model.shape.weight_bytes), Format::Blocks)
     });
     Ok((model, formats))
 }
 
-/// For counting another server's work: any dense decoder with a gated MLP, quantised or not.
+/// For counting another server's work: also of some families that brim does not run.
 pub fn read_dimensions(path: &Path) -> Result<ModelShape> {
     match is_gguf(path) {
         true => gguf::read_dimensions(path),
@@ -117,10 +99,12 @@ impl Checkpoint {
     fn open_folder(folder: &Path) -> Result<Self> {
         let (mut model, quantisation) = config::read(folder)?;
         let mut files = TensorFiles::open(folder)?;
-        let dense = match quantisation {
-            None => "model.layers.0.mlp.down_proj.weight",
-            Some(_) => "model.norm.weight",
-        };
+        let dense =
+            ["mlp", "experts"].map(|part| format!("model.layers.0.{part}.down_proj.weight"));
+        let dense = dense
+            .iter()
+            .find(|name| quantisation.is_none() && files.has(name));
+        let dense = dense.map_or("model.norm.weight", String::as_str);
         model.shape.weight_bytes = files.dtype(dense)?.size_in_bytes();
 
         let (stated, saved) = (model.shape.layers, files.layers());
@@ -171,7 +155,9 @@ impl Checkpoint {
 
     pub fn made_up(model: Model) -> Self {
         Self {
-            source: Source::Random(RandomWeights::new(model.shape.widest_input())),
+            source: Source::Random(RandomWeights::new(
+                model.widest_input().max(model.layer_embeddings_width()),
+            )),
             formats: Formats::of(&model, |_| Format::Dense(2)),
             model,
         }
@@ -183,8 +169,7 @@ impl Checkpoint {
             return;
         };
         let mut unused = files.unused();
-        // Old checkpoints hold the rotary frequencies, which follow from the config.
-        unused.retain(|name| !name.contains("rotary_emb."));
+        unused.retain(|name| !names::is_spare(name, &self.model));
         if !unused.is_empty() {
             tracing::warn!(
                 "config.json has no use for {} of the saved tensors, such as {}; check that it was saved with them",
@@ -194,32 +179,47 @@ impl Checkpoint {
         }
     }
 
-    pub fn bias(&self, module: &str, len: usize) -> Result<Tensor> {
-        self.plain(module, "bias", &[len])
-    }
-
-    /// The weight of the module called `module`, which must have these dimensions.
-    pub fn tensor(&self, module: &str, dims: &[usize]) -> Result<Tensor> {
-        self.plain(module, "weight", dims)
-    }
-
-    /// The same for a matrix, which stays in blocks if it was saved in them.
-    pub fn matrix(&self, module: &str, dims: [usize; 2]) -> Result<Weights> {
-        let saved = match &self.source {
-            Source::Gguf(gguf) => Some(gguf.load(module, "weight")?),
-            Source::Safetensors(files, Some(quantisation)) => {
-                quantisation.matrix(files, module, dims)?
-            }
-            Source::Safetensors(_, None) | Source::Random(_) => None,
-        };
-        saved.map_or_else(|| self.tensor(module, &dims).map(Weights::Dense), Ok)
-    }
-
-    fn plain(&self, module: &str, part: &str, dims: &[usize]) -> Result<Tensor> {
+    /// Whether the files have a matrix of this name.
+    fn has(&self, module: &str) -> bool {
         match &self.source {
-            Source::Safetensors(files, _) => files.load(&format!("{module}.{part}"), dims),
-            Source::Gguf(gguf) => Ok(gguf.load(module, part)?.widen()?.reshape(dims)?),
-            Source::Random(random) => random.tensor(module, dims),
+            Source::Safetensors(files, _) => ["weight", "weight_packed", "qweight"]
+                .iter()
+                .any(|part| files.has(&format!("{module}.{part}"))),
+            Source::Gguf(gguf) => gguf.has(module),
+            Source::Random(_) => false,
+        }
+    }
+
+    /// Whether this tensor is plain numbers in a safetensors file.
+    fn has_plain(&self, name: &str) -> bool {
+        matches!(&self.source, Source::Safetensors(files, _) if files.dtype(name).is_ok())
+    }
+
+    /// It stays in blocks if it was saved in them. A stack of matrices becomes one, with all their outputs.
+    fn matrix(&self, module: &str, dims: &[usize]) -> Result<Weights> {
+        let (name, inputs) = (format!("{module}.weight"), dims[dims.len() - 1]);
+        let flat = [dims.iter().product::<usize>() / inputs, inputs];
+        let saved = match &self.source {
+            Source::Gguf(gguf) => Some(gguf.load(&name)?),
+            Source::Safetensors(files, Some(quantisation)) => {
+                quantisation.matrix(files, module, flat)?
+            }
+            Source::Safetensors(_, None) => None,
+            Source::Random(random) => Some(Weights::Dense(random.tensor(module, &flat)?)),
+        };
+        Ok(
+            match saved.map_or_else(|| self.tensor(&name, dims).map(Weights::Dense), Ok)? {
+                Weights::Dense(tensor) => Weights::Dense(tensor.reshape(&flat)?),
+                blocks => blocks,
+            },
+        )
+    }
+
+    fn tensor(&self, name: &str, dims: &[usize]) -> Result<Tensor> {
+        match &self.source {
+            Source::Safetensors(files, _) => files.load(name, dims),
+            Source::Gguf(gguf) => Ok(gguf.load(name)?.widen()?.reshape(dims)?),
+            Source::Random(random) => random.tensor(name, dims),
         }
     }
 }

@@ -15,7 +15,7 @@ use half::{bf16, f16};
 use safetensors::tensor::{Dtype, SafeTensors, TensorInfo};
 use serde::Deserialize;
 
-use super::{FETCH_AGAIN, read_json};
+use super::{FETCH_AGAIN, names, read_json};
 
 /// A piece of this size is still in the CPU's cache when it is checked.
 const PIECE_BYTES: usize = 256 << 10;
@@ -219,5 +219,7 @@ fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
         is_used: false.into(),
     };
     let tensors = metadata.tensors().into_iter();
-    Ok(tensors.map(|(name, info)| (name, stored(info))).collect())
+    Ok(tensors
+        .map(|(name, info)| (names::usual(&name), stored(info)))
+        .collect())
 }

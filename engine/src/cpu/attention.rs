@@ -26,6 +26,8 @@ pub struct Query<'a> {
     /// The positions of the tile's table that it attends to. The last is its own.
     pub from: usize,
     pub reach: usize,
+    /// A score that has no value. Minus infinity for none.
+    pub sink: f32,
     pub output: super::rows::OperandRow,
     /// The column of the output at which the head starts.
     pub column: usize,
@@ -126,12 +128,7 @@ impl Tile<'_> {
 
             let mut totals = [0.0; Q];
             for (index, total) in totals.iter_mut().enumerate() {
-                *total = self.exponentiate::<S, E, Q>(
-                    s,
-                    index,
-                    queries[index].from..queries[index].reach,
-                    vectors,
-                );
+                *total = self.exponentiate::<S, E, Q>(s, index, &queries[index], vectors);
             }
 
             let mut dimension = 0;
@@ -229,17 +226,19 @@ impl Tile<'_> {
         &mut self,
         s: S,
         query: usize,
-        seen: std::ops::Range<usize>,
+        &Query {
+            from, reach, sink, ..
+        }: &Query,
         vectors: usize,
     ) -> f32 {
         let scores = self.scores.as_mut_ptr();
         let at = |vector: usize| scores.wrapping_add((vector * Q + query) * S::LANES);
         // SAFETY: passed on to the caller.
         unsafe {
-            for position in (0..seen.start).chain(seen.end..vectors * S::LANES) {
+            for position in (0..from).chain(reach..vectors * S::LANES) {
                 *at(position / S::LANES).add(position % S::LANES) = f32::NEG_INFINITY;
             }
-            let mut highest = s.splat(f32::NEG_INFINITY);
+            let mut highest = s.splat(sink);
             for vector in 0..vectors {
                 highest = s.max(highest, s.load(at(vector)));
             }
@@ -256,7 +255,7 @@ impl Tile<'_> {
                 }
                 s.store(at(vector), weights);
             }
-            s.sum_lanes(total)
+            s.sum_lanes(total) + s.max_lanes(s.exp(s.add(s.splat(sink), shift)))
         }
     }
 

@@ -1,17 +1,20 @@
 //! The paged KV cache, in f16 or in bytes, and the rotary step that fills it.
 //!
-//! The layout is `[group][layer][KV head][block in group][keys, values]`: a head's blocks lie
+//! Each pool's layout is `[group][layer][KV head][block in group][keys, values]`: a head's blocks lie
 //! together for the cache's sake, and memory is touched only as far as the pool is used. A block's keys are stored as
 //! `[dimension][position]` and its values as `[position][dimension]`, so that both halves of
 //! attention are the same broadcast-and-multiply as a matrix product. In bytes, each half ends
 //! with an f32 scale for each position.
 
 use anyhow::{Context, Result};
-use brim_step::{BLOCK_TOKENS, BlockId, ModelShape};
+use brim_step::{BLOCK_TOKENS, BlockId};
 use half::f16;
 
+use super::batch::Row;
 use super::memory::{Arena, Buffer};
 use super::simd::{MAX_LANES, Simd};
+use crate::device::Setup;
+use crate::model::Attention;
 use crate::precision::ROUNDER;
 
 const GROUP_BLOCKS: usize = 32;
@@ -42,10 +45,11 @@ impl Element for i8 {
 }
 
 pub struct KvCache {
-    bytes: Buffer<u8>,
-    shape: ModelShape,
-    /// Of one head's keys in one block, or of its values.
-    half_bytes: usize,
+    /// For full layers and for windowed ones, each with the bytes of a group of blocks.
+    pools: Vec<(Buffer<u8>, usize)>,
+    /// For each layer, where its first head starts in a group.
+    offsets: Vec<usize>,
+    is_int8: bool,
 }
 
 /// One KV head of one layer.
@@ -98,67 +102,112 @@ unsafe fn round<S: Simd>(s: S, values: &[f32], to: *mut i8, stride: usize) -> f3
     scale
 }
 
+/// Of one head's keys in one block, or of its values.
+fn half_bytes(head_size: usize, is_int8: bool) -> usize {
+    BLOCK_TOKENS
+        * if is_int8 {
+            head_size + size_of::<f32>()
+        } else {
+            head_size * size_of::<f16>()
+        }
+}
+
+/// Rotates each head by `turn`, which is its cosines and then its sines.
+#[inline(always)]
+fn rotate(heads: &mut [f32], size: usize, turn: &[f32]) {
+    let (cosines, sines) = turn.split_at(turn.len() / 2);
+    for head in heads.chunks_exact_mut(size) {
+        let (low, high) = head.split_at_mut(cosines.len());
+        for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
+            (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+        }
+    }
+}
+
 impl KvCache {
-    pub fn new(shape: ModelShape, blocks: usize, kv_int8: bool) -> Result<Self> {
-        let shape = ModelShape { kv_int8, ..shape };
-        let per_block = BLOCK_TOKENS * shape.kv_bytes_per_position();
-        let blocks = blocks.next_multiple_of(GROUP_BLOCKS);
-        let bytes = (Arena::default().zeroed(blocks.saturating_mul(per_block)))
-            .context("can't make the KV pool; lower engine.kv_cache_mib")?;
+    pub fn new(
+        Setup {
+            model,
+            capacity,
+            kv_cache_int8,
+            ..
+        }: &Setup,
+    ) -> Result<Self> {
+        let (mut group_bytes, mut offsets) = ([0; 2], vec![0; model.layers.len()]);
+        for (layer, attention) in model.attentions() {
+            let end = &mut group_bytes[attention.pool()];
+            offsets[layer] = if model.cache_of(layer) == layer {
+                *end
+            } else {
+                offsets[model.cache_of(layer)]
+            };
+            *end += attention.stored_heads()
+                * GROUP_BLOCKS
+                * 2
+                * half_bytes(attention.head_size, *kv_cache_int8);
+        }
+        let pools = [capacity.kv_blocks, capacity.window_blocks]
+            .into_iter()
+            .zip(group_bytes);
+        let pools = pools.map(|(blocks, bytes)| {
+            let pool = Arena::default().zeroed(blocks.div_ceil(GROUP_BLOCKS).saturating_mul(bytes));
+            Ok((
+                pool.context("can't make the KV pool; lower engine.kv_cache_mib")?,
+                bytes,
+            ))
+        });
         Ok(Self {
-            bytes,
-            shape,
-            half_bytes: per_block / (2 * shape.layers * shape.kv_heads),
+            pools: pools.collect::<Result<_>>()?,
+            offsets,
+            is_int8: *kv_cache_int8,
         })
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes.len()
+        self.pools.iter().map(|(pool, _)| pool.len()).sum()
     }
 
     #[inline(always)]
-    pub fn head(&self, layer: usize, head: usize) -> KvHead {
-        let shape = &self.shape;
-        assert!(layer < shape.layers && head < shape.kv_heads);
-        let head_bytes = GROUP_BLOCKS * 2 * self.half_bytes;
+    pub fn head(&self, (layer, attention): (usize, &Attention), head: usize) -> KvHead {
+        assert!(head < attention.kv_heads);
+        let (pool, group_bytes) = &self.pools[attention.pool()];
+        let half_bytes = half_bytes(attention.head_size, self.is_int8);
         KvHead {
-            start: self.bytes.at((layer * shape.kv_heads + head) * head_bytes),
-            group_bytes: shape.layers * shape.kv_heads * head_bytes,
-            half_bytes: self.half_bytes,
-            head_size: shape.head_size,
-            is_int8: shape.kv_int8,
+            start: pool.at(self.offsets[layer] + head * GROUP_BLOCKS * 2 * half_bytes),
+            group_bytes: *group_bytes,
+            half_bytes,
+            head_size: attention.head_size,
+            is_int8: self.is_int8,
         }
     }
 
-    /// Rotates one row's queries and keys by `turn` (its cosines, then its sines), and stores its
-    /// keys and values at `slot` of `block`.
+    /// Rotates one row's queries and keys by `turn`, scales its queries, and stores its keys and values.
     ///
     /// # Safety
-    /// The block must be in the pool, and nothing else may use that slot meanwhile.
+    /// The row's block must be in the pool, and nothing else may use its slot meanwhile.
     #[inline(always)]
     pub unsafe fn rotate_and_store<S: Simd>(
         &self,
         s: S,
-        layer: usize,
-        (block, slot): (BlockId, usize),
+        layer @ (_, attention): (usize, &Attention),
+        row: &Row,
         turn: &[f32],
         qkv: &mut [f32],
     ) {
-        let shape = &self.shape;
-        let size = shape.head_size;
-        let (rotated, values) = qkv.split_at_mut((shape.heads + shape.kv_heads) * size);
-        let (cosines, sines) = turn.split_at(size / 2);
-        for head in rotated.chunks_exact_mut(size) {
-            let (low, high) = head.split_at_mut(size / 2);
-            for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines))
-            {
-                (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
-            }
+        let (size, stored_heads) = (attention.head_size, attention.stored_heads());
+        let (block, slot) = (row.blocks[attention.pool()], row.position % BLOCK_TOKENS);
+        let (rotated, values) = qkv.split_at_mut(attention.width() + stored_heads * size);
+        rotate(rotated, size, turn);
+        let scale = attention.query_scale(row.position);
+        if scale != 1.0 {
+            rotated[..attention.width()]
+                .iter_mut()
+                .for_each(|query| *query *= scale);
         }
 
-        let keys = &rotated[shape.heads * size..];
+        let keys = &rotated[attention.width()..];
         let mut narrow = [f16::ZERO; MAX_LANES];
-        for head in 0..shape.kv_heads {
+        for head in 0..stored_heads {
             let stored = self.head(layer, head);
             if stored.is_int8 {
                 let (key, value) = (&keys[head * size..][..size], &values[head * size..][..size]);

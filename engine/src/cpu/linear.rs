@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::activation::Gating;
 use super::matrix::{Panels, Weight};
 use super::memory::CACHE_LINE;
 use super::pool::Pool;
@@ -37,8 +38,8 @@ pub enum Output<'a> {
     /// From this column on. Zeros fill the last panel, so columns after it must be replaced later.
     Replace(&'a Rows, usize),
     Add(&'a Rows, usize),
-    /// Stores `silu(first vector) * second vector` of each panel.
-    Gated(&'a Operand),
+    /// Stores the second vector of each panel, gated by the first.
+    Gated(&'a Operand, &'a Gating<'a>),
 }
 
 impl Output<'_> {
@@ -47,7 +48,7 @@ impl Output<'_> {
         match self {
             Self::Replace(rows, first) => Self::Replace(rows, first + columns),
             Self::Add(rows, first) => Self::Add(rows, first + columns),
-            Self::Gated(_) => self,
+            Self::Gated(..) => self,
         }
     }
 
@@ -57,7 +58,7 @@ impl Output<'_> {
                 first + panels * 2 * S::LANES <= rows.stride
                     && count * rows.stride <= rows.values.len()
             ),
-            Self::Gated(operand) => {
+            Self::Gated(operand, _) => {
                 assert!(panels * S::LANES == operand.width && count == operand.rows)
             }
         }
@@ -84,23 +85,16 @@ impl Output<'_> {
                         s.store(left, s.add(s.load(left), first));
                         s.store(right, s.add(s.load(right), second));
                     }
-                    Self::Gated(operand) => {
+                    Self::Gated(operand, gating) => {
                         s.store(
                             operand.row(row).at(panel * S::LANES),
-                            gated(s, first, second),
+                            gating.apply(s, panel * S::LANES, first, second),
                         );
                     }
                 }
             }
         }
     }
-}
-
-/// `silu(gate) * up`.
-#[inline(always)]
-pub fn gated<S: Simd>(s: S, gate: S::V, up: S::V) -> S::V {
-    let damping = s.add(s.splat(1.0), s.exp(s.mul(gate, s.splat(-1.0))));
-    s.div(s.mul(gate, up), damping)
 }
 
 /// # Safety

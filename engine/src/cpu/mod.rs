@@ -2,9 +2,11 @@
 
 #![allow(unsafe_code)]
 
+mod activation;
 mod attention;
 mod batch;
 mod bf16;
+mod experts;
 mod integer;
 mod kv;
 mod linear;
@@ -15,6 +17,7 @@ mod operations;
 mod pool;
 mod probe;
 mod products;
+mod recurrence;
 mod rows;
 mod sample;
 mod simd;

@@ -1,7 +1,8 @@
 //! RMS norms.
 
 use super::simd::Simd;
-use crate::checkpoint::Model;
+use crate::device::Write;
+use crate::model::{Attention, Keys};
 
 /// What brings the values' mean square to 1.
 #[inline(always)]
@@ -19,29 +20,60 @@ pub fn scale<S: Simd>(s: S, values: &[f32], epsilon: f32) -> f32 {
 #[inline(always)]
 pub fn adjust_heads<S: Simd>(
     s: S,
-    model: &Model,
-    bias: Option<&Vec<f32>>,
-    norms: Option<&Vec<f32>>,
+    (attention, epsilon): (&Attention, f32),
+    [bias, norms]: [Option<&Vec<f32>>; 2],
     qkv: &mut [f32],
 ) {
-    let (shape, size) = (&model.shape, model.shape.head_size);
+    let (size, keys) = (
+        attention.head_size,
+        attention.kv_heads * attention.head_size,
+    );
     if let Some(bias) = bias {
         qkv.iter_mut()
             .zip(bias)
             .for_each(|(value, bias)| *value += bias);
     }
+    if attention.keys == Keys::AlsoValues {
+        qkv.copy_within(
+            attention.width()..attention.width() + keys,
+            attention.width() + keys,
+        );
+    }
     let Some(norms) = norms else { return };
     for (index, head) in qkv
         .chunks_exact_mut(size)
-        .take(shape.heads + shape.kv_heads)
+        .take(attention.normed_heads())
         .enumerate()
     {
-        let (scale, gains) = (
-            scale(s, head, model.norm_epsilon),
-            &norms[usize::from(index >= shape.heads) * size..],
-        );
+        let part = index
+            .checked_sub(attention.heads)
+            .map_or(0, |past| 1 + past / attention.kv_heads);
+        let scale = scale(s, head, epsilon);
         head.iter_mut()
-            .zip(gains)
+            .zip(&norms[part * size..])
             .for_each(|(value, gain)| *value *= scale * gain);
+    }
+}
+
+/// One row of [`crate::device::Device::norm_rows`].
+#[inline(always)]
+pub fn norm_groups<S: Simd>(
+    s: S,
+    from: &[f32],
+    (gains, epsilon): (&[f32], f32),
+    write: Write,
+    to: &mut [f32],
+) {
+    for (from, to) in from
+        .chunks_exact(gains.len())
+        .zip(to.chunks_exact_mut(gains.len()))
+    {
+        let scale = scale(s, from, epsilon);
+        if write == Write::Replace {
+            to.fill(0.0);
+        }
+        for ((to, from), gain) in to.iter_mut().zip(from).zip(gains) {
+            *to += from * scale * gain;
+        }
     }
 }

@@ -1,30 +1,34 @@
 //! The CPU as a [`Device`]: each operation spreads its kernel over the pool.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use cpu_time::ProcessTime;
 
+use super::activation::{Gating, capped, gated, times_sigmoid};
 use super::attention::{Query, TILE_QUERIES, Tile};
 use super::batch::Batch;
+use super::experts::{Expert, Mixture};
 use super::kv::KvCache;
 use super::linear::{Output, tile_rows};
 use super::matrix::Order;
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
-use super::products::{Matrix, Products};
-use super::rows::{Operand, Rows, padded};
+use super::products::{Matrix, Products, Room};
+use super::recurrence::{Scan, States};
+use super::rows::{Operand, Rows, STRIP, padded};
 use super::simd::Simd;
 use super::starvation::Starvation;
 use super::{InstructionSet, is_in_whole_numbers, norm, probe, sample};
 use crate::MIB;
-use crate::device::{Device, Executed, Pass, Select, Setup, Unusable, Write};
+use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Setup, Unusable, Write};
 use crate::logits::LogitsProcessor;
 use crate::validate::ValidStep;
-use crate::weights::Weights;
+use crate::weights::{ExpertWeights, Weights};
 
 /// Rows of light work that are worth handing to another thread.
 const ROW_GRAIN: usize = 4;
@@ -34,14 +38,38 @@ pub struct Cpu<S> {
     setup: Setup,
     pool: Pool,
     products: Products<S>,
+    room: Room,
     arena: Arena,
     kv: KvCache,
+    states: Option<States>,
+    mixture: Option<Mixture>,
     batch: Batch,
     /// For each thread, room for a tile's scores or a row's sampling weights.
     scratch: Vec<Buffer<f32>>,
     sampled: Vec<Mutex<Option<Sampled>>>,
     flops: u64,
+    experts: u64,
     starvation: Starvation,
+}
+
+/// Calls `kernel` with each of the first `count` rows, to the end of its last panel.
+fn each_row<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    count: usize,
+    rows: &mut Rows,
+    kernel: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    pool.for_each(count, ROW_GRAIN, |_, claimed| {
+        for row in claimed {
+            // SAFETY: the rows are borrowed uniquely, and the pool gives each to one thread.
+            let values = unsafe { rows.padded_row_mut(row) };
+            s.enter(
+                #[inline(always)]
+                || kernel(row, values),
+            );
+        }
+    });
 }
 
 impl<S: Simd> Cpu<S> {
@@ -51,14 +79,19 @@ impl<S: Simd> Cpu<S> {
             Unusable("a CPU has no FP8 arithmetic; int8 is its fast precision".into())
         );
         let (shape, capacity) = (setup.model.shape, setup.capacity);
-        let kv = KvCache::new(shape, capacity.kv_blocks, setup.kv_cache_int8)?;
+        let kv = KvCache::new(setup)?;
         let pool = Pool::new(threads)?;
         let mut arena = Arena::default();
         let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
         let scratch_len = (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary));
-        let inputs = (capacity.step_tokens, shape.widest_input());
+        let mixture = (setup.model.experts())
+            .map(|sizes| Mixture::new::<S>(sizes, setup, pool.threads(), &mut arena));
         Ok(Self {
-            products: Products::new(simd, set, inputs, &mut arena)?,
+            mixture: mixture.transpose()?,
+            states: (setup.model.delta_net().map(|net| States::new(net, setup))).transpose()?,
+            products: Products::new(simd, set),
+            room: Room::new(capacity.step_tokens, setup.model.widest_input(), &mut arena)?,
+            experts: 0,
             simd,
             setup: setup.clone(),
             kv,
@@ -81,7 +114,8 @@ impl<S: Simd> Cpu<S> {
     unsafe fn multiply(&mut self, input: &Operand, matrix: &Matrix, output: Output) -> Result<()> {
         self.flops += (2 * input.rows * input.width * matrix.outputs()) as u64;
         // SAFETY: a device is given only its own matrices; the rest is the caller's.
-        unsafe { (self.products).multiply(&mut self.pool, input, matrix, output) }
+        unsafe { (self.products).multiply(&mut self.pool, &mut self.room, input, matrix, output) };
+        Ok(())
     }
 
     fn pack(&mut self, parts: &[Weights], order: Order, precision: Precision) -> Result<Matrix> {
@@ -92,6 +126,7 @@ impl<S: Simd> Cpu<S> {
 impl<S: Simd> Device for Cpu<S> {
     type Matrix = Matrix;
     type Gains = Vec<f32>;
+    type Experts = Vec<Expert>;
     type Rows = Rows;
     type Operand = Operand;
 
@@ -131,6 +166,22 @@ impl<S: Simd> Device for Cpu<S> {
         self.pack(&[gate, up], Order::SideBySide, self.setup.precision)
     }
 
+    fn experts(&mut self, weights: ExpertWeights) -> Result<Vec<Expert>> {
+        let mut experts = Vec::new();
+        for (index, [gate, up, down]) in weights.matrices.into_iter().enumerate() {
+            let own = |all: &Option<Tensor>| all.as_ref().map(|all| all.get(index)).transpose();
+            let biases = |all| anyhow::Ok(own(all)?.map(|own| own.to_vec1()).transpose()?);
+            experts.push(Expert {
+                gate_up: self.gated_matrix(gate, up)?,
+                down: self.matrix(&[down])?,
+                inner_biases: biases(&weights.inner_biases)?,
+                output_biases: biases(&weights.output_biases)?,
+                scale: own(&weights.scales)?.map_or(Ok(1.0), |own| own.to_scalar())?,
+            });
+        }
+        Ok(experts)
+    }
+
     fn gains(&mut self, weights: &Tensor) -> Result<Vec<f32>> {
         Ok(weights.to_dtype(DType::F32)?.to_vec1()?)
     }
@@ -140,37 +191,33 @@ impl<S: Simd> Device for Cpu<S> {
     }
 
     fn operand(&mut self, width: usize) -> Result<Operand> {
-        let rows = self.setup.capacity.step_tokens + tile_rows::<S>(1);
-        Ok(Operand {
-            values: self.arena.zeroed(rows * width)?,
+        Operand::new(
+            self.setup.capacity.step_tokens,
+            tile_rows::<S>(1),
             width,
-            rows: 0,
-            tile_rows: 1,
-        })
+            &mut self.arena,
+        )
     }
 
     fn run(&mut self, step: ValidStep, mut pass: impl Pass<Self>) -> Result<Executed> {
         let (start, cpu_time) = (Instant::now(), ProcessTime::try_now()?);
-        self.flops = 0;
-        self.batch.lay_out(&step);
+        (self.flops, self.experts) = (0, 0);
+        self.batch.lay_out(step);
         pass(self)?;
         let (cpu_time, elapsed) = (cpu_time.try_elapsed()?, start.elapsed());
         Ok(Executed {
             elapsed,
             starved: self.starvation.of_step(elapsed, cpu_time),
             flops: self.flops,
+            experts: self.experts,
             ..Executed::default()
         })
     }
 
     fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
         let rows = &self.batch.rows;
-        self.pool.for_each(rows.len(), ROW_GRAIN, |_, claimed| {
-            for row in claimed {
-                // SAFETY: the pool gives each row to one thread.
-                let to = unsafe { output.padded_row_mut(row) };
-                table.read_output::<S>(rows[row].token as usize, to);
-            }
+        each_row(self.simd, &mut self.pool, rows.len(), output, |row, to| {
+            table.read_output::<S>(rows[row].token as usize, to);
         });
         Ok(())
     }
@@ -235,88 +282,214 @@ impl<S: Simd> Device for Cpu<S> {
         output: &mut Operand,
     ) -> Result<()> {
         output.reshape(input.rows, tile_rows::<S>(input.rows));
+        let gating = Gating {
+            activation: self.setup.model.activation,
+            biases: None,
+        };
         // SAFETY: the output is borrowed uniquely.
-        unsafe { self.multiply(input, matrix, Output::Gated(output)) }
+        unsafe { self.multiply(input, matrix, Output::Gated(output, &gating)) }
+    }
+
+    fn norm_rows(
+        &mut self,
+        input: &Rows,
+        (gains, _): (&Vec<f32>, usize),
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let (s, how) = (self.simd, (&gains[..], self.setup.model.norm_epsilon));
+        each_row(
+            s,
+            &mut self.pool,
+            self.batch.rows.len(),
+            output,
+            #[inline(always)]
+            |row, to| {
+                norm::norm_groups(s, input.row(row), how, write, to);
+            },
+        );
+        Ok(())
+    }
+
+    fn take(&mut self, input: &Rows, columns: Range<usize>, output: &mut Operand) -> Result<()> {
+        let count = self.batch.rows.len();
+        assert!(columns.len() == output.width);
+        output.reshape(count, tile_rows::<S>(count));
+        self.pool.for_each(count, ROW_GRAIN, |_, claimed| {
+            for row in claimed {
+                for (index, strip) in input.row(row)[columns.clone()]
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .enumerate()
+                {
+                    // SAFETY: the widths match, and the pool gives each row to one thread.
+                    unsafe { *output.row(row).strip(index * STRIP) = *strip };
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn scale_and_bias(
+        &mut self,
+        scale: f32,
+        bias: Option<&Vec<f32>>,
+        rows: &mut Rows,
+    ) -> Result<()> {
+        each_row(
+            self.simd,
+            &mut self.pool,
+            self.batch.rows.len(),
+            rows,
+            #[inline(always)]
+            |_, values| {
+                values.iter_mut().for_each(|value| *value *= scale);
+                let bias = bias.map_or(&[][..], |bias| bias);
+                values
+                    .iter_mut()
+                    .zip(bias)
+                    .for_each(|(value, bias)| *value += bias);
+            },
+        );
+        Ok(())
+    }
+
+    fn gate(&mut self, gate: Gate, gates: &Rows, values: &mut Operand) -> Result<()> {
+        let (s, activation) = (self.simd, &self.setup.model.activation);
+        self.pool.for_each(values.rows, ROW_GRAIN, |_, claimed| {
+            for row in claimed {
+                let (gates, to) = (gates.row(row), values.row(row));
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for at in (0..values.width).step_by(S::LANES) {
+                            let own = if let &[only] = gates {
+                                s.splat(only)
+                            } else {
+                                s.read(&gates[at..])
+                            };
+                            // SAFETY: the column is in the row, and the pool gives each row to one thread.
+                            unsafe {
+                                s.store(
+                                    to.at(at),
+                                    match gate {
+                                        Gate::Sigmoid => times_sigmoid(s, s.load(to.at(at)), own),
+                                        Gate::Activation => {
+                                            gated(s, activation, own, s.load(to.at(at)))
+                                        }
+                                    },
+                                );
+                            }
+                        }
+                    },
+                );
+            }
+        });
+        Ok(())
+    }
+
+    fn mix_experts(
+        &mut self,
+        input: &Operand,
+        scores: &Rows,
+        experts: &Vec<Expert>,
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let (s, mixture) = (
+            self.simd,
+            self.mixture.as_mut().context("the model has no experts")?,
+        );
+        self.experts += mixture.route(scores, input.rows) as u64;
+        self.flops += (input.rows * mixture.flops_per_row()) as u64;
+        // SAFETY: a device is given only its own experts.
+        unsafe { mixture.run((&self.products, &mut self.pool), input, experts) };
+        each_row(
+            s,
+            &mut self.pool,
+            input.rows,
+            output,
+            #[inline(always)]
+            |row, to| {
+                mixture.sum(s, experts, row, write, to);
+            },
+        );
+        Ok(())
     }
 
     fn adjust_heads(
         &mut self,
+        layer: usize,
         bias: Option<&Vec<f32>>,
         norms: Option<&Vec<f32>>,
         qkv: &mut Rows,
     ) -> Result<()> {
         let (s, model) = (self.simd, &self.setup.model);
-        self.pool
-            .for_each(self.batch.rows.len(), ROW_GRAIN, |_, claimed| {
-                for row in claimed {
-                    // SAFETY: the pool gives each row to one thread.
-                    let row = unsafe { qkv.padded_row_mut(row) };
-                    s.enter(
-                        #[inline(always)]
-                        || norm::adjust_heads(s, model, bias, norms, row),
-                    );
-                }
-            });
+        let how = (model.attention(layer), model.norm_epsilon);
+        each_row(
+            s,
+            &mut self.pool,
+            self.batch.rows.len(),
+            qkv,
+            #[inline(always)]
+            |_, row| {
+                norm::adjust_heads(s, how, [bias, norms], row);
+            },
+        );
         Ok(())
     }
 
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
         let (s, batch, kv) = (self.simd, &self.batch, &self.kv);
-        let size = self.setup.model.shape.head_size;
-        let no_turn = self
-            .setup
-            .model
-            .unrotated_layers
-            .contains(&layer)
-            .then_some(&batch.no_turn[..]);
-        self.pool
-            .for_each(batch.rows.len(), ROW_GRAIN, |_, claimed| {
-                for row in claimed {
-                    let (slot, turn) = (
-                        batch.rows[row].slot,
-                        no_turn.unwrap_or(&batch.turns[row * size..][..size]),
-                    );
-                    s.enter(
-                        #[inline(always)]
-                        // SAFETY: the step's blocks were validated, each row has a slot of its own, and
-                        // the pool gives each row to one thread.
-                        || unsafe {
-                            kv.rotate_and_store(s, layer, slot, turn, qkv.padded_row_mut(row))
-                        },
-                    );
+        let own = (layer, self.setup.model.attention(layer));
+        each_row(
+            s,
+            &mut self.pool,
+            batch.rows.len(),
+            qkv,
+            #[inline(always)]
+            |row, qkv| {
+                // SAFETY: the step's blocks were validated, and each row has a slot of its own.
+                unsafe {
+                    kv.rotate_and_store(s, own, &batch.rows[row], batch.turn(layer, row), qkv)
                 }
-            });
+            },
+        );
         Ok(())
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Rows, output: &mut Operand) -> Result<()> {
-        let (batch, shape) = (&self.batch, &self.setup.model.shape);
-        let (size, sharing) = (shape.head_size, shape.heads / shape.kv_heads);
-        assert!(output.width == shape.heads * size);
-        output.reshape(batch.rows.len(), tile_rows::<S>(batch.rows.len()));
-        let pairs: usize = batch
-            .rows
-            .iter()
-            .map(|row| batch.window.min(row.position + 1))
-            .sum();
-        self.flops += (4 * pairs * output.width) as u64;
+    fn attend(
+        &mut self,
+        layer: usize,
+        qkv: &Rows,
+        sinks: Option<&Vec<f32>>,
+        output: &mut Operand,
+    ) -> Result<()> {
+        let (rows, tiling) = (&self.batch.rows, self.batch.tiling(layer));
+        let own @ (_, attention) = (layer, self.setup.model.attention(layer));
+        let (size, sharing) = (attention.head_size, attention.heads / attention.kv_heads);
+        assert!(output.width == attention.width());
+        output.reshape(rows.len(), tile_rows::<S>(rows.len()));
+        self.flops += (4 * tiling.pairs * output.width) as u64;
 
         self.pool
-            .for_each(batch.groups.len(), 1, |thread, claimed| {
+            .for_each(tiling.groups.len(), 1, |thread, claimed| {
                 for index in claimed {
-                    let group = &batch.groups[index];
-                    let next = batch.groups.get(index + 1).unwrap_or(group);
+                    let group = &tiling.groups[index];
+                    let next = tiling.groups.get(index + 1).unwrap_or(group);
                     let query = |index: usize| {
                         let query = group.queries.start + index;
-                        let row = query / sharing;
-                        let column = (group.kv_head * sharing + query % sharing) * size;
-                        let reach = batch.rows[row].position + 1 - group.first_position;
+                        let (row, head) =
+                            (query / sharing, group.kv_head * sharing + query % sharing);
+                        let reach = rows[row].position + 1 - group.first_position;
                         Query {
-                            values: &qkv.row(row)[column..][..size],
-                            from: reach.saturating_sub(batch.window),
+                            values: &qkv.row(row)[head * size..][..size],
+                            from: reach.saturating_sub(attention.window.unwrap_or(reach)),
                             reach,
+                            sink: sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]),
                             output: output.row(row),
-                            column,
+                            column: head * size,
                         }
                     };
                     let scratch = &self.scratch[thread];
@@ -324,19 +497,88 @@ impl<S: Simd> Device for Cpu<S> {
                     // each query is in one group.
                     unsafe {
                         let mut tile = Tile {
-                            kv: self.kv.head(layer, group.kv_head),
-                            table: &batch.blocks[group.table.clone()],
+                            kv: self.kv.head(own, group.kv_head),
+                            table: &tiling.blocks[group.table.clone()],
                             scores: scratch.part_mut(0, scratch.len()),
                             cold: group.first_of_chunk,
                             next: (
-                                self.kv.head(layer, next.kv_head),
-                                &batch.blocks[next.table.clone()],
+                                self.kv.head(own, next.kv_head),
+                                &tiling.blocks[next.table.clone()],
                             ),
                         };
                         tile.attend(self.simd, group.queries.len(), query);
                     }
                 }
             });
+        Ok(())
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        weights: &Recurrence<Vec<f32>>,
+        (projected, controls): (&mut Rows, &Rows),
+        output: &mut Operand,
+    ) -> Result<()> {
+        let (
+            s,
+            Batch {
+                rows,
+                chunks,
+                segments,
+                ..
+            },
+        ) = (self.simd, &self.batch);
+        let states = self
+            .states
+            .as_ref()
+            .context("the model has no recurrent layer")?;
+        assert!(output.width == states.net.width());
+        output.reshape(rows.len(), tile_rows::<S>(rows.len()));
+        self.flops += (rows.len() * states.net.row_flops()) as u64;
+        let layer = self.setup.model.recurrent_index(layer);
+        let scan = Scan {
+            states,
+            layer,
+            weights,
+            projected,
+            controls,
+            output,
+        };
+        for (is_first, heads) in [(true, scan.heads()), (false, states.net.value_heads)] {
+            self.pool.for_each(chunks.len() * heads, 1, |_, claimed| {
+                for item in claimed {
+                    let (segments, head) = (&segments[chunks[item / heads].clone()], item % heads);
+                    // SAFETY: the step's states were validated, and the pool gives each item to one thread.
+                    s.enter(
+                        #[inline(always)]
+                        || unsafe {
+                            match is_first {
+                                true => scan.convolve(s, segments, head),
+                                false => scan.recur(s, segments, head),
+                            }
+                        },
+                    );
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn cap(&mut self, cap: f32, logits: &mut Rows) -> Result<()> {
+        let s = self.simd;
+        each_row(
+            s,
+            &mut self.pool,
+            self.batch.sampled.len(),
+            logits,
+            #[inline(always)]
+            |_, logits| {
+                for logits in logits.chunks_exact_mut(S::LANES) {
+                    s.write(logits, capped(s, cap, s.read(logits)));
+                }
+            },
+        );
         Ok(())
     }
 

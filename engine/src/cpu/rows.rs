@@ -60,6 +60,16 @@ pub struct Operand {
 }
 
 impl Operand {
+    /// `spare_rows` is what the last tile may lack.
+    pub fn new(rows: usize, spare_rows: usize, width: usize, arena: &mut Arena) -> Result<Self> {
+        Ok(Self {
+            values: arena.zeroed((rows + spare_rows) * width)?,
+            width,
+            rows: 0,
+            tile_rows: 1,
+        })
+    }
+
     /// Splits `rows` evenly into the fewest tiles of up to `most` rows.
     pub fn reshape(&mut self, rows: usize, most: usize) {
         self.rows = rows;
@@ -91,6 +101,12 @@ pub struct OperandRow {
 }
 
 impl OperandRow {
+    /// The strip that starts at this column.
+    #[inline(always)]
+    pub fn strip(self, column: usize) -> *mut [f32; STRIP] {
+        self.at(column).cast()
+    }
+
     /// The address of a column. The rest of its strip follows it.
     #[inline(always)]
     pub fn at(self, column: usize) -> *mut f32 {

@@ -1,18 +1,17 @@
 //! Attention's launches, and the tiles that they take.
 
-use std::ops::Range;
-
 use anyhow::{Context, Result};
-use brim_step::{BLOCK_TOKENS, ModelShape};
+use brim_step::BLOCK_TOKENS;
 use half::bf16;
 
-use super::batch::Batch;
-use super::cuda::{Address, Cuda, Launch};
+use super::batch::{Batch, Span};
+use super::cuda::{Address, Cuda, Launch, arguments};
 use super::tiling::{Merge, STAGE_BLOCKS, Tile, Tiling};
 use crate::device::Setup;
+use crate::model::Heads;
 
 /// The head sizes that attention is compiled for, with their kernels.
-pub const HEAD_SIZES: [(usize, &str); 7] = [
+pub const HEAD_SIZES: [(usize, &str); 8] = [
     (16, "attend_16"),
     (32, "attend_32"),
     (64, "attend_64"),
@@ -20,6 +19,7 @@ pub const HEAD_SIZES: [(usize, &str); 7] = [
     (96, "attend_96"),
     (128, "attend_128"),
     (256, "attend_256"),
+    (512, "attend_512"),
 ];
 /// A decode and its draft tokens. A chunk of up to this many rows gets blocks of one warp.
 pub const MOST_DECODE_ROWS: usize = 16;
@@ -35,8 +35,9 @@ struct Part {
     merges: Address,
 }
 
+/// For the layers with these heads and this window.
 pub struct Attention {
-    shape: ModelShape,
+    shape: Heads,
     window: usize,
     /// For decodes and for prompts.
     parts: Vec<Part>,
@@ -44,8 +45,10 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn new(cuda: &mut Cuda, setup: &Setup) -> Result<Self> {
-        let (shape, size) = (setup.model.shape, setup.model.shape.head_size);
+    pub fn new(cuda: &mut Cuda, shape: Heads, setup: &Setup) -> Result<Self> {
+        let size = shape.head_size;
+        // The kernel for the largest head makes its output in parts.
+        let output_parts = if size > 256 { 4 } else { 1 };
         let (_, kernel) =
             *(HEAD_SIZES.iter().find(|(known, _)| *known == size)).with_context(|| {
                 format!(
@@ -53,14 +56,23 @@ impl Attention {
                     HEAD_SIZES.map(|(size, _)| size)
                 )
             })?;
-        let (window, mut parts) = (shape.window.unwrap_or(shape.context), Vec::new());
+        let (window, mut parts) = (
+            shape.window.unwrap_or(setup.model.shape.context),
+            Vec::new(),
+        );
         for warps in WARPS {
             let launch = Launch {
                 // Two stages of keys and values.
-                shared_bytes: 2 * STAGE_BLOCKS * 2 * BLOCK_TOKENS * size * size_of::<bf16>(),
-                ..Launch::new(kernel, [0, 1], 32 * warps)
+                shared_bytes: 2
+                    * STAGE_BLOCKS
+                    * BLOCK_TOKENS
+                    * (size + size / output_parts)
+                    * size_of::<bf16>(),
+                ..Launch::new(kernel, [0, output_parts], 32 * warps)
             };
-            let slots = cuda.reserve_shared(launch)?.div_ceil(shape.kv_heads);
+            let slots = cuda
+                .reserve_shared(launch)?
+                .div_ceil(shape.kv_heads * output_parts);
             // Where a context is split depends on the rest of the batch.
             let slots = if setup.deterministic { 0 } else { slots };
             let tiling = Tiling::new(warps, slots, shape.heads / shape.kv_heads, window);
@@ -82,16 +94,25 @@ impl Attention {
         })
     }
 
-    /// `chunks` gives each one's rows, first position and table. With `is_graph`, the grids depend only
+    /// With `is_graph`, the grids depend only
     /// on the count of rows, and every chunk must be a decode.
-    pub fn lay_out(&mut self, chunks: &[(Range<usize>, usize, usize)], is_graph: bool) {
+    pub fn lay_out(&mut self, chunks: &[Span], is_graph: bool) {
         self.parts.iter_mut().for_each(|part| part.tiling.clear());
-        for (rows, position, table) in chunks {
+        for Span {
+            rows,
+            position,
+            tables,
+        } in chunks
+        {
             let part = &mut self.parts[usize::from(rows.len() > MOST_DECODE_ROWS)];
-            part.tiling.push(rows.clone(), *position, *table);
+            part.tiling.push(
+                rows.clone(),
+                *position,
+                tables[usize::from(self.shape.window.is_some())],
+            );
         }
         self.parts.iter_mut().for_each(|part| part.tiling.balance());
-        if let Some((rows, ..)) = chunks.last().filter(|_| is_graph) {
+        if let Some(Span { rows, .. }) = chunks.last().filter(|_| is_graph) {
             self.parts[0].tiling.pad(rows.end);
         }
     }
@@ -106,12 +127,12 @@ impl Attention {
 
     /// # Safety
     /// `batch` must be the step that was laid out. `kv` must be a layer's cache, and `qkv` and `output`
-    /// bf16 rows of the model's widths.
+    /// bf16 rows of the layer's widths. `sinks` is null, or has a number for each head.
     pub unsafe fn run(
         &self,
         cuda: &mut Cuda,
         batch: &Batch,
-        [qkv, kv, output]: [Address; 3],
+        [qkv, kv, sinks, output]: [Address; 4],
     ) -> Result<()> {
         let (heads, kv_heads) = (self.shape.heads, self.shape.kv_heads);
         for part in self
@@ -120,20 +141,21 @@ impl Attention {
             .filter(|part| !part.tiling.tiles.is_empty())
         {
             let launch = Launch {
-                grid: [part.tiling.tiles.len() * kv_heads, 1],
+                grid: [part.tiling.tiles.len() * kv_heads, part.launch.grid[1]],
                 ..part.launch
             };
-            let arguments = [
-                batch.rows.address.into(),
-                part.tiles.into(),
-                batch.blocks.address.into(),
-                qkv.into(),
-                kv.into(),
-                heads.into(),
-                kv_heads.into(),
-                self.window.into(),
-                self.partials.into(),
-                output.into(),
+            let arguments = arguments![
+                batch.rows.address,
+                part.tiles,
+                batch.blocks.address,
+                qkv,
+                kv,
+                heads,
+                kv_heads,
+                self.window,
+                sinks,
+                self.partials,
+                output
             ];
             // SAFETY: passed on to the caller. The tiling stays within its own bounds.
             unsafe { cuda.launch(launch, &arguments)? };
@@ -141,13 +163,14 @@ impl Attention {
                 continue;
             }
             let grid = [part.tiling.merges.len() * kv_heads, part.tiling.warps];
-            let arguments = [
-                part.merges.into(),
-                self.partials.into(),
-                heads.into(),
-                kv_heads.into(),
-                self.shape.head_size.into(),
-                output.into(),
+            let arguments = arguments![
+                part.merges,
+                self.partials,
+                heads,
+                kv_heads,
+                self.shape.head_size,
+                sinks,
+                output
             ];
             // SAFETY: as above.
             unsafe { cuda.launch(Launch::new("merge_splits", grid, MERGE_THREADS), &arguments)? };

@@ -6,21 +6,24 @@ use std::ops::Range;
 use anyhow::Result;
 use brim_step::{
     BLOCK_TOKENS, BlockId, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, Rules, Sampled, Sampling, Scored,
-    Step, TokenId,
+    TokenId,
 };
 use bytemuck::{Pod, Zeroable};
 
 use super::attention::Attention;
 use super::cuda::{Address, Cuda};
+use super::recurrence::States;
 use crate::device::Setup;
 use crate::draw::draw;
+use crate::model;
+use crate::validate::{Table, ValidStep};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Row {
     token: TokenId,
     position: u32,
-    block: BlockId,
+    blocks: [BlockId; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -69,36 +72,46 @@ pub struct Mirrored<T> {
 }
 
 impl<T: Pod> Mirrored<T> {
-    fn new(cuda: &mut Cuda, most: usize) -> Result<Self> {
+    pub fn new(cuda: &mut Cuda, most: usize) -> Result<Self> {
         Ok(Self {
             list: Vec::with_capacity(most),
             address: cuda.allocate(most * size_of::<T>())?,
         })
     }
 
-    fn upload(&self, cuda: &mut Cuda) -> Result<()> {
+    pub fn upload(&self, cuda: &mut Cuda) -> Result<()> {
         cuda.upload(self.address, bytemuck::cast_slice(&self.list))
     }
 }
 
+/// One chunk.
+pub struct Span {
+    pub rows: Range<usize>,
+    /// Of its first row.
+    pub position: usize,
+    /// For each pool, where its table would start in [`Batch::blocks`] if it had every block.
+    pub tables: [isize; 2],
+}
+
 pub struct Batch {
     pub rows: Mirrored<Row>,
-    /// Each one's rows, its first position, and where its table starts in `blocks`.
-    chunks: Vec<(Range<usize>, usize, usize)>,
-    pub attention: Attention,
+    chunks: Vec<Span>,
+    /// For each kind of layer, and each layer's kind.
+    attention: (Vec<Attention>, Vec<usize>),
+    pub states: Option<States>,
     pub samplers: Mirrored<Sampler>,
     pub blocks: Mirrored<BlockId>,
     pub adjustments: Mirrored<Adjustment>,
     pub masks: Mirrored<u32>,
     pub choices: Mirrored<Choice>,
-    window: usize,
+    window: Option<usize>,
     /// Rows at the end that only fill a graph's size.
     pub padding: usize,
-    /// Positions attended by the rows that are not padding.
-    pub pairs: usize,
+    /// Positions attended by the rows that are not padding, in a full layer and in a windowed one.
+    pub pairs: [usize; 2],
     vocabulary: usize,
-    /// One past the pool, for padding to write to.
-    spare_block: BlockId,
+    /// One past each pool, for padding to write to.
+    spare_blocks: [BlockId; 2],
 }
 
 impl Batch {
@@ -106,25 +119,41 @@ impl Batch {
         let (shape, capacity) = (&setup.model.shape, setup.capacity);
         let sequences = capacity.step_sequences;
         let longest_table = shape.context.div_ceil(BLOCK_TOKENS).min(capacity.kv_blocks);
+        let (layouts, layout_of) = setup.model.kinds(model::Attention::layout);
+        let attention = layouts
+            .into_iter()
+            .map(|heads| Attention::new(cuda, heads, setup));
+        let attention = (attention.collect::<Result<_>>()?, layout_of);
+        let tables = sequences * (1 + usize::from(shape.window.is_some()));
         Ok(Self {
             rows: Mirrored::new(cuda, capacity.step_tokens)?,
             chunks: Vec::with_capacity(sequences),
-            attention: Attention::new(cuda, setup)?,
+            attention,
+            states: (setup
+                .model
+                .delta_net()
+                .map(|net| States::new(cuda, net, setup)))
+            .transpose()?,
             samplers: Mirrored::new(cuda, sequences)?,
-            blocks: Mirrored::new(cuda, sequences * longest_table)?,
+            blocks: Mirrored::new(cuda, tables * longest_table)?,
             adjustments: Mirrored::new(cuda, sequences * MAX_ADJUSTMENTS.min(shape.vocabulary))?,
             masks: Mirrored::new(cuda, sequences * shape.mask_words())?,
-            window: shape.window.unwrap_or(shape.context),
+            window: shape.window,
             choices: Mirrored::new(cuda, sequences)?,
             padding: 0,
-            pairs: 0,
+            pairs: [0; 2],
             vocabulary: shape.vocabulary,
-            spare_block: capacity.kv_blocks as BlockId,
+            spare_blocks: [capacity.kv_blocks, capacity.window_blocks]
+                .map(|blocks| blocks as BlockId),
         })
     }
 
+    pub fn attention(&self, layer: usize) -> &Attention {
+        &self.attention.0[self.attention.1[layer]]
+    }
+
     /// `graph_size` is the rows that it is padded to.
-    pub fn lay_out(&mut self, step: &Step, graph_size: Option<usize>) {
+    pub fn lay_out(&mut self, step: ValidStep, graph_size: Option<usize>) {
         self.rows.list.clear();
         self.chunks.clear();
         self.samplers.list.clear();
@@ -145,59 +174,70 @@ impl Batch {
         self.masks.list.clone_from(&step.masks);
         self.padding = graph_size.map_or(0, |size| size - step.tokens.len());
         for chunk in &step.chunks {
-            let (tokens, table) = (
-                &step.tokens[chunk.tokens.clone()],
-                &step.blocks[chunk.blocks.clone()],
-            );
             self.push(
                 chunk.start,
-                tokens,
-                table,
+                &step.tokens[chunk.tokens.clone()],
+                [None, self.window].map(|window| step.table(chunk, window)),
                 chunk.sampled().map(|(row, position, sampling)| {
                     (row, position, sampling, step.rules(chunk, row))
                 }),
             );
         }
-        self.pairs = self
-            .rows
-            .list
-            .iter()
-            .map(|row| self.window.min(row.position as usize + 1))
-            .sum();
+        self.pairs = [usize::MAX, self.window.unwrap_or(0)].map(|window| {
+            self.rows
+                .list
+                .iter()
+                .map(|row| window.min(row.position as usize + 1))
+                .sum()
+        });
+        let spare_blocks = self.spare_blocks;
         for _ in 0..self.padding {
             self.push(
                 0,
                 &[0],
-                &[self.spare_block],
+                spare_blocks.each_ref().map(|block| Table {
+                    first: 0,
+                    blocks: std::slice::from_ref(block),
+                }),
                 [(self.rows.list.len(), 1, Sampling::GREEDY, Rules::default())],
             );
         }
-        self.attention.lay_out(&self.chunks, graph_size.is_some());
+        for attention in &mut self.attention.0 {
+            attention.lay_out(&self.chunks, graph_size.is_some());
+        }
+        self.states
+            .iter_mut()
+            .for_each(|states| states.lay_out(step, graph_size));
     }
 
     fn push(
         &mut self,
         start: usize,
         tokens: &[TokenId],
-        table: &[BlockId],
+        tables: [Table; 2],
         sampled: impl IntoIterator<Item = (usize, usize, Sampling, Rules)>,
     ) {
-        let (first_row, end) = (self.rows.list.len(), start + tokens.len());
-        (self.chunks).push((
-            first_row..first_row + tokens.len(),
-            start,
-            self.blocks.list.len(),
-        ));
+        let mut span = Span {
+            rows: self.rows.list.len()..self.rows.list.len() + tokens.len(),
+            position: start,
+            tables: [0; 2],
+        };
+        for (pool, table) in tables
+            .iter()
+            .enumerate()
+            .take(1 + usize::from(self.window.is_some()))
+        {
+            span.tables[pool] = self.blocks.list.len() as isize - table.first as isize;
+            self.blocks.list.extend(table.blocks);
+        }
+        self.chunks.push(span);
         self.rows
             .list
             .extend((start..).zip(tokens).map(|(position, &token)| Row {
                 token,
                 position: position as u32,
-                block: table[position / BLOCK_TOKENS],
+                blocks: tables.map(|table| table.block_of(position)),
             }));
-        self.blocks
-            .list
-            .extend(&table[..end.div_ceil(BLOCK_TOKENS)]);
 
         self.samplers
             .list
@@ -230,7 +270,13 @@ impl Batch {
 
     pub fn upload(&self, cuda: &mut Cuda) -> Result<()> {
         self.rows.upload(cuda)?;
-        self.attention.upload(cuda)?;
+        self.attention
+            .0
+            .iter()
+            .try_for_each(|attention| attention.upload(cuda))?;
+        self.states
+            .iter()
+            .try_for_each(|states| states.upload(cuda))?;
         self.samplers.upload(cuda)?;
         self.adjustments.upload(cuda)?;
         self.masks.upload(cuda)?;

@@ -17,10 +17,11 @@ pub enum Codes {
     Bytes = 0,
     Nibbles = 1,
     Table = 3,
+    Halves = 8,
 }
 
 /// Of a matrix with this scheme and so many inputs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
     scheme: Scheme,
     inputs: usize,
@@ -31,8 +32,14 @@ impl Layout {
         Self { scheme, inputs }
     }
 
+    /// Plain bf16.
+    pub fn of_halves(inputs: usize) -> Self {
+        Self::new(Scheme::simple(16, Values::Offset(0)), inputs)
+    }
+
     pub fn codes(&self) -> Codes {
         match (self.scheme.values, self.scheme.bits) {
+            (_, 16) => Codes::Halves,
             (Values::Table(_), _) => Codes::Table,
             (_, ..=4) => Codes::Nibbles,
             _ => Codes::Bytes,
@@ -66,7 +73,11 @@ impl Layout {
     /// The bytes of one output's codes, scales and shifts.
     fn row_bytes(&self) -> [usize; 3] {
         let codes = self.inputs.next_multiple_of(TILE_INPUTS);
-        let codes = codes >> usize::from(self.codes() != Codes::Bytes);
+        let codes = match self.codes() {
+            Codes::Halves => return [2 * codes, 0, 0],
+            Codes::Bytes => codes,
+            Codes::Nibbles | Codes::Table => codes / 2,
+        };
         let scales = self.inputs.div_ceil(self.span()) * size_of::<bf16>();
         [codes, scales, scales * usize::from(self.scheme.has_mins)]
     }
@@ -90,6 +101,24 @@ impl Layout {
                 self.pack_row(row, output - first, band);
             }
         });
+        bytes
+    }
+
+    /// For a layout of halves, and whole bands.
+    pub fn pack_halves(&self, weights: &[bf16]) -> Vec<u8> {
+        let mut bytes = vec![0; self.bytes(weights.len() / self.inputs)];
+        let bands = bytes.par_chunks_mut(self.bytes(BAND_OUTPUTS));
+        bands
+            .zip(weights.par_chunks(BAND_OUTPUTS * self.inputs))
+            .for_each(|(band, weights)| {
+                for (output, row) in weights.chunks(self.inputs).enumerate() {
+                    for (index, &eight) in row.as_chunks::<8>().0.iter().enumerate() {
+                        let word = 4 * (index / 8) + 2 * (output / 8) + index % 2;
+                        let lane = 4 * (output % 8) + index / 2 % 4;
+                        band.as_chunks_mut::<16>().0[32 * word + lane] = bytemuck::cast(eight);
+                    }
+                }
+            });
         bytes
     }
 

@@ -1,14 +1,15 @@
 //! What the GPU device keeps on the card, all made at load.
 
-use anyhow::{Context, Result, ensure};
-use brim_step::{BLOCK_TOKENS, Precision};
+use anyhow::{Result, ensure};
+use brim_step::Precision;
 use bytemuck::Pod;
-use half::bf16;
 
 use super::batch::Batch;
 use super::cublas::{Blas, Format};
 use super::cuda::{Address, Cuda};
+use super::experts::Mixture;
 use super::graphs::Graphs;
+use super::heads::{LayerCache, layer_caches};
 use super::product::Staging;
 use crate::device::{Select, Setup, Unusable};
 
@@ -36,6 +37,14 @@ impl Rows {
         })
     }
 
+    pub fn expect(&self, format: Format, width: usize) -> Result<Address> {
+        ensure!(
+            (self.format, self.width) == (format, width),
+            "an operation was given the wrong rows"
+        );
+        Ok(self.address)
+    }
+
     pub fn row(&self, index: usize) -> Address {
         self.address
             .skip::<u8>(index * self.stride * self.format.bytes())
@@ -54,8 +63,8 @@ pub struct Flops {
     /// For each row that is run, padding or not.
     pub per_row: usize,
     pub per_sample: usize,
-    /// For each position that a row attends to.
-    pub per_pair: usize,
+    /// For each position that a row attends to, in full layers and in windowed ones.
+    pub per_pair: [usize; 2],
     /// On rows that only fill a fixed-size product.
     pub filler: usize,
 }
@@ -67,14 +76,11 @@ pub struct Gpu {
     pub cuda: Cuda,
     pub setup: Setup,
     pub batch: Batch,
-    pub kv: Address,
-    /// Numbers in one layer's KV.
-    pub layer_len: usize,
-    /// A gated product's two halves, before the activation.
+    pub caches: Vec<LayerCache>,
+    pub mixture: Option<Mixture>,
+    /// A gated product's two halves, before the activation. It has room for the widest.
     pub gates: Rows,
     pub staging: Staging,
-    /// Then as many zeros, for layers that are not rotated.
-    pub frequencies: Address,
     pub end_tokens: Address,
     /// Which rows the last norm took, and so the products after it.
     pub selected: Select,
@@ -101,10 +107,6 @@ impl Gpu {
         if setup.precision == Precision::Fp8 {
             cuda.card.require(89, "FP8").map_err(Unusable::from)?;
         }
-        let layer_len =
-            (capacity.kv_blocks + 1) * shape.kv_heads * 2 * BLOCK_TOKENS * shape.head_size;
-        let mut frequencies = setup.model.rotary.frequencies(shape.head_size);
-        frequencies.resize(shape.head_size, 0.0);
         Ok(Self {
             graphs: match setup.graphs {
                 true => Graphs::On(Default::default()),
@@ -112,8 +114,12 @@ impl Gpu {
             },
             blas: Blas::new(&mut cuda, setup.deterministic)?,
             batch: Batch::new(&mut cuda, setup)?,
-            kv: (cuda.allocate(shape.layers * layer_len * size_of::<bf16>()))
-                .context("can't make the KV pool; lower engine.kv_cache_mib")?,
+            caches: layer_caches(&mut cuda, setup)?,
+            mixture: (setup
+                .model
+                .experts()
+                .map(|sizes| Mixture::new(&mut cuda, sizes, setup)))
+            .transpose()?,
             gates: Rows::new(
                 &mut cuda,
                 capacity.step_tokens,
@@ -121,14 +127,12 @@ impl Gpu {
                 Format::Bf16,
             )?,
             staging: Staging::new(&mut cuda, setup)?,
-            frequencies: upload_new(&mut cuda, &frequencies)?,
             end_tokens: upload_new(&mut cuda, &setup.model.end_tokens)?,
             setup: setup.clone(),
             selected: Select::All,
             logits: None,
             flops: Flops::default(),
             cuda,
-            layer_len,
         })
     }
 }

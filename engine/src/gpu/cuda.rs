@@ -53,11 +53,23 @@ impl From<usize> for Argument {
     }
 }
 
+impl From<bool> for Argument {
+    fn from(flag: bool) -> Self {
+        Self::Int(flag.into())
+    }
+}
+
 impl From<f32> for Argument {
     fn from(number: f32) -> Self {
         Self::Float(number)
     }
 }
+
+/// A kernel's arguments, from values of mixed types.
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { [$($crate::gpu::cuda::Argument::from($value)),*] };
+}
+pub(super) use arguments;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Launch {

@@ -12,7 +12,9 @@ use brim_step::Step;
 use super::attention::MOST_DECODE_ROWS;
 use super::buffers::{Flops, Gpu};
 use super::cuda;
+use super::recurrence::States;
 use crate::device::Pass;
+use crate::validate::ValidStep;
 
 pub enum Graphs {
     Off,
@@ -44,12 +46,15 @@ impl Graphs {
 
 impl Gpu {
     /// Makes the graph for the step that is laid out, if its size has run before and has none.
-    pub fn prepare_graph(&mut self, size: usize, pass: &mut impl Pass<Self>) {
+    pub fn prepare_graph(&mut self, step: ValidStep, size: usize, pass: &mut impl Pass<Self>) {
         if !matches!(&self.graphs, Graphs::On(graphs) if matches!(graphs.get(&size), Some(Graph::Warm)))
         {
             return;
         }
-        match (self.capture(pass), &mut self.graphs) {
+        self.batch.states.iter_mut().for_each(States::discard_saves);
+        let captured = self.capture(pass);
+        self.batch.lay_out(step, Some(size));
+        match (captured, &mut self.graphs) {
             (Ok(graph), Graphs::On(graphs)) => drop(graphs.insert(size, graph)),
             (Ok(_), _) => {}
             (Err(error), graphs) => {
@@ -63,7 +68,7 @@ impl Gpu {
         }
     }
 
-    /// Runs the step twice, which is harmless: it writes the same keys and values each time.
+    /// Runs the step twice, which is harmless: it writes the same keys and values each time, and no state.
     fn capture(&mut self, pass: &mut impl Pass<Self>) -> Result<Graph> {
         self.flops = Flops::default();
         self.cuda.begin_capture().context("a capture failed")?;

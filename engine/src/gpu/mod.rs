@@ -15,11 +15,14 @@ mod buffers;
 mod card;
 mod cublas;
 mod cuda;
+mod experts;
 mod graphs;
+mod heads;
 mod matrix;
 mod operations;
 mod probe;
 mod product;
+mod recurrence;
 #[cfg(test)]
 mod tests;
 mod tiling;

@@ -1,5 +1,6 @@
 //! The GPU as a [`Device`]: each operation is a launch or two.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -9,27 +10,21 @@ use half::bf16;
 
 use super::buffers::{FIXED_ROWS, Gpu, Operand, Rows, upload_new};
 use super::cublas::Format;
-use super::cuda::{Address, Argument, Launch};
+use super::cuda::{Address, Argument, Launch, arguments};
+use super::experts::Experts;
 use super::graphs::Graphs;
 use super::matrix::{Matrix, Part, Storage};
 use super::probe;
-use crate::device::{Device, Executed, Pass, Select, Write};
+use super::product::mode;
+use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Write};
 use crate::validate::ValidStep;
-use crate::weights::Weights;
+use crate::weights::{ExpertWeights, Weights};
 
 const THREADS: usize = 256;
 
 /// One block for each row and each `THREADS` of its items.
-fn by_row(kernel: &'static str, rows: usize, items: usize) -> Launch {
+pub fn by_row(kernel: &'static str, rows: usize, items: usize) -> Launch {
     Launch::new(kernel, [rows, items.div_ceil(THREADS)], THREADS)
-}
-
-fn expect(rows: &Rows, format: Format, width: usize) -> Result<Address> {
-    ensure!(
-        (rows.format, rows.width) == (format, width),
-        "an operation was given the wrong rows"
-    );
-    Ok(rows.address)
 }
 
 impl Gpu {
@@ -42,9 +37,9 @@ impl Gpu {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<Executed> {
         let preparing = Instant::now();
-        self.batch.lay_out(&step, size);
+        self.batch.lay_out(step, size);
         if let Some(size) = size {
-            self.prepare_graph(size, &mut pass);
+            self.prepare_graph(step, size, &mut pass);
         }
         let stalled = preparing.elapsed();
 
@@ -58,11 +53,15 @@ impl Gpu {
         let (batch, flops) = (&self.batch, self.flops);
         let own = flops.per_row * step.tokens.len()
             + flops.per_sample * batch.choices.list.len()
-            + flops.per_pair * batch.pairs;
-        let padding = (flops.per_row + flops.per_sample + flops.per_pair) * batch.padding;
+            + flops.per_pair[0] * batch.pairs[0]
+            + flops.per_pair[1] * batch.pairs[1];
+        let padding = (flops.per_row + flops.per_sample + flops.per_pair.iter().sum::<usize>())
+            * batch.padding;
         Ok(Executed {
             elapsed: self.cuda.elapsed()?,
             stalled,
+            experts: (self.mixture.as_mut())
+                .map_or(Ok(0), |mixture| mixture.download_used(&mut self.cuda))?,
             starved: Duration::ZERO,
             flops: own as u64,
             padding_flops: (padding + flops.filler) as u64,
@@ -73,22 +72,33 @@ impl Gpu {
         self.batch.rows.list.len()
     }
 
-    fn layer_kv(&self, layer: usize) -> Result<Address> {
-        ensure!(
-            layer < self.setup.model.shape.layers,
-            "there is no layer {layer}"
-        );
-        Ok(self.kv.skip::<bf16>(layer * self.layer_len))
-    }
-
-    fn heads(&self, qkv: &Rows) -> Result<Address> {
-        expect(qkv, Format::Bf16, self.setup.model.shape.qkv_width())
+    /// With a cap of zero there is none.
+    fn map_rows(
+        &mut self,
+        count: usize,
+        (scale, bias, cap): (f32, Address, f32),
+        rows: &Rows,
+    ) -> Result<()> {
+        let arguments = arguments![
+            scale,
+            bias,
+            cap,
+            rows.stride,
+            rows.width,
+            rows.expect(Format::F32, rows.width)?
+        ];
+        // SAFETY: the rows hold a step's, and the checkpoint's bias was checked against their width.
+        unsafe {
+            self.cuda
+                .launch(by_row("scale_and_bias", count, rows.width), &arguments)
+        }
     }
 }
 
 impl Device for Gpu {
     type Matrix = Matrix;
     type Gains = Address;
+    type Experts = Experts;
     type Rows = Rows;
     type Operand = Operand;
 
@@ -113,6 +123,10 @@ impl Device for Gpu {
 
     fn gated_matrix(&mut self, gate: Weights, up: Weights) -> Result<Matrix> {
         self.matrix(&[gate, up])
+    }
+
+    fn experts(&mut self, weights: ExpertWeights) -> Result<Experts> {
+        self.upload_experts(weights)
     }
 
     fn gains(&mut self, weights: &Tensor) -> Result<Address> {
@@ -190,7 +204,7 @@ impl Device for Gpu {
             address.into(),
             form,
             table.inputs.into(),
-            expect(output, Format::F32, table.inputs)?.into(),
+            output.expect(Format::F32, table.inputs)?.into(),
         ];
         // SAFETY: the step's tokens are in the vocabulary, and the widths match.
         unsafe { (self.cuda).launch(by_row("embed", self.row_count(), 1), &arguments) }
@@ -215,7 +229,7 @@ impl Device for Gpu {
         // One read for each thread where it can: with few rows, this kernel is all latency.
         let threads = (input.width / 4).next_multiple_of(32).min(1024);
         let arguments = [
-            expect(input, Format::F32, output.width)?.into(),
+            input.expect(Format::F32, output.width)?.into(),
             samplers.into(),
             (*gains).into(),
             input.width.into(),
@@ -247,69 +261,186 @@ impl Device for Gpu {
         matrix: &Matrix,
         output: &mut Operand,
     ) -> Result<()> {
-        self.multiply(input, matrix, Write::Replace, self.gates)?;
+        ensure!(
+            2 * output.width <= self.gates.width,
+            "a gated product is too wide"
+        );
+        let (width, how) = (2 * output.width, self.setup.model.activation);
+        let both = Rows {
+            width,
+            stride: width,
+            ..self.gates
+        };
+        self.multiply(input, matrix, Write::Replace, both)?;
         output.rows = input.rows;
-        let arguments = [
-            expect(&self.gates, Format::Bf16, 2 * output.width)?.into(),
-            output.width.into(),
-            output.address.into(),
+        let none = Address::default();
+        let arguments = arguments![
+            both.address,
+            none,
+            none,
+            how.linear,
+            how.cubic,
+            how.limit,
+            how.offset,
+            output.width,
+            output.address
         ];
         // SAFETY: the widths match.
         unsafe { (self.cuda).launch(by_row("gate", output.rows, output.width / 8), &arguments) }
     }
 
+    fn norm_rows(
+        &mut self,
+        input: &Rows,
+        (gains, group): (&Address, usize),
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let (from, to) = (
+            input.expect(Format::F32, input.stride)?,
+            output.expect(Format::F32, input.width)?,
+        );
+        let arguments = arguments![
+            from,
+            *gains,
+            group,
+            self.setup.model.norm_epsilon,
+            mode(write, Format::F32),
+            to
+        ];
+        let threads = (group / 4).next_multiple_of(32).min(1024);
+        let launch = Launch::new(
+            "norm_rows",
+            [self.row_count(), input.width / group],
+            threads,
+        );
+        // SAFETY: the widths match, and the checkpoint's gains were checked against the group's.
+        unsafe { self.cuda.launch(launch, &arguments) }
+    }
+
+    fn take(&mut self, input: &Rows, columns: Range<usize>, output: &mut Operand) -> Result<()> {
+        ensure!(
+            columns.end <= input.width && columns.len() == output.width,
+            "those columns can't be taken"
+        );
+        (output.rows, self.selected) = (self.row_count(), Select::All);
+        let first = input
+            .expect(Format::F32, input.width)?
+            .skip::<f32>(columns.start);
+        let arguments = arguments![first, input.stride, output.width, output.address];
+        // SAFETY: the widths were just checked.
+        unsafe {
+            self.cuda
+                .launch(by_row("take", output.rows, output.width), &arguments)
+        }
+    }
+
+    fn scale_and_bias(
+        &mut self,
+        scale: f32,
+        bias: Option<&Address>,
+        rows: &mut Rows,
+    ) -> Result<()> {
+        self.map_rows(
+            self.row_count(),
+            (scale, bias.copied().unwrap_or_default(), 0.0),
+            rows,
+        )
+    }
+
+    fn cap(&mut self, cap: f32, logits: &mut Rows) -> Result<()> {
+        match self.batch.samplers.list.len() {
+            0 => Ok(()),
+            count => self.map_rows(count, (1.0, Address::default(), cap), logits),
+        }
+    }
+
+    fn gate(&mut self, gate: Gate, gates: &Rows, values: &mut Operand) -> Result<()> {
+        let (how, has_many) = (self.setup.model.activation, gates.width > 1);
+        let from = gates.expect(Format::F32, if has_many { values.width } else { 1 })?;
+        let linear = if gate == Gate::Sigmoid {
+            0.0
+        } else {
+            how.linear
+        };
+        let arguments = arguments![
+            from,
+            gates.stride,
+            has_many,
+            linear,
+            how.cubic,
+            how.limit,
+            how.offset,
+            values.width,
+            values.address
+        ];
+        // SAFETY: the widths match.
+        unsafe {
+            self.cuda
+                .launch(by_row("gate_values", values.rows, values.width), &arguments)
+        }
+    }
+
+    fn mix_experts(
+        &mut self,
+        input: &Operand,
+        scores: &Rows,
+        experts: &Experts,
+        write: Write,
+        output: &mut Rows,
+    ) -> Result<()> {
+        self.run_experts(input, scores, experts, write, output)
+    }
+
     fn adjust_heads(
         &mut self,
+        layer: usize,
         bias: Option<&Address>,
         norms: Option<&Address>,
         qkv: &mut Rows,
     ) -> Result<()> {
-        let shape = &self.setup.model.shape;
-        let grid = [self.row_count(), shape.heads + 2 * shape.kv_heads];
-        let arguments = [
-            bias.copied().unwrap_or_default().into(),
-            norms.copied().unwrap_or_default().into(),
-            shape.heads.into(),
-            shape.kv_heads.into(),
-            shape.head_size.into(),
-            self.setup.model.norm_epsilon.into(),
-            self.heads(qkv)?.into(),
-        ];
-        // SAFETY: the rows are the model's heads, as are the checkpoint's bias and norms.
-        unsafe { (self.cuda).launch(Launch::new("adjust_heads", grid, 32), &arguments) }
+        self.launch_adjustment(layer, [bias, norms], qkv)
     }
 
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Rows) -> Result<()> {
-        let shape = &self.setup.model.shape;
-        let is_unrotated = self.setup.model.unrotated_layers.contains(&layer);
-        let arguments = [
-            self.batch.rows.address.into(),
-            (self
-                .frequencies
-                .skip::<f32>(usize::from(is_unrotated) * shape.head_size / 2))
-            .into(),
-            shape.heads.into(),
-            shape.kv_heads.into(),
-            shape.head_size.into(),
-            self.heads(qkv)?.into(),
-            self.layer_kv(layer)?.into(),
-        ];
-        let launch = by_row("rotate_and_store", self.row_count(), qkv.width / 2);
-        // SAFETY: the rows are the model's heads, and the step's blocks are in the pool.
-        unsafe { self.cuda.launch(launch, &arguments) }
+        self.launch_rotation(layer, qkv)
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Rows, output: &mut Operand) -> Result<()> {
-        let shape = &self.setup.model.shape;
+    fn attend(
+        &mut self,
+        layer: usize,
+        qkv: &Rows,
+        sinks: Option<&Address>,
+        output: &mut Operand,
+    ) -> Result<()> {
+        let own = self.setup.model.attention(layer);
         ensure!(
-            output.width == shape.heads * shape.head_size,
+            output.width == own.width(),
             "attention was given the wrong rows"
         );
         output.rows = self.row_count();
-        self.flops.per_pair += 4 * output.width;
-        let buffers = [self.heads(qkv)?, self.layer_kv(layer)?, output.address];
+        self.flops.per_pair[own.pool()] += 4 * output.width;
+        let (qkv, sinks) = (
+            qkv.expect(Format::Bf16, own.qkv_width())?,
+            sinks.copied().unwrap_or_default(),
+        );
+        let buffers = [qkv, self.caches[layer].kv, sinks, output.address];
         // SAFETY: the batch laid out its own attention, and the buffers were just checked.
-        unsafe { (self.batch.attention).run(&mut self.cuda, &self.batch, buffers) }
+        unsafe {
+            self.batch
+                .attention(layer)
+                .run(&mut self.cuda, &self.batch, buffers)
+        }
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        weights: &Recurrence<Address>,
+        (projected, controls): (&mut Rows, &Rows),
+        output: &mut Operand,
+    ) -> Result<()> {
+        self.run_recurrence(layer, weights, [projected, controls], output)
     }
 
     fn sample(&mut self, logits: &mut Rows) -> Result<()> {
@@ -320,7 +451,9 @@ impl Device for Gpu {
         self.logits = Some(*logits);
         let arguments = [
             self.batch.samplers.address.into(),
-            expect(logits, Format::F32, self.setup.model.shape.vocabulary)?.into(),
+            logits
+                .expect(Format::F32, self.setup.model.shape.vocabulary)?
+                .into(),
             logits.stride.into(),
             logits.width.into(),
             self.end_tokens.into(),

@@ -11,8 +11,9 @@ use super::cuda::{Address, Argument, Cuda, Launch};
 use super::matrix::{Matrix, Storage};
 use crate::device::{Select, Setup, Write};
 
-/// These two are fixed in the kernels. A block takes so many bands and rows.
-const BLOCKS: [(usize, usize); 2] = [(1, 8), (2, 32)];
+/// These three are fixed in the kernels, which come in two sizes of block.
+pub const BLOCK_ROWS: [usize; 2] = [8, 32];
+const BLOCK_BANDS: [usize; 2] = [1, 2];
 const THREADS: usize = 256;
 /// With more rows a quantised product is bound by arithmetic, so it is worth widening the weights for cuBLAS.
 const MOST_NARROW_ROWS: usize = 96;
@@ -39,7 +40,7 @@ impl Staging {
         );
         let mut staging = Self::default();
         if setup.precision == Precision::Fp8 {
-            staging.narrowed = cuda.allocate(rows * shape.widest_input())?;
+            staging.narrowed = cuda.allocate(rows * setup.model.widest_input())?;
             staging.row_scales = cuda.allocate(rows * size_of::<f32>())?;
             staging.unscaled = cuda.allocate(rows * shape.hidden * size_of::<f32>())?;
         }
@@ -49,7 +50,7 @@ impl Staging {
     /// Called as each matrix of blocks is loaded, since a step may not allocate.
     pub fn allow_widening(&mut self, cuda: &mut Cuda, setup: &Setup) -> Result<()> {
         if self.widened == Address::default() {
-            let weights = WIDENED_OUTPUTS * setup.model.shape.widest_input();
+            let weights = WIDENED_OUTPUTS * setup.model.widest_input();
             self.widened = cuda.allocate(weights * size_of::<bf16>())?;
         }
         Ok(())
@@ -57,12 +58,50 @@ impl Staging {
 }
 
 /// How a kernel writes its product. The numbers have twins in `kernels/output.cuh`.
-fn mode(write: Write, format: Format) -> Argument {
+pub fn mode(write: Write, format: Format) -> Argument {
     Argument::Int(match (format, write) {
         (Format::F32, Write::Replace) => 0,
         (Format::F32, Write::Add) => 1,
         (Format::Bf16, _) => 2,
     })
+}
+
+/// Runs brim's own product, with `count` blocks of this size down the rows. For experts, `routing` is
+/// the groups, and the slots if the input has a row for each of the step's rows and not for each slot.
+///
+/// # Safety
+/// `gemm` must lie inside its allocations, with bands of that layout for `a`.
+pub unsafe fn launch_product(
+    cuda: &mut Cuda,
+    gemm: Gemm,
+    layout: Layout,
+    (size, count): (usize, usize),
+    routing: [Address; 2],
+    mode: Argument,
+) -> Result<()> {
+    let kernel = match layout.codes() {
+        Codes::Bytes => ["multiply_bytes_8", "multiply_bytes_32"],
+        Codes::Halves => ["multiply_halves_8", "multiply_halves_32"],
+        Codes::Nibbles => ["multiply_nibbles_8", "multiply_nibbles_32"],
+        Codes::Table => ["multiply_table_8", "multiply_table_32"],
+    }[size];
+    let bands = gemm.m / BAND_OUTPUTS;
+    let arguments = [
+        gemm.a.into(),
+        layout.form(),
+        gemm.k.into(),
+        bands.into(),
+        gemm.b.into(),
+        gemm.n.into(),
+        routing[0].into(),
+        routing[1].into(),
+        mode,
+        gemm.c.into(),
+        gemm.c_stride.into(),
+    ];
+    let grid = [bands.div_ceil(BLOCK_BANDS[size]), count];
+    // SAFETY: passed on to the caller.
+    unsafe { cuda.launch(Launch::new(kernel, grid, THREADS), &arguments) }
 }
 
 impl Gpu {
@@ -89,8 +128,8 @@ impl Gpu {
     ) -> Result<()> {
         let shape = &self.setup.model.shape;
         ensure!(
-            (input.width, matrix.outputs) == (matrix.inputs, output.width)
-                && input.width <= shape.widest_input()
+            input.width == matrix.inputs
+                && matrix.outputs <= output.width
                 && (write == Write::Replace
                     || (output.format, output.width) == (Format::F32, shape.hidden)),
             "a product's operands don't fit one another"
@@ -163,27 +202,19 @@ impl Gpu {
         mode: Argument,
     ) -> Result<()> {
         if self.setup.deterministic || whole.n <= MOST_NARROW_ROWS {
-            let size = usize::from(whole.n > BLOCKS[0].1);
-            let kernel = match layout.codes() {
-                Codes::Bytes => ["multiply_bytes_8", "multiply_bytes_32"],
-                Codes::Nibbles => ["multiply_nibbles_8", "multiply_nibbles_32"],
-                Codes::Table => ["multiply_table_8", "multiply_table_32"],
-            }[size];
-            let (bands, block) = (whole.m / BAND_OUTPUTS, BLOCKS[size]);
-            let grid = [bands.div_ceil(block.0), whole.n.div_ceil(block.1)];
-            let arguments = [
-                whole.a.into(),
-                layout.form(),
-                whole.k.into(),
-                bands.into(),
-                whole.b.into(),
-                whole.n.into(),
-                mode,
-                whole.c.into(),
-                whole.c_stride.into(),
-            ];
+            let size = usize::from(whole.n > BLOCK_ROWS[0]);
+            let blocks = (size, whole.n.div_ceil(BLOCK_ROWS[size]));
             // SAFETY: passed on to the caller.
-            return unsafe { (self.cuda).launch(Launch::new(kernel, grid, THREADS), &arguments) };
+            return unsafe {
+                launch_product(
+                    &mut self.cuda,
+                    whole,
+                    layout,
+                    blocks,
+                    Default::default(),
+                    mode,
+                )
+            };
         }
         let across = whole.k.div_ceil(TILE_INPUTS);
         for first in (0..whole.m).step_by(WIDENED_OUTPUTS) {
@@ -242,11 +273,12 @@ impl Gpu {
                 adds: false,
                 ..piece
             };
-            let grid = [piece.n, piece.c_stride.div_ceil(THREADS)];
+            let grid = [piece.n, piece.m.div_ceil(THREADS)];
             let arguments = [
                 unscaled.c.into(),
                 row_scales.into(),
                 scales.into(),
+                piece.m.into(),
                 piece.c_stride.into(),
                 mode,
                 piece.c.into(),

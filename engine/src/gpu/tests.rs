@@ -129,3 +129,24 @@ fn no_safe_call_reaches_outside_an_allocation() {
     cuda.free(address).unwrap();
     assert!(cuda.free(address).is_err() && cuda.download(address, &mut [0; 8]).is_err());
 }
+
+#[test]
+fn experts_and_recurrent_layers_match_the_reference() {
+    for seed in 0..6 {
+        let case = Case {
+            is_mixed: true,
+            precision: [Precision::Exact, Precision::Exact, Precision::Int4][seed as usize % 3],
+            ..random_case(seed, &[16, 64])
+        };
+        assert_passes(&case, seed == 0);
+    }
+}
+
+#[test]
+fn the_largest_head_is_split_beside_its_sinks() {
+    let case = Case {
+        is_mixed: true,
+        ..Case::new(2, 1, 512, vec![vec![200], vec![1]])
+    };
+    assert_passes(&case, false);
+}

@@ -22,7 +22,7 @@ const LEAST_STAGES: usize = 2;
 pub struct Tile {
     first_query: u32,
     queries: u32,
-    table: u32,
+    table: i32,
     first_block: u32,
     end_block: u32,
     partial: i32,
@@ -87,7 +87,7 @@ impl Tiling {
     }
 
     /// Adds these rows of the step, the first of which is at `position` in its sequence.
-    pub fn push(&mut self, rows: Range<usize>, position: usize, table: usize) {
+    pub fn push(&mut self, rows: Range<usize>, position: usize, table: isize) {
         let (most, end) = (self.warps * WARP_QUERIES, rows.end * self.sharing);
         let position_of = |query: usize| position + query / self.sharing - rows.start;
         for first in (rows.start * self.sharing..end).step_by(most) {
@@ -96,7 +96,7 @@ impl Tiling {
             self.tiles.push(Tile {
                 first_query: first as u32,
                 queries: queries as u32,
-                table: table as u32,
+                table: table as i32,
                 first_block: (first_seen / BLOCK_TOKENS) as u32,
                 end_block: (position_of(first + queries - 1) / BLOCK_TOKENS + 1) as u32,
                 partial: -1,

@@ -15,13 +15,24 @@ use std::sync::Arc;
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 
-pub use round::{Rounded, as_head, round};
+pub use round::{Rounded, as_head, for_experts, round};
 
 /// `[outputs, inputs]`.
 #[derive(Clone)]
 pub enum Weights {
     Dense(Tensor),
     Blocks(Arc<dyn Blocks>),
+}
+
+/// Of one layer. Each tensor is f32, with a row for each expert.
+pub struct ExpertWeights {
+    /// Each expert's gate, up and down matrices.
+    pub matrices: Vec<[Weights; 3]>,
+    /// The gate's, and then the up matrix's.
+    pub inner_biases: Option<Tensor>,
+    pub output_biases: Option<Tensor>,
+    /// Multiplies an expert's output.
+    pub scales: Option<Tensor>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +79,22 @@ pub trait Blocks: Send + Sync {
     fn unpack(&self, output: usize, row: &mut Row);
 }
 
+struct Selected(Arc<dyn Blocks>, Vec<u32>);
+
+impl Blocks for Selected {
+    fn scheme(&self) -> Scheme {
+        self.0.scheme()
+    }
+
+    fn dims(&self) -> (usize, usize) {
+        (self.1.len(), self.0.dims().1)
+    }
+
+    fn unpack(&self, output: usize, row: &mut Row) {
+        self.0.unpack(self.1[output] as usize, row);
+    }
+}
+
 impl Weights {
     pub fn dims(&self) -> Result<(usize, usize)> {
         match self {
@@ -81,6 +108,20 @@ impl Weights {
             Self::Dense(_) => None,
             Self::Blocks(blocks) => Some(blocks.scheme()),
         }
+    }
+
+    /// These outputs, in this order. Blocks, and outputs that follow one another, are not copied.
+    pub fn select(&self, outputs: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let outputs = Vec::from_iter(outputs.into_iter().map(|output| output as u32));
+        Ok(match self {
+            Self::Blocks(blocks) => Self::Blocks(Arc::new(Selected(blocks.clone(), outputs))),
+            Self::Dense(tensor) if outputs.windows(2).all(|two| two[0] + 1 == two[1]) => {
+                Self::Dense(tensor.narrow(0, outputs[0] as usize, outputs.len())?)
+            }
+            Self::Dense(tensor) => {
+                Self::Dense(tensor.index_select(&Tensor::new(outputs, &Device::Cpu)?, 0)?)
+            }
+        })
     }
 
     /// Blocks become f32.

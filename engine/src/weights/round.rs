@@ -23,6 +23,14 @@ pub fn as_head(weights: Weights, precision: Precision) -> Result<Weights> {
     }
 }
 
+/// No FP8 product takes rows by expert, so at `fp8` experts get whole numbers of the same size.
+pub fn for_experts(precision: Precision) -> Precision {
+    match precision {
+        Precision::Fp8 => Precision::Int8,
+        other => other,
+    }
+}
+
 pub struct Rounded {
     tensor: Tensor,
     dims: (usize, usize),

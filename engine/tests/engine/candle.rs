@@ -31,6 +31,13 @@ fn deterministic_output_does_not_depend_on_the_batch() {
         let found = differences(&folder("mistral"), precision, candle(true), candle(true), 4);
         assert_eq!(found, 0, "{precision:?}");
     }
+    for folder in ["gemma4-moe", "gpt-oss", "qwen3.5-moe"].map(folder) {
+        assert_eq!(
+            differences(&folder, Precision::Exact, candle(true), candle(true), 3),
+            0
+        );
+    }
+    crate::families::assert_saved_states_resume_exactly(candle(true));
 }
 
 #[test]

@@ -128,8 +128,8 @@ fn what_is_not_supported_is_refused_by_name() {
             ["quantization_config (awq)", "bf16"],
         ),
         (
-            json!({"rope_parameters": {"rope_type": "yarn"}}),
-            ["yarn", "llama3"],
+            json!({"rope_parameters": {"rope_type": "yarn", "factor": 0}}),
+            ["yarn", "factor"],
         ),
         (
             json!({"rope_scaling": {"type": "dynamic", "factor": 2}}),
@@ -144,10 +144,7 @@ fn what_is_not_supported_is_refused_by_name() {
             ["partial_rotary_factor", "0.5"],
         ),
         (json!({"hidden_act": "gelu"}), ["gelu", "silu"]),
-        (
-            json!({"attention_bias": true}),
-            ["attention_bias", "no biases"],
-        ),
+        (json!({"mlp_bias": true}), ["mlp_bias", "not support"]),
         (
             json!({"head_dim": 24}),
             ["head_dim is 24", "multiples of 16"],

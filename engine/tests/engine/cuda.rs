@@ -47,6 +47,17 @@ fn deterministic_output_does_not_depend_on_the_batch() {
 }
 
 #[test]
+fn nor_does_it_with_experts_windows_and_states() {
+    for folder in ["gemma4-moe", "gpt-oss-mxfp4", "qwen3.5-moe"].map(folder) {
+        assert_eq!(
+            differences(&folder, Precision::Exact, DETERMINISTIC, DETERMINISTIC, 2),
+            0
+        );
+    }
+    crate::families::assert_saved_states_resume_exactly(DETERMINISTIC);
+}
+
+#[test]
 fn a_replayed_graph_equals_a_direct_run_and_reports_its_padding() {
     let mut engine = brim_engine::load(&folder("bf16-tied"), &options(FAST)).unwrap();
     let shape = engine.handshake().shape;

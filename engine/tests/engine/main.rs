@@ -7,6 +7,7 @@ mod candle;
 mod checkpoints;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod families;
 mod gguf;
 mod gguf_writer;
 mod model_files;

@@ -1,16 +1,31 @@
 use std::path::{Path, PathBuf};
 
 use brim_engine::{DeviceId, InstructionSet, Options, Target};
+use brim_meter::Work;
 use brim_step::*;
 use serde_json::Value;
 
-pub const CHECKPOINTS: [&str; 7] = [
+pub const CHECKPOINTS: [&str; 21] = [
     "bf16-tied",
     "f16-wide-heads",
     "f32-sharded",
+    "gemma3",
+    "gemma4",
+    "gemma4-moe",
+    "gpt-oss",
+    "gpt-oss-mxfp4",
+    "granite",
+    "granite-moe",
+    "ministral3",
     "mistral",
+    "mixtral",
+    "phi3",
     "qwen2",
+    "qwen2-yarn",
     "qwen3",
+    "qwen3-moe",
+    "qwen3.5",
+    "qwen3.5-moe",
     "smollm3",
 ];
 
@@ -67,6 +82,7 @@ pub fn run_alone(
 ) -> Option<Sampled> {
     let mut step = Step::default();
     step.push(start, tokens, &Vec::from_iter(0..16), Some(sampling));
+    step.set_own_caches(&engine.handshake().shape, 0);
     run(engine, &step).sampled[0]
 }
 
@@ -99,20 +115,45 @@ pub fn error_against_transformers(engine: &mut dyn Engine, folder: &Path) -> f32
     worst
 }
 
-/// The FLOPs that the kernels report for a prompt must be the meter's, and torch's less the masked pairs.
-pub fn assert_flops_match_torch(engine: &mut dyn Engine, folder: &Path) {
-    let (shape, mut step) = (engine.handshake().shape, Step::default());
-    step.push(0, &[0; 150], &Vec::from_iter(0..10), Some(SCORED));
-    let attended: usize = (1..=150)
-        .map(|position| shape.window.unwrap_or(150).min(position))
-        .sum();
-    let masked = 4 * (150 * 150 - attended) * shape.layers * shape.heads * shape.head_size;
+/// The meter's FLOPs for a prompt must be torch's less the masked pairs. It gives that prompt's step.
+pub fn assert_meter_matches_torch(shape: &ModelShape, folder: &Path) -> Step {
+    let (costs, mut step) = (shape.costs(), Step::default());
+    step.push(
+        0,
+        &Vec::from_iter((0..150).map(|at| at % 101)),
+        &Vec::from_iter(0..10),
+        Some(SCORED),
+    );
+    step.set_own_caches(shape, 0);
+    let masked =
+        |window: usize| 150 * 150 - (1..=150).map(|reach| window.min(reach)).sum::<usize>();
+    let masked = costs.full.pair_flops * masked(150)
+        + costs.windowed.pair_flops * masked(shape.window.unwrap_or(0));
     let counted = read_json(&folder.join("reference.json"))["flops_of_150_tokens"]
         .as_u64()
-        .unwrap();
-    let ours = [
+        .unwrap()
+        - masked as u64;
+    // torch's convolution also runs over the padding after the last position.
+    let slack = if costs.state_bytes > 0 {
+        counted / 1000
+    } else {
+        0
+    };
+    let ours = Work::of_step(&step, shape).flops(shape);
+    assert!(
+        ours.abs_diff(counted) <= slack,
+        "{folder:?}: {ours}, not {counted}"
+    );
+    step
+}
+
+/// So must the FLOPs that the kernels report.
+pub fn assert_flops_match_torch(engine: &mut dyn Engine, folder: &Path) {
+    let shape = engine.handshake().shape;
+    let step = assert_meter_matches_torch(&shape, folder);
+    assert_eq!(
         run(engine, &step).flops,
-        brim_meter::Work::of_step(&step, &shape).flops(&shape),
-    ];
-    assert_eq!(ours, [counted - masked as u64; 2], "{folder:?}");
+        Work::of_step(&step, &shape).flops(&shape),
+        "{folder:?}"
+    );
 }

@@ -25,7 +25,13 @@ fn run_ragged(
     sequences: &[Vec<TokenId>],
     random: &mut Rng,
 ) -> Vec<(usize, usize, Sampled)> {
-    let mut blocks = Vec::from_iter(0..engine.handshake().capacity.kv_blocks as BlockId);
+    let Handshake {
+        shape, capacity, ..
+    } = engine.handshake().clone();
+    let pool = shape
+        .window
+        .map_or(capacity.kv_blocks, |_| capacity.window_blocks);
+    let mut blocks = Vec::from_iter(0..pool as BlockId);
     random.shuffle(&mut blocks);
     let (mut done, mut samples) = (vec![0; sequences.len()], Vec::new());
     while done.iter().any(|&done| done < LEN) {
@@ -46,6 +52,7 @@ fn run_ragged(
                     table,
                     sampling,
                 );
+                step.set_own_caches(&shape, index as StateId);
                 done[index] += count;
                 let drafts = usize::from(
                     sampling.is_some() && wanted.len() + 3 + sequences.len() - index <= 32,
@@ -153,6 +160,7 @@ fn a_prompt_scored_at_once_equals_one_read_token_by_token() {
     }
     let mut step = Step::default();
     step.push(0, &tokens[..30], &[20, 21], Some(SCORED));
+    step.set_own_caches(&engine.handshake().shape, 0);
     step.score(30, Some(tokens[30]));
     let found = run(&mut *engine, &step).sampled;
     assert_eq!(

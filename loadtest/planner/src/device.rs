@@ -10,7 +10,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand_distr::{Distribution, StandardNormal};
 
-use crate::spec::{Loading, MOST_KV_BLOCKS, Spec};
+use crate::spec::{Loading, Spec};
 
 /// The shares of a card's rated arithmetic and bandwidth that the roofline model takes as reachable.
 const ARITHMETIC_REACHED: f64 = 0.7;
@@ -60,6 +60,8 @@ impl Device {
         } = profile;
         let counts = [
             capacity.kv_blocks,
+            capacity.window_blocks.max(1),
+            capacity.states.max(1),
             capacity.step_tokens,
             capacity.step_sequences,
             shape.context,
@@ -77,7 +79,9 @@ impl Device {
         ];
         ensure!(
             (counts.map(|count| (count, 1 << 24)).iter().chain(&sizes))
-                .all(|(size, most)| (1..=*most).contains(size)),
+                .all(|(size, most)| (1..=*most).contains(size))
+                && shape.has_possible_costs()
+                && (shape.costs().state_bytes == 0 || capacity.states > 0),
             "its capacity or shape is impossible"
         );
         ensure!(
@@ -113,8 +117,13 @@ impl Device {
                 "its {key} of {value} is impossible"
             );
         }
+        // In a profile from before windows had a pool, the one pool served the windowed layers.
+        let window_blocks = match (shape.window, capacity.window_blocks) {
+            (Some(_), 0) => capacity.kv_blocks,
+            (_, blocks) => blocks,
+        };
         let capacity = Capacity {
-            kv_blocks: capacity.kv_blocks.min(MOST_KV_BLOCKS),
+            window_blocks,
             ..capacity
         };
         let kind = match profile.is_gpu {
@@ -144,7 +153,7 @@ impl Device {
                 profile.price_source,
                 [profile.idle_watts, profile.busy_watts],
             ),
-            measured: Some(profile.step_seconds),
+            measured: Some(profile.step_seconds.for_shape(&shape)),
             stall_seconds: profile.stall_seconds,
             step_error: profile.step_error,
             drift: profile.drift,
@@ -156,7 +165,14 @@ impl Device {
         let Handshake {
             shape, capacity, ..
         } = &mut self.handshake;
-        capacity.kv_blocks = loading.given_blocks(shape)?.unwrap_or(capacity.kv_blocks);
+        let sized_for = Capacity {
+            step_sequences: capacity.step_sequences.min(loading.sequences),
+            ..*capacity
+        };
+        *capacity = Capacity {
+            step_sequences: capacity.step_sequences,
+            ..loading.resize(sized_for, shape)?
+        };
         Ok(())
     }
 
@@ -192,7 +208,7 @@ impl Device {
                 ..shape
             },
         };
-        let kv_blocks = loading.kv_blocks(card, model, &shape)?;
+        let pools = loading.pools(card, model, &shape)?;
         let device = DeviceInfo {
             name: name.clone(),
             kind: DeviceKind::Gpu {
@@ -206,9 +222,9 @@ impl Device {
             execution: Default::default(),
         };
         let capacity = Capacity {
-            kv_blocks,
             step_tokens: 1 << 16,
             step_sequences: 4096,
+            ..pools
         };
         Ok(Self {
             model: model.into(),
@@ -308,15 +324,18 @@ impl Device {
             )
         };
         // The matrices and attention are separate kernels, so each has its own knee.
-        let matrices = Work {
-            pairs: 0,
-            kv_reads: 0,
-            ..work
-        };
-        let (flops, bytes) = (matrices.flops(shape), matrices.step_bytes(shape));
+        let matrices = work.matrices();
+        let (flops, bytes) = (matrices.flops(shape), matrices.weight_bytes(shape));
         roofline(flops, bytes)
-            + roofline(work.flops(shape) - flops, work.step_bytes(shape) - bytes)
+            + roofline(work.flops(shape) - flops, work.cache_bytes(shape))
             + SECONDS_A_LAYER * shape.layers as f64
+    }
+
+    /// Without a profile, every expert is taken to be as likely as any other.
+    fn experts(&self, rows: u64) -> f64 {
+        let even = || StepTime::default().for_shape(&self.handshake.shape);
+        (self.handshake.shape.costs().experts)
+            .map_or(0.0, |_| self.measured.unwrap_or_else(even).experts(rows))
     }
 
     /// Steps take the time that it predicts, with its noise, and every token is zero.
@@ -329,13 +348,13 @@ impl Device {
     }
 }
 
-/// 32 weights take 16 bytes and a 16-bit scale. The embeddings stay in 16 bits.
+/// 32 weights take 16 bytes and a 16-bit scale. The embeddings and tables stay in 16 bits.
 fn in_four_bits(shape: &ModelShape) -> StoredBytes {
     let [layers, head] = [shape.layer_weights(), shape.head_weights()].map(|count| count / 32 * 18);
     StoredBytes {
         layers,
         head,
-        total: layers + head + 2 * shape.head_weights(),
+        total: layers + head + 2 * (shape.head_weights() + shape.costs().table_weights),
     }
 }
 
@@ -363,6 +382,7 @@ impl Engine for Virtual<'_> {
         let kept = (-seconds / DRIFT_SECONDS).exp();
         self.slowness = kept * self.slowness + (1.0 - kept * kept).sqrt() * wander;
         result.elapsed = Duration::try_from_secs_f64(seconds * noise)?;
+        result.experts = self.device.experts(work.rows).round() as u64;
         result.stalled = Duration::from_secs_f64(self.device.stall_seconds);
         result
             .sampled

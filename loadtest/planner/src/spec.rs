@@ -2,11 +2,9 @@
 
 use anyhow::{Result, ensure};
 use brim_meter::{PriceSource, Prices};
-use brim_step::{BLOCK_TOKENS, Ceilings, ModelShape, Precision, RatedCard};
+use brim_step::{BLOCK_TOKENS, Capacity, Ceilings, ModelShape, Precision, RatedCard};
 
 const MIB: f64 = (1 << 20) as f64;
-/// A simulated pool takes real memory for each block.
-pub const MOST_KV_BLOCKS: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -109,13 +107,13 @@ impl Default for Loading {
 
 impl Loading {
     /// By the engine's own rules, but that embeddings are never taken to be tied.
-    pub(crate) fn kv_blocks(&self, card: &Spec, model: &str, shape: &ModelShape) -> Result<usize> {
+    pub(crate) fn pools(&self, card: &Spec, model: &str, shape: &ModelShape) -> Result<Capacity> {
         let taken = shape.bytes_of_weights(false)
             + shape.bytes_of_buffers(self.step_tokens, self.sequences);
         let needed = (taken + RatedCard::RESERVE_BYTES) as f64;
         let (name, free) = (&card.name, card.memory_bytes - needed);
         ensure!(
-            free >= block_bytes(shape),
+            free >= least_bytes(shape),
             "{model} needs {:.0} MiB before its KV pool, and {name} has {:.0} MiB",
             needed / MIB,
             card.memory_bytes / MIB
@@ -127,27 +125,30 @@ impl Loading {
                 free / MIB
             );
         }
-        Ok(self.given_blocks(shape)?.unwrap_or(blocks_in(free, shape)))
-    }
-
-    pub(crate) fn given_blocks(&self, shape: &ModelShape) -> Result<Option<usize>> {
-        let Some(mib) = self.kv_cache_mib else {
-            return Ok(None);
+        let own = Capacity {
+            step_tokens: self.step_tokens,
+            step_sequences: self.sequences,
+            ..Capacity::default()
         };
-        let blocks = blocks_in(mib as f64 * MIB, shape);
+        self.resize(own.with_pools(shape, free as usize), shape)
+    }
+
+    /// With the pools that `kv_cache_mib` asks for, if it is set.
+    pub(crate) fn resize(&self, capacity: Capacity, shape: &ModelShape) -> Result<Capacity> {
+        let Some(mib) = self.kv_cache_mib else {
+            return Ok(capacity);
+        };
+        let resized = capacity.with_pools(shape, mib.saturating_mul(1 << 20));
         ensure!(
-            blocks > 0,
+            resized.longest_sequence(shape) > 0,
             "engine.kv_cache_mib is {mib}, but one KV block of this model takes {} MiB; raise it",
-            (block_bytes(shape) / MIB).ceil()
+            (least_bytes(shape) / MIB).ceil()
         );
-        Ok(Some(blocks))
+        Ok(resized)
     }
 }
 
-fn block_bytes(shape: &ModelShape) -> f64 {
-    (BLOCK_TOKENS * shape.kv_bytes_per_position()) as f64
-}
-
-fn blocks_in(bytes: f64, shape: &ModelShape) -> usize {
-    ((bytes / block_bytes(shape)) as usize).min(MOST_KV_BLOCKS)
+/// One block, with the state that a recurrent model needs beside it.
+fn least_bytes(shape: &ModelShape) -> f64 {
+    (BLOCK_TOKENS * shape.kv_bytes_per_position() + shape.costs().state_bytes) as f64
 }

@@ -21,16 +21,20 @@ impl ModelShape {
             return stored.total;
         }
         let matrices = self.layer_weights() + self.head_weights();
+        let tables = self.costs().table_weights;
         match self.weight_bytes {
-            // With their scales, and the embedding in 16 bits.
-            1 => matrices + matrices / 16 + 2 * self.head_weights(),
-            bytes => (matrices + usize::from(!tied_embeddings) * self.head_weights()) * bytes,
+            // With their scales, and the embedding and tables in 16 bits.
+            1 => matrices + matrices / 16 + 2 * (self.head_weights() + tables),
+            bytes => {
+                (matrices + tables + usize::from(!tied_embeddings) * self.head_weights()) * bytes
+            }
         }
     }
 
     /// Rounded up: every activation is counted as f32.
     pub fn bytes_of_buffers(&self, step_tokens: usize, sequences: usize) -> usize {
-        let row = 2 * self.hidden
+        let experts = self.costs().experts.map_or(0, |experts| experts.active);
+        let row = (2 + experts) * self.hidden
             + 2 * (self.heads + self.kv_heads) * self.head_size
             + 3 * self.intermediate;
         (step_tokens * row + sequences * self.vocabulary) * size_of::<f32>()

@@ -2,9 +2,11 @@
 //!
 //! The proxy plans a [`Step`], the engine runs it as one forward pass and fills a [`StepResult`].
 //! Both are flat and reused from step to step, so the hot loop allocates nothing. The engine keeps
-//! no state but its KV blocks, and logits never cross the seam.
+//! nothing but its KV blocks and recurrent states, and logits never cross the seam.
 
+mod capacity;
 mod cards;
+mod costs;
 mod counters;
 mod execution;
 mod sampling;
@@ -15,7 +17,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use capacity::Capacity;
 pub use cards::{CARDS, RatedCard};
+pub use costs::{AttentionCosts, Costs, ExpertCosts};
 pub use counters::{Counter, Counters, Reading};
 pub use execution::{Execution, Kernels, Precision};
 pub use sampling::{Adjustment, MAX_ADJUSTMENTS, Rules, Sampling};
@@ -23,6 +27,7 @@ pub use shape::{ModelShape, StoredBytes};
 
 pub type TokenId = u32;
 pub type BlockId = u32;
+pub type StateId = u32;
 
 /// Positions in one KV block.
 pub const BLOCK_TOKENS: usize = 16;
@@ -84,15 +89,6 @@ pub struct Handshake {
     pub device: DeviceInfo,
 }
 
-/// The sizes that the engine's buffers were made for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Capacity {
-    pub kv_blocks: usize,
-    pub step_tokens: usize,
-    /// Also the most rows that a step can sample.
-    pub step_sequences: usize,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceInfo {
     pub name: String,
@@ -148,6 +144,8 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
     pub tokens: Vec<TokenId>,
     pub blocks: Vec<BlockId>,
+    pub window_blocks: Vec<BlockId>,
+    pub saves: Vec<Save>,
     pub adjustments: Vec<Adjustment>,
     pub masks: Vec<u32>,
 }
@@ -161,6 +159,14 @@ pub struct Chunk {
     pub tokens: Range<usize>,
     /// A range of [`Step::blocks`]: the sequence's block table, from position zero.
     pub blocks: Range<usize>,
+    /// A range of [`Step::window_blocks`]: the same for windowed layers, but from
+    /// [`ModelShape::first_window_block`] of `start`. Empty in a model with no window.
+    pub window_blocks: Range<usize>,
+    /// Holds the recurrent state before `start`. It is not read if `start` is zero.
+    pub state: StateId,
+    /// A range of [`Step::saves`], in order of rows. The last is after the chunk's last row. Empty in
+    /// a model with no recurrent layer.
+    pub saves: Range<usize>,
     /// How to choose the token that follows the chunk, if one is wanted.
     pub sampling: Option<Sampling>,
     /// This many of its last tokens are guesses. A token is chosen in place of each, and after them.
@@ -169,6 +175,14 @@ pub struct Chunk {
     pub scores: bool,
     /// For the token that follows the chunk.
     pub rules: Rules,
+}
+
+/// Keeps the recurrent state as it is after so many of a chunk's rows. A step saves to each state at
+/// most once, and never to one that another chunk starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Save {
+    pub rows: usize,
+    pub state: StateId,
 }
 
 impl Chunk {
@@ -190,6 +204,8 @@ impl Step {
         self.chunks.clear();
         self.tokens.clear();
         self.blocks.clear();
+        self.window_blocks.clear();
+        self.saves.clear();
         self.adjustments.clear();
         self.masks.clear();
     }
@@ -233,6 +249,9 @@ impl Step {
             start,
             tokens: self.tokens.len()..self.tokens.len() + tokens.len(),
             blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
+            window_blocks: 0..0,
+            state: 0,
+            saves: 0..0,
             sampling,
             drafts: 0,
             scores: false,
@@ -240,6 +259,39 @@ impl Step {
         });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
+    }
+
+    /// Of the last chunk.
+    pub fn set_window_blocks(&mut self, blocks: &[BlockId]) {
+        if let Some(chunk) = self.chunks.last_mut() {
+            chunk.window_blocks = self.window_blocks.len()..self.window_blocks.len() + blocks.len();
+            self.window_blocks.extend_from_slice(blocks);
+        }
+    }
+
+    /// Of the last chunk.
+    pub fn set_states(&mut self, from: StateId, saves: impl IntoIterator<Item = Save>) {
+        if let Some(chunk) = self.chunks.last_mut() {
+            let first = self.saves.len();
+            self.saves.extend(saves);
+            (chunk.state, chunk.saves) = (from, first..self.saves.len());
+        }
+    }
+
+    /// For a step that is made without the batcher: gives the last chunk whichever the model needs of
+    /// window blocks, numbered as its KV blocks are, and of one state that it updates in place.
+    pub fn set_own_caches(&mut self, shape: &ModelShape, state: StateId) {
+        let Some(chunk) = self.chunks.last().cloned() else {
+            return;
+        };
+        if shape.window.is_some() {
+            let table = self.blocks[chunk.blocks].to_vec();
+            self.set_window_blocks(&table[shape.first_window_block(chunk.start)..]);
+        }
+        if shape.costs().state_bytes > 0 {
+            let rows = chunk.tokens.len();
+            self.set_states(state, [Save { rows, state }]);
+        }
     }
 
     /// To the last chunk.
@@ -267,6 +319,8 @@ pub struct StepResult {
     pub flops: u64,
     /// FLOPs on rows that only filled a fixed shape.
     pub padding_flops: u64,
+    /// How many experts had any row, summed over the layers. Each one's weights were read once.
+    pub experts: u64,
 }
 
 /// A chosen token. Log-probabilities are the model's own, before temperature or any filter.

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{AttentionCosts, Costs};
+
+/// Where layers differ, `intermediate` and the heads are the largest layer's. Count with [`Self::costs`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModelShape {
     pub layers: usize,
@@ -13,7 +16,7 @@ pub struct ModelShape {
     pub vocabulary: usize,
     /// The most tokens in a prompt and its answer together.
     pub context: usize,
-    /// The most positions that one attends to, itself included.
+    /// The most positions that one attends to in a windowed layer, itself included.
     #[serde(default)]
     pub window: Option<usize>,
     /// Bytes in one weight as the device stores it, rounded up.
@@ -24,6 +27,9 @@ pub struct ModelShape {
     /// Whether keys and values are bytes, with a scale for each head. If not, they are 16 bits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kv_int8: bool,
+    /// `None` if every layer is the same attention and gated MLP, so that the dimensions say it all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub costs: Option<Costs>,
 }
 
 /// Of matrices on the device, scales included.
@@ -50,16 +56,67 @@ impl ModelShape {
         weight_bytes: 0,
         stored: None,
         kv_int8: false,
+        costs: None,
     };
 
     pub fn is_known(&self) -> bool {
         self.layers > 0
     }
 
-    /// In the matrices of all layers.
+    pub fn costs(&self) -> Costs {
+        self.costs.unwrap_or_else(|| {
+            let attention = 2 * (self.heads + self.kv_heads) * self.head_size;
+            let weights = self.layers * self.hidden * (attention + 3 * self.intermediate);
+            let vectors = 2 * self.layers * self.kv_heads;
+            let all = AttentionCosts {
+                pair_flops: 4 * self.layers * self.heads * self.head_size,
+                cached: vectors * self.head_size,
+                vectors,
+                read: vectors * self.head_size,
+            };
+            let (full, windowed) = match self.window {
+                Some(_) => (AttentionCosts::default(), all),
+                None => (all, AttentionCosts::default()),
+            };
+            Costs {
+                weights,
+                row_flops: 2 * weights,
+                full,
+                windowed,
+                ..Costs::default()
+            }
+        })
+    }
+
+    /// For a shape from a file or another server: whether its costs agree with one another, and are too
+    /// small to overflow a count. Check its dimensions first.
+    pub fn has_possible_costs(&self) -> bool {
+        let costs = self.costs();
+        let is_possible = |a: AttentionCosts| {
+            [a.pair_flops, a.cached, a.vectors, a.read]
+                .iter()
+                .all(|&count| count <= 1 << 32)
+        };
+        let has_possible_experts = costs.experts.is_none_or(|experts| {
+            let all =
+                (experts.layers.saturating_mul(experts.count)).saturating_mul(experts.weights);
+            (1..=experts.count).contains(&experts.active) && (1..=costs.weights).contains(&all)
+        });
+        (1..1 << 44).contains(&costs.weights)
+            && (1..1 << 41).contains(&costs.row_flops)
+            && costs.state_bytes.max(costs.table_weights) < 1 << 40
+            && is_possible(costs.full)
+            && is_possible(costs.windowed)
+            && has_possible_experts
+            && match self.window {
+                Some(window) => window > 0 && costs.windowed.cached > 0,
+                None => costs.windowed == AttentionCosts::default(),
+            }
+    }
+
+    /// In the matrices of all layers, with every expert.
     pub fn layer_weights(&self) -> usize {
-        let attention = 2 * (self.heads + self.kv_heads) * self.head_size;
-        self.layers * self.hidden * (attention + 3 * self.intermediate)
+        self.costs().weights
     }
 
     /// In the output head, and again in the embeddings unless the two are tied.
@@ -87,12 +144,16 @@ impl ModelShape {
 
     /// Whether the two are one model's, however each is stored.
     pub fn has_dimensions_of(&self, other: &Self) -> bool {
-        *other
+        let spelled_out = |shape: &Self| Self {
+            costs: Some(shape.costs()),
+            ..*shape
+        };
+        spelled_out(other)
             == Self {
                 weight_bytes: other.weight_bytes,
                 stored: other.stored,
                 kv_int8: other.kv_int8,
-                ..*self
+                ..spelled_out(self)
             }
     }
 
@@ -101,20 +162,26 @@ impl ModelShape {
         (self.heads + 2 * self.kv_heads) * self.head_size
     }
 
-    /// The most inputs that any matrix has.
-    pub fn widest_input(&self) -> usize {
-        (self.hidden.max(self.intermediate)).max(self.heads * self.head_size)
-    }
-
     pub fn mask_words(&self) -> usize {
         self.vocabulary.div_ceil(32)
     }
 
+    /// That these layers' cache takes for each position.
+    pub fn kv_bytes(&self, layers: AttentionCosts) -> usize {
+        match self.kv_int8 {
+            true => layers.cached + layers.vectors * size_of::<f32>(),
+            false => layers.cached * size_of::<u16>(),
+        }
+    }
+
+    /// In all layers, for a position that is inside the window.
     pub fn kv_bytes_per_position(&self) -> usize {
-        let head = match self.kv_int8 {
-            true => self.head_size + size_of::<f32>(),
-            false => self.head_size * size_of::<u16>(),
-        };
-        2 * self.layers * self.kv_heads * head
+        let costs = self.costs();
+        self.kv_bytes(costs.full) + self.kv_bytes(costs.windowed)
+    }
+
+    /// The first block of a sequence that a windowed layer needs, to compute `position` and those after it.
+    pub fn first_window_block(&self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX)) / crate::BLOCK_TOKENS
     }
 }

@@ -125,10 +125,7 @@ impl Batch {
 
     /// Whether one more row could go in.
     pub fn has_room(&mut self) -> bool {
-        let row = Work {
-            rows: 1,
-            ..Work::default()
-        };
+        let row = Work::of_rows(1);
         self.can_add_sequence() && (self.fits(row) || self.stopped_by(self.seconds.1))
     }
 
@@ -176,6 +173,19 @@ impl Batch {
     pub fn recount(&mut self, running: &[Sequence]) {
         self.work = running.iter().map(|s| s.scheduled_work()).sum();
         self.chunks = running.iter().filter(|s| s.is_scheduled()).count();
+    }
+
+    /// Gives each chunk its memory. This waits until the step is sure to run, so that one that is planned
+    /// ahead can use what the step before it releases.
+    pub fn reserve_chunks(&mut self, queues: &mut Queues, prefix_cache: bool) {
+        // A single row has its memory already.
+        for sequence in queues.running.iter_mut().filter(|s| s.scheduled.rows > 1) {
+            let asked = sequence.scheduled_work();
+            if !sequence.reserve_chunk(&mut queues.cache, prefix_cache) {
+                self.stop(Limit::Kv);
+            }
+            self.work = self.work - asked + sequence.scheduled_work();
+        }
     }
 
     pub fn remove(&mut self, chunk: Work) {

@@ -115,9 +115,9 @@ impl Forecast {
 
         let all = decodes.with(next);
         let copies = |count: f64| count / all.len() as f64;
-        let held = all.work.kv_reads as f64 / all.len() as f64 + output_length.mean / 2.0;
+        let in_pools = limits.copies_in_pools(all.work, output_length.mean / 2.0);
         let most = (limits.sequences as f64)
-            .min(limits.kv_positions as f64 / held)
+            .min(in_pools * all.len() as f64)
             .max(1.0);
         let slots = model.most_copies(
             all.work,

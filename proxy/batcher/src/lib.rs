@@ -9,7 +9,7 @@ mod admission;
 mod batch;
 mod batch_size;
 mod batcher;
-mod blocks;
+mod cache;
 mod calibrate;
 mod crashes;
 mod deadline;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use brim_meter::Work;
 
-use crate::blocks::BlockPool;
+use crate::cache::Cache;
 use crate::fair_share::{FairShare, Rank};
 use crate::request::RequestId;
 use crate::sequence::Sequence;
@@ -20,7 +20,7 @@ pub enum Preemption {
 }
 
 pub struct Queues {
-    pub pool: BlockPool,
+    pub cache: Cache,
     /// Sequences that hold KV blocks, in order of admission. A step may leave some out.
     pub running: Vec<Sequence>,
     pub waiting: WaitingQueue,
@@ -32,9 +32,9 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(kv_blocks: usize) -> Self {
+    pub fn new(cache: Cache) -> Self {
         Self {
-            pool: BlockPool::new(kv_blocks),
+            cache,
             running: Vec::new(),
             waiting: WaitingQueue::default(),
             paused: Vec::new(),
@@ -93,12 +93,12 @@ impl Queues {
         true
     }
 
-    /// Gives each running sequence a block for its next token. When the pool runs out, it preempts
+    /// Gives each running sequence the blocks for its next position. When a pool runs out, it preempts
     /// the newest sequence, or if `by_rank`, the newest of the lowest rank.
     pub fn allocate_for_decodes(&mut self, by_rank: bool) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.allocate(&mut self.pool, 0) {
+            if sequence.allocate(&mut self.cache) {
                 index += 1;
             } else if !self.evict_one_paused() {
                 let lowest = self.lowest_ranked().filter(|_| by_rank);
@@ -126,7 +126,7 @@ impl Queues {
             let Some(sequence) = self.waiting.get_mut(id) else {
                 return false;
             };
-            if sequence.admit(&mut self.pool, spare, now) {
+            if sequence.admit(&mut self.cache, spare, now) {
                 self.running.extend(self.waiting.remove(id));
                 return true;
             }
@@ -153,7 +153,7 @@ impl Queues {
         }
         let mut sequence = self.running.remove(index);
         let chunk = sequence.scheduled_work();
-        sequence.evict(&mut self.pool);
+        sequence.evict(&mut self.cache);
         self.waiting.push(sequence);
         self.preemptions += 1;
         Some(chunk)
@@ -161,6 +161,6 @@ impl Queues {
 
     fn evict_one_paused(&mut self) -> bool {
         let holder = self.paused.iter_mut().find(|s| s.holds_blocks());
-        holder.map(|paused| paused.evict(&mut self.pool)).is_some()
+        holder.map(|paused| paused.evict(&mut self.cache)).is_some()
     }
 }

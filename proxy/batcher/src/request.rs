@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brim_meter::{RequestUsage, Targets};
-use brim_step::{BLOCK_TOKENS, Handshake, Sampled, Sampling, TokenId};
+use brim_step::{Handshake, Sampled, Sampling, TokenId};
 
 use crate::logits::LogitsParams;
 
@@ -92,7 +92,7 @@ impl Request {
     /// Refuses a prompt that this engine could never serve.
     pub fn check(&self, engine: &Handshake) -> Result<(), Refusal> {
         let (tokens, context) = (self.prompt.len(), engine.shape.context);
-        let pool = engine.capacity.kv_blocks * BLOCK_TOKENS;
+        let pool = engine.capacity.longest_sequence(&engine.shape);
         let vocabulary = engine.shape.vocabulary;
         if tokens == 0 {
             Err(Refusal::Empty)

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use brim_meter::{RequestUsage, Targets, Work};
-use brim_step::{BLOCK_TOKENS, Handshake, Sampling, Step, TokenId};
+use brim_step::{Handshake, Sampling, Step, TokenId};
 
-use crate::blocks::{BlockPool, BlockTable};
+use crate::cache::{Cache, Tables};
 use crate::crashes::CrashCount;
 use crate::deadline::Deadlines;
 use crate::fair_share::TenantId;
@@ -43,14 +43,14 @@ pub struct Params {
     stop_tokens: Vec<TokenId>,
     sampling: Sampling,
     window: Option<usize>,
-    pub shares_prompt: bool,
+    shares_prompt: bool,
     pub is_admitted: bool,
 }
 
 /// Written when blocks are allocated, filled or freed.
 pub struct KvState {
-    pub table: BlockTable,
-    /// Positions whose keys and values are in `table`.
+    pub tables: Tables,
+    /// Positions whose keys and values, or whose state, are in `tables`.
     pub computed: usize,
     /// The most that `computed` has ever been. Before admission, the cache hit at arrival.
     pub max_computed: usize,
@@ -83,14 +83,15 @@ impl Sequence {
         tenant: TenantId,
         defaults: Targets,
         engine: &Handshake,
-        pool: &BlockPool,
+        cache: &Cache,
     ) -> Self {
         let (prompt_len, extras) = (request.prompt.len(), request.extras);
         // The last token is never computed, so it needs no room in the pool.
-        let room = (engine.capacity.kv_blocks * BLOCK_TOKENS + 1).min(engine.shape.context);
-        let (table, last) = (BlockTable::new(tenant, extras.cache_salt), prompt_len - 1);
+        let room = (engine.capacity.longest_sequence(&engine.shape) + 1).min(engine.shape.context);
+        let tables = Tables::new(tenant, extras.cache_salt, prompt_len, extras.shares_prompt);
+        let last = prompt_len - 1;
         let unscored = if extras.scores_prompt { 0 } else { last }..last;
-        let hits = pool.cached(&table, &request.prompt[..unscored.start]);
+        let cached = cache.cached_tokens(&tables, &request.prompt[..unscored.start]);
         Self {
             id: request.id,
             class: request.class,
@@ -108,9 +109,9 @@ impl Sequence {
                 stop_tokens: extras.stop_tokens,
             },
             kv: KvState {
-                max_computed: hits.count() * BLOCK_TOKENS,
+                max_computed: cached,
                 computed: 0,
-                table,
+                tables,
             },
             scheduled: Scheduled::default(),
             queueing: Queueing::default(),
@@ -150,7 +151,7 @@ impl Sequence {
     }
 
     pub fn holds_blocks(&self) -> bool {
-        !self.kv.table.blocks().is_empty()
+        !self.kv.tables.is_empty()
     }
 
     /// The work up to its next token. Before admission, this counts on the cache hit at arrival.
@@ -189,19 +190,35 @@ impl Sequence {
     pub fn scheduled_work(&self) -> Work {
         let (rows, drafts) = (self.scheduled.rows, self.scheduled.drafts.len());
         let chunk = self.chunk(rows);
-        match drafts {
+        let work = match drafts {
             0 => chunk,
             _ => self.work(
                 self.kv.computed,
                 rows + drafts,
                 chunk.samples as usize + drafts,
             ),
+        };
+        Work {
+            extra_saves: self.kv.tables.extra_saves().unwrap_or(0) as u64,
+            ..work
+        }
+    }
+
+    /// What one more draft token would add to that.
+    pub fn next_draft(&self) -> Work {
+        let position = self.tokens.len() + self.scheduled.drafts.len();
+        Work {
+            kv_reads: 1,
+            reads_past_window: 0,
+            chunks: 0,
+            extra_saves: self.kv.tables.extra_saves().is_some().into(),
+            ..self.work(position, 1, 1)
         }
     }
 
     /// The work of one decode at its present length.
     pub fn decode(&self) -> Work {
-        self.work(self.tokens.len() - 1, 1, 1)
+        Work::decode(self.tokens.len(), self.params.window)
     }
 
     /// A chunk's rows share their sampling parameters, so draft tokens can't cross `min_tokens`, and
@@ -216,15 +233,15 @@ impl Sequence {
     }
 
     /// Allocates blocks for all its tokens, if that leaves `spare` blocks.
-    pub fn admit(&mut self, pool: &mut BlockPool, spare: usize, now: Duration) -> bool {
+    pub fn admit(&mut self, cache: &mut Cache, spare: usize, now: Duration) -> bool {
         // The last token is always computed, for its logits. After a preemption, only positions that
         // it had reached come from the cache, so that its cached tokens stay one prefix.
         let reusable = match self.usage.admitted {
             None => &self.tokens[..self.unscored.start],
             Some(_) => &self.tokens[..self.kv.max_computed],
         };
-        let table = &mut self.kv.table;
-        let Some(cached) = pool.allocate(table, reusable, self.tokens.len(), spare) else {
+        let Some(cached) = cache.admit(&mut self.kv.tables, reusable, self.tokens.len(), spare)
+        else {
             return false;
         };
         self.kv.computed = cached;
@@ -236,14 +253,28 @@ impl Sequence {
         true
     }
 
-    /// Grows its block table to hold all its tokens and `drafts` more, if the pool has room.
-    pub fn allocate(&mut self, pool: &mut BlockPool, drafts: usize) -> bool {
-        pool.grow(&mut self.kv.table, self.tokens.len() + drafts)
+    /// Grows its tables to hold all its tokens and to compute its next position, if the pools have room.
+    pub fn allocate(&mut self, cache: &mut Cache) -> bool {
+        cache.grow(&mut self.kv.tables, self.tokens.len(), self.kv.computed)
+    }
+
+    /// Whether what it computes next goes into the prefix cache.
+    pub fn is_cached(&self, prefix_cache: bool) -> bool {
+        prefix_cache || (self.params.shares_prompt && !self.has_output())
+    }
+
+    /// Cuts its scheduled chunk to the memory that is free. Returns whether the chunk is whole.
+    pub fn reserve_chunk(&mut self, cache: &mut Cache, prefix_cache: bool) -> bool {
+        let (start, end) = (self.kv.computed, self.kv.computed + self.scheduled.rows);
+        let is_cached = self.is_cached(prefix_cache);
+        let reached = cache.reserve_chunk(&mut self.kv.tables, start..end, is_cached);
+        self.scheduled.rows = reached - start;
+        reached == end
     }
 
     /// Frees its blocks. When it is admitted again, it recomputes whatever the cache has lost.
-    pub fn evict(&mut self, pool: &mut BlockPool) {
-        pool.release(&mut self.kv.table);
+    pub fn evict(&mut self, cache: &mut Cache) {
+        cache.release(&mut self.kv.tables);
         (self.kv.computed, self.scheduled.rows) = (0, 0);
         self.scheduled.drafts.clear();
     }
@@ -258,9 +289,10 @@ impl Sequence {
             may_end,
             ..self.params.sampling
         });
-        let blocks = &self.kv.table.blocks()[..(end + drafts.len()).div_ceil(BLOCK_TOKENS)];
+        let blocks = self.kv.tables.blocks_until(end + drafts.len());
         step.push(start, &self.tokens[start..end], blocks, sampling);
         step.add_drafts(drafts);
+        self.kv.tables.write(step, start..end + drafts.len());
         if scored > 0 {
             step.score(scored + usize::from(next_token.is_none()), next_token);
         }

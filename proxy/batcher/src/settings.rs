@@ -85,7 +85,7 @@ impl Default for Settings {
 impl Settings {
     /// What bounds a full batch, whichever policy is running.
     pub fn limits(&self, engine: &Handshake) -> BatchLimits {
-        self.limits_within(engine.capacity, engine.shape.window)
+        self.limits_within(engine.capacity)
     }
 
     /// The same for an engine that is not loaded, or not brim's. Its capacity is taken to be a large GPU's.
@@ -94,11 +94,12 @@ impl Settings {
             kv_blocks: 1 << 16,
             step_tokens: 2048,
             step_sequences: 256,
+            ..Capacity::default()
         };
-        self.limits_within(capacity, None)
+        self.limits_within(capacity)
     }
 
-    fn limits_within(&self, capacity: Capacity, window: Option<usize>) -> BatchLimits {
+    fn limits_within(&self, capacity: Capacity) -> BatchLimits {
         let step_tokens = self.max_step_tokens.min(capacity.step_tokens);
         BatchLimits {
             sequences: self
@@ -108,7 +109,9 @@ impl Settings {
             step_tokens,
             kv_positions: capacity.kv_blocks * BLOCK_TOKENS,
             step_time: self.targets.tpot,
-            window,
+            window_positions: (capacity.window_blocks > 0)
+                .then_some(capacity.window_blocks * BLOCK_TOKENS),
+            states: (capacity.states > 0).then_some(capacity.states),
         }
     }
 }

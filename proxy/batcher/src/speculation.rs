@@ -4,7 +4,6 @@
 //! A draft token is accepted only if the model samples that very token, so output never changes. The
 //! first is checked even when it isn't run, so acceptance rates are learned at no cost in device time.
 
-use brim_meter::Work;
 use brim_step::TokenId;
 
 use crate::batch::Batch;
@@ -70,7 +69,7 @@ impl Default for NgramProposer {
 impl NgramProposer {
     /// Adds the draft tokens that are expected to save time, while the batch has room.
     pub fn add_drafts(&self, batch: &mut Batch, queues: &mut Queues) {
-        let Queues { running, pool, .. } = queues;
+        let Queues { running, cache, .. } = queues;
         let is_decode = |s: &&mut Sequence| s.is_scheduled() && s.is_decoding();
         for sequence in running.iter_mut().filter(is_decode) {
             if sequence.ngram.is_none_or(|ngram| ngram.length < MAX_NGRAM) {
@@ -91,17 +90,12 @@ impl NgramProposer {
                 let chance: f64 = (ngram.length..=ngram.length + depth)
                     .map(|length| self.acceptance[length.min(MAX_NGRAM) - 1])
                     .product();
-                let row = Work {
-                    rows: 1,
-                    pairs: (sequence.tokens.len() + depth + 1) as u64,
-                    kv_reads: 1,
-                    samples: 1,
-                };
+                let row = sequence.next_draft();
                 let cost = batch.model.predict(batch.work + row) - batch.predicted();
                 if chance * batch.predicted() / tokens
                     > MIN_PAYOFF * cost.max(batch.predicted() / 100.0 / tokens)
                     && batch.has_room_for(row)
-                    && sequence.allocate(pool, depth + 1)
+                    && cache.reserve_draft(&mut sequence.kv.tables, sequence.tokens.len() + depth)
                 {
                     let token = sequence.tokens[ngram.next + depth];
                     sequence.scheduled.drafts.push(token);

@@ -37,7 +37,8 @@ fn main() -> Result<()> {
         modelled_energy: false,
     };
     let limits = BatchLimits {
-        window: None,
+        window_positions: None,
+        states: None,
         sequences: 64,
         step_tokens: 256,
         kv_positions: 1 << 20,

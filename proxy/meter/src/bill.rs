@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::energy::EnergySource;
 use crate::latency::{Pace, Targets};
+use crate::limits::BatchLimits;
 use crate::prices::{PriceSource, Prices};
-use crate::step_time::{BatchLimits, StepTime};
+use crate::step_time::StepTime;
 use crate::totals::ratio;
 use crate::usage::PricedUsage;
 use crate::work::{Tokens, Work};

@@ -7,6 +7,8 @@
 use std::array::from_fn;
 use std::time::Duration;
 
+use brim_step::ModelShape;
+
 use crate::fit::least_squares;
 use crate::step_time::{FIRST_SEGMENT, StepTime, TERMS, Terms, dot};
 use crate::typical::Typical;
@@ -45,8 +47,13 @@ pub struct StepTimeModel {
 impl StepTimeModel {
     /// Fits start-up measurements, which should cover each power of two of rows up to the largest.
     pub fn fit(measurements: &[(Work, Duration)]) -> Self {
+        Self::fit_for(&ModelShape::UNKNOWN, measurements)
+    }
+
+    /// The same for a model that may have windows, states or experts.
+    pub fn fit_for(shape: &ModelShape, measurements: &[(Work, Duration)]) -> Self {
         let most_rows = measurements.iter().map(|(work, _)| work.rows).max();
-        let mut fitted = StepTime::zero(most_rows.unwrap_or(0));
+        let mut fitted = StepTime::zero(most_rows.unwrap_or(0)).for_shape(shape);
         // Each measurement's terms over its time, so that errors are relative.
         let relative: Vec<Terms> = (measurements.iter())
             .map(|&(work, elapsed)| {
@@ -96,6 +103,10 @@ impl StepTimeModel {
     }
 
     pub fn observe(&mut self, work: Work, elapsed: Duration) {
+        if let Some(routing) = self.current.mix.routing {
+            self.current.skew = routing.learn(work, self.current.skew);
+            self.at_start.skew = self.current.skew;
+        }
         let (terms, predicted) = (self.current.terms(work, 1.0), self.current.predict(work));
         let seconds = predicted.min(1.0);
         self.typical

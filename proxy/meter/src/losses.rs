@@ -2,7 +2,8 @@
 
 use brim_step::{Ceilings, ModelShape};
 
-use crate::step_time::{BatchLimits, StepTime};
+use crate::limits::BatchLimits;
+use crate::step_time::StepTime;
 use crate::totals::Totals;
 use crate::work::Work;
 
@@ -58,7 +59,7 @@ impl Losses<'_> {
         let wanted = step.demand.clamp(1.0, most);
         let tpot = limits.step_time.as_secs_f64();
         let in_time = model.most_copies(work, 1.0..wanted, tpot);
-        let largest = (limits.kv_positions as f64 / work.kv_reads as f64).clamp(wanted, most);
+        let largest = limits.copies_in_pools(work, 0.0).clamp(wanted, most);
 
         let bounds = self.peaks.filter(|_| self.shape.is_known());
         let [roofline, arithmetic] = bounds.map_or([f64::INFINITY; 2], |peaks| {
@@ -94,18 +95,19 @@ impl Losses<'_> {
     /// arithmetic alone.
     fn at_peaks(&self, work: Work, copies: f64, peaks: Ceilings) -> [f64; 2] {
         let arithmetic = work.flops(self.shape) as f64 / peaks.flops_per_second;
-        let matrices = Work {
-            pairs: 0,
-            kv_reads: 0,
-            ..work
+        let matrices = work.matrices();
+        let rows = (work.rows as f64 * copies) as u64;
+        let in_batch = Work {
+            rows,
+            experts: self.model.experts(rows) as u64,
+            ..matrices
         };
-        let weights = matrices.step_bytes(self.shape);
+        let weights = in_batch.weight_bytes(self.shape);
         let for_matrices = matrices.flops(self.shape) as f64 / peaks.flops_per_second;
         let reading = |bytes: f64| bytes / peaks.bytes_per_second;
         // The matrices and attention are separate kernels, so each has its own knee.
         let roofline = for_matrices.max(reading(weights as f64 / copies))
-            + (arithmetic - for_matrices)
-                .max(reading((work.step_bytes(self.shape) - weights) as f64));
+            + (arithmetic - for_matrices).max(reading(work.cache_bytes(self.shape) as f64));
         [roofline, arithmetic]
     }
 }

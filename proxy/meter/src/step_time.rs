@@ -1,20 +1,24 @@
 //! How long a step takes.
 //!
 //! Time is a piecewise-linear curve in rows, which gives it the roofline's knee, plus terms for
-//! attention pairs, KV reads and sampled rows. No coefficient is negative, so more work never takes
-//! less time.
+//! attention pairs, cache reads, sampled rows and the experts that are touched. No coefficient is
+//! negative, so more work never takes less time.
 
 use std::ops::Range;
-use std::time::Duration;
 
+use brim_step::ModelShape;
 use serde::{Deserialize, Serialize};
 
+use crate::layer_mix::LayerMix;
+use crate::limits::BatchLimits;
+use crate::routing::MAX_SKEW;
 use crate::work::{Tokens, Work};
 
 /// Segment `i` of the curve starts at `2^i` rows.
 const SEGMENTS: usize = 12;
-pub const FIRST_SEGMENT: usize = 4;
-/// One row, pairs, KV reads, samples, then the segments.
+pub const FIRST_SEGMENT: usize = 5;
+const EXPERT: usize = 4;
+/// One row, pairs, cache reads, samples, experts beyond those of one row, then the segments.
 pub const TERMS: usize = FIRST_SEGMENT + SEGMENTS;
 
 pub type Terms = [f64; TERMS];
@@ -26,9 +30,13 @@ pub struct StepTime {
     pub(crate) coefficients: Terms,
     /// The last of this many segments has no end.
     segments: usize,
+    /// Of the model's routing among its experts.
+    pub(crate) skew: f64,
+    /// It follows from the shape, so it is not saved.
+    pub(crate) mix: LayerMix,
 }
 
-/// A [`StepTime`] in a profile, all in seconds.
+/// A [`StepTime`] in a profile. Times are in seconds.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     one_row: f64,
@@ -37,17 +45,34 @@ struct Saved {
     attention_pair: f64,
     kv_read: f64,
     sampled_row: f64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    further_expert: f64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    routing_skew: f64,
+}
+
+fn is_zero(value: &f64) -> bool {
+    *value == 0.0
 }
 
 impl From<StepTime> for Saved {
     fn from(model: StepTime) -> Self {
-        let [one_row, attention_pair, kv_read, sampled_row, slopes @ ..] = model.coefficients;
+        let [
+            one_row,
+            attention_pair,
+            kv_read,
+            sampled_row,
+            further_expert,
+            slopes @ ..,
+        ] = model.coefficients;
         Self {
             one_row,
             further_row: slopes[..model.segments].into(),
             attention_pair,
             kv_read,
             sampled_row,
+            further_expert,
+            routing_skew: model.skew,
         }
     }
 }
@@ -62,6 +87,7 @@ impl TryFrom<Saved> for StepTime {
                 saved.attention_pair,
                 saved.kv_read,
                 saved.sampled_row,
+                saved.further_expert,
             ],
             &saved.further_row[..],
         ]
@@ -75,24 +101,18 @@ impl TryFrom<Saved> for StepTime {
                 "step times must be from 0 to 3600 seconds, with 1 to {SEGMENTS} for further rows"
             ));
         }
+        if !(0.0..=MAX_SKEW).contains(&saved.routing_skew) {
+            return Err(format!("routing_skew must be from 0 to {MAX_SKEW}"));
+        }
         let mut coefficients = [0.0; TERMS];
         coefficients[..given.len()].copy_from_slice(&given);
         Ok(Self {
             coefficients,
             segments,
+            skew: saved.routing_skew,
+            mix: LayerMix::default(),
         })
     }
-}
-
-/// What bounds a batch.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BatchLimits {
-    pub sequences: usize,
-    pub step_tokens: usize,
-    pub kv_positions: usize,
-    pub step_time: Duration,
-    /// The model's sliding window.
-    pub window: Option<usize>,
 }
 
 impl StepTime {
@@ -101,7 +121,22 @@ impl StepTime {
         Self {
             coefficients: [0.0; TERMS],
             segments: (most_rows.max(2).ilog2() as usize).min(SEGMENTS),
+            skew: 0.0,
+            mix: LayerMix::default(),
         }
+    }
+
+    /// For a model of that shape. Without one, it knows of no window, state or expert.
+    pub fn for_shape(self, shape: &ModelShape) -> Self {
+        Self {
+            mix: LayerMix::of(shape),
+            ..self
+        }
+    }
+
+    /// The experts that a step of that many rows is expected to touch, summed over the layers.
+    pub fn experts(&self, rows: u64) -> f64 {
+        (self.mix.routing).map_or(0.0, |routing| routing.expected(rows as f64, self.skew))
     }
 
     /// Seconds for one step of `work`.
@@ -112,15 +147,35 @@ impl StepTime {
     /// Seconds that `work` adds to any step, apart from its rows.
     pub fn beside_rows(&self, work: Work) -> f64 {
         let [_, pair, kv_read, sample, ..] = self.coefficients;
-        pair * work.pairs as f64 + kv_read * work.kv_reads as f64 + sample * work.samples as f64
+        let [pairs, kv_reads, samples] = self.mix.weigh(work);
+        pair * pairs + kv_read * kv_reads + sample * samples
     }
 
-    /// The part of a step's predicted seconds that is owed to each of its `sequences`. The time of a
-    /// one-row step is shared equally, the rest of the curve by rows, and other terms by their use.
-    pub fn shares(&self, step: Work, sequences: usize) -> impl Fn(Work) -> f64 {
-        let one_row = self.predict(Work::NONE);
-        let per_row = (self.predict(step) - self.beside_rows(step) - one_row) / step.rows as f64;
-        move |part| one_row / sequences as f64 + per_row * part.rows as f64 + self.beside_rows(part)
+    /// The part of a step's predicted seconds that is owed to each of its sequences, whose `rows` are given.
+    ///
+    /// The time of a one-row step is shared equally, the rest of the curve by rows, and other terms by
+    /// their use. Experts are shared by how many each would touch alone. By rows, a long prompt would pay
+    /// for nearly all, though the decodes beside it need most of them too.
+    pub fn shares<I: Iterator<Item = u64>>(
+        &self,
+        step: Work,
+        rows: I,
+    ) -> impl Fn(Work) -> f64 + use<'_, I> {
+        let (sequences, apart) = rows.fold((0.0, 0.0), |(count, experts), rows| {
+            (count + 1.0, experts + self.experts(rows))
+        });
+        let (one_row, expert) = (self.predict(Work::NONE), self.coefficients[EXPERT]);
+        let first_experts = (expert * self.experts(1)).min(one_row);
+        let further_experts = expert * self.further_experts(step, 1.0);
+        let per_expert = (first_experts + further_experts) / f64::max(apart, 1.0);
+        let per_row = (self.predict(step) - self.beside_rows(step) - one_row - further_experts)
+            / step.rows as f64;
+        move |part| {
+            (one_row - first_experts) / sequences
+                + per_row * part.rows as f64
+                + per_expert * self.experts(part.rows)
+                + self.beside_rows(part)
+        }
     }
 
     /// Seconds for a request with the device to itself.
@@ -135,11 +190,11 @@ impl StepTime {
                     samples: (end == tokens.prompt).into(),
                     ..Work::positions(start, end - start)
                 }
-                .within(limits.window),
+                .within(self.mix.window),
             )
         };
         let starts = (tokens.cached..tokens.prompt).step_by(limits.step_tokens);
-        let decodes = Work::of_decodes(tokens).within(limits.window);
+        let decodes = Work::of_decodes(tokens).within(self.mix.window);
         starts.map(chunk).sum::<f64>() + self.seconds_in_steps(decodes, decodes.rows as f64)
     }
 
@@ -153,7 +208,7 @@ impl StepTime {
         let room = |limit: usize, used: u64| limit as f64 / used as f64;
         let most = room(limits.step_tokens, work.rows)
             .min(room(limits.sequences, work.samples))
-            .min(room(limits.kv_positions, work.kv_reads))
+            .min(limits.copies_in_pools(work, 0.0))
             .max(fewest);
         let copies = self.most_copies(work, fewest..most, limits.step_time.as_secs_f64());
         (self.seconds_in_steps(work, 1.0 / copies)).min(self.seconds_in_steps(work, steps as f64))
@@ -207,9 +262,12 @@ impl StepTime {
 
     pub(crate) fn terms(&self, work: Work, copies: f64) -> Terms {
         let mut terms = [0.0; TERMS];
-        let [rows, pairs, kv_reads, samples] =
-            [work.rows, work.pairs, work.kv_reads, work.samples].map(|n| n as f64 * copies);
-        terms[..FIRST_SEGMENT].copy_from_slice(&[1.0, pairs, kv_reads, samples]);
+        let [pairs, kv_reads, samples] = self.mix.weigh(work).map(|count| count * copies);
+        let (rows, experts) = (
+            work.rows as f64 * copies,
+            self.further_experts(work, copies),
+        );
+        terms[..FIRST_SEGMENT].copy_from_slice(&[1.0, pairs, kv_reads, samples, experts]);
         for segment in 0..self.segments {
             let start = f64::from(1 << segment);
             let length = if segment + 1 == self.segments {
@@ -220,6 +278,12 @@ impl StepTime {
             terms[FIRST_SEGMENT + segment] = (rows - start).clamp(0.0, length);
         }
         terms
+    }
+
+    fn further_experts(&self, work: Work, copies: f64) -> f64 {
+        (self.mix.routing).map_or(0.0, |routing| {
+            routing.touched(work, copies, self.skew) - routing.active
+        })
     }
 }
 

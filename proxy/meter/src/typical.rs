@@ -35,6 +35,7 @@ impl Typical {
         for (mean, live) in self.mean.coefficients.iter_mut().zip(live.coefficients) {
             *mean += weight * (live - *mean);
         }
+        self.mean.skew += weight * (live.skew - self.mean.skew);
         let typical = self.mean.predict(work);
         self.bias += weight * ((elapsed / typical).min(MAX_SLOWDOWN) - self.bias);
         self.variance += weight * ((predicted / typical).ln().powi(2) - self.variance);

@@ -11,7 +11,7 @@ use brim_backend::{
     check_top_logprobs, within,
 };
 use brim_batcher::{Bans, Class, Extras, Refusal};
-use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_step::Handshake;
 use brim_text::{
     GrammarCompiler, GrammarMatcher, OutputParser, Reasoning, Tokenizer, ToolCallFormat,
 };
@@ -123,7 +123,7 @@ impl Preprocessor {
         sampling.logprobs = top_logprobs.max(prompt_logprobs);
         let room = shape
             .context
-            .min(self.engine.capacity.kv_blocks * BLOCK_TOKENS);
+            .min(self.engine.capacity.longest_sequence(&self.engine.shape));
         let kept = (request.truncation)
             .map(|truncation| kept_tokens(truncation, room, request.max_tokens))
             .transpose()?;

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow};
 use brim_accounting::{Books, Deployment, Outcome, PromptSize, RequestTracker};
 use brim_backend::{Error, ErrorKind, Generation, Input, Request, TokenId};
 use brim_batcher::Batcher;
-use brim_step::{BLOCK_TOKENS, Handshake};
+use brim_step::Handshake;
 use brim_text::GrammarCompiler;
 use brim_workers::Workers;
 use tokio::sync::{SetOnce, watch};
@@ -46,7 +46,10 @@ impl Runtime {
         workers: Workers,
     ) -> (Self, impl Future<Output = anyhow::Result<Model>> + use<>) {
         let (engine, tokenizer) = (model.engine.handshake().clone(), model.tokenizer.clone());
-        let (shape, pool) = (engine.shape, engine.capacity.kv_blocks * BLOCK_TOKENS);
+        let (shape, pool) = (
+            engine.shape,
+            engine.capacity.longest_sequence(&engine.shape),
+        );
         let grammars = GrammarCompiler::new(
             tokenizer.clone(),
             shape.vocabulary,

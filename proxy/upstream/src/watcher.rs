@@ -80,11 +80,8 @@ impl Watcher {
         link.facts.send_replace(Some(facts.into()));
         let mut scheduler = shared.scheduler();
         let replica = &mut scheduler.replicas[self.index];
-        (replica.slots, replica.batch.learner.shape, replica.peaks) = (
-            Some(slots.unwrap_or(usize::MAX)),
-            shape,
-            self.hardware.peaks,
-        );
+        (replica.slots, replica.peaks) = (Some(slots.unwrap_or(usize::MAX)), self.hardware.peaks);
+        replica.batch.learner.set_shape(shape);
         link.books.describe(
             Deployment {
                 device,

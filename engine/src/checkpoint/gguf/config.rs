@@ -11,16 +11,11 @@ use brim_step::{ModelShape, StoredBytes, TokenId};
 use super::files::Files;
 use super::{EMBEDDING, HEAD};
 use crate::checkpoint::config::{check_epsilon, check_shape, check_theta};
-use crate::checkpoint::{Family, Model};
+use crate::model::{HeadNorms, Model};
 use crate::rotary::{Rotary, Scaling};
 
 /// Mistral's files say `llama`.
-const ARCHITECTURES: [(&str, Family); 4] = [
-    ("llama", Family::Llama),
-    ("qwen2", Family::Qwen2),
-    ("qwen3", Family::Qwen3),
-    ("smollm3", Family::SmolLm3),
-];
+const ARCHITECTURES: [&str; 4] = ["llama", "qwen2", "qwen3", "smollm3"];
 /// The settings that are read here, or that have no effect on these architectures.
 const KNOWN: [&str; 20] = [
     "attention.head_count",
@@ -132,7 +127,10 @@ impl<'a> Settings<'a> {
             }
         };
         let theta = check_theta(self.number("rope.freq_base")?.unwrap_or(1e4))?;
-        Ok(Rotary { theta, scaling })
+        Ok(Rotary {
+            scaling,
+            ..Rotary::plain(theta, head_size)
+        })
     }
 }
 
@@ -140,32 +138,43 @@ impl<'a> Settings<'a> {
 pub fn model(files: &Files) -> Result<Model> {
     let settings = Settings::of(&files.header)?;
     let name = settings.architecture;
-    let Some(&(_, family)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
-        let supported = ARCHITECTURES.map(|(name, _)| name).join(", ");
-        bail!("its architecture is {name:.100}; brim supports {supported}");
-    };
+    ensure!(
+        ARCHITECTURES.contains(&name),
+        "its architecture is {name:.100}; brim supports {}",
+        ARCHITECTURES.join(", ")
+    );
     let shape = dimensions(files)?;
     let rotary = settings.rotary(shape.head_size)?;
     settings.refuse_unknown()?;
     let window = (settings.count("attention.sliding_window")?)
         .filter(|window| (1..shape.context).contains(window));
     ensure!(
-        window.is_none() || family == Family::Llama,
+        window.is_none() || name == "llama",
         "it sets {}, which brim supports only for llama",
         settings.key("attention.sliding_window")
     );
     let epsilon = settings.needed("attention.layer_norm_rms_epsilon", Settings::number)?;
-    let is_unrotated =
-        |layer: &usize| family == Family::SmolLm3 && (layer + 1).is_multiple_of(UNROTATED_INTERVAL);
-    Ok(Model {
-        shape: ModelShape { window, ..shape },
-        family: window.map_or(family, |_| Family::Mistral),
-        norm_epsilon: check_epsilon(epsilon)?,
-        rotary,
-        unrotated_layers: (0..shape.layers).filter(is_unrotated).collect(),
-        tied_embeddings: !files.tensors.contains_key(HEAD),
-        end_tokens: Vec::new(),
-    })
+    let mut model = Model::plain(ModelShape { window, ..shape });
+    (model.norm_epsilon, model.tied_embeddings) =
+        (check_epsilon(epsilon)?, !files.tensors.contains_key(HEAD));
+    for (layer, attention) in model.attentions_mut() {
+        if name == "smollm3" && (layer + 1).is_multiple_of(UNROTATED_INTERVAL) {
+            attention.rotary.dimensions = 0;
+        } else {
+            attention.rotary = rotary.clone();
+        }
+        attention.has_bias = name == "qwen2";
+        if name == "qwen3" {
+            attention.norms = HeadNorms::QueriesAndKeys;
+        }
+    }
+    Ok(model)
+}
+
+pub fn is_paired(files: &Files) -> Result<bool> {
+    Ok(!Settings::of(&files.header)?
+        .architecture
+        .starts_with("qwen"))
 }
 
 /// Of any architecture, with the bytes that the file holds.
@@ -197,6 +206,7 @@ pub fn dimensions(files: &Files) -> Result<ModelShape> {
         weight_bytes: 2,
         stored: None,
         kv_int8: false,
+        costs: None,
     };
     check_shape(&shape)?;
     // Another server may run a type whose size brim doesn't know.

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use brim_step::{ModelShape, TokenId};
 use candle_core::DType;
 
-use super::formats::{Format, Formats, layer_matrices};
-use super::{Family, Model};
+use super::formats::{Format, Formats};
+use crate::model::{Model, Tensors};
 use crate::rotary::Scaling;
 use crate::weights::Weights;
 use files::Files;
@@ -43,8 +43,8 @@ pub struct Gguf {
     paired_head_size: Option<usize>,
 }
 
-/// `part` is `weight` or `bias`.
-fn tensor_name(module: &str, part: &str) -> String {
+fn tensor_name(name: &str) -> String {
+    let (module, part) = name.rsplit_once('.').unwrap_or((name, ""));
     let in_layer = (module.strip_prefix("model.layers.")).and_then(|rest| rest.split_once('.'));
     let (prefix, module) = in_layer.map_or((String::new(), module), |(layer, module)| {
         (format!("blk.{layer}."), module)
@@ -65,10 +65,10 @@ impl Gguf {
         };
         let model = model().with_context(|| format!("can't serve {}", path.display()))?;
         let formats = Formats::of(&model, |module| {
-            let stored = files.find(&tensor_name(module, "weight"));
+            let stored = files.find(&tensor_name(&format!("{module}.weight")));
             (stored.and_then(|stored| stored.format())).unwrap_or(Format::Dense(2))
         });
-        let is_paired = !matches!(model.family, Family::Qwen2 | Family::Qwen3);
+        let is_paired = config::is_paired(&files)?;
         let gguf = Self {
             files,
             paired_head_size: is_paired.then_some(model.shape.head_size),
@@ -84,7 +84,7 @@ impl Gguf {
         if !self.files.tensors.contains_key(ROTARY_FACTORS) {
             return Ok(());
         }
-        let linear = match model.rotary.scaling {
+        let linear = match model.attention(0).rotary.scaling {
             Scaling::Linear { factor } => factor,
             _ => 1.0,
         };
@@ -96,49 +96,47 @@ impl Gguf {
             "{ROTARY_FACTORS} in {} must be positive",
             self.files.path().display()
         );
-        model.rotary.scaling = Scaling::ByPair { factors };
+        for (_, attention) in model.attentions_mut() {
+            attention.rotary.scaling = Scaling::ByPair {
+                factors: factors.clone(),
+            };
+        }
         Ok(())
     }
 
     /// Its dimensions were checked against the model's when it was described.
-    pub fn load(&self, module: &str, part: &str) -> Result<Weights> {
-        let is_rotated = module.ends_with(".q_proj") || module.ends_with(".k_proj");
+    pub fn load(&self, name: &str) -> Result<Weights> {
+        let is_rotated = name.contains(".q_proj.") || name.contains(".k_proj.");
         let paired_head_size = self.paired_head_size.filter(|_| is_rotated);
-        (self.files).load(&tensor_name(module, part), paired_head_size)
+        (self.files).load(&tensor_name(name), paired_head_size)
+    }
+
+    pub fn has(&self, module: &str) -> bool {
+        self.files
+            .tensors
+            .contains_key(&tensor_name(&format!("{module}.weight")))
     }
 }
 
 /// That the file has the tensors that the decoder loads, and no others.
 fn check_tensors(files: &Files, model: &Model) -> Result<()> {
     let (shape, mut expected) = (&model.shape, BTreeMap::new());
-    let mut expect = |module: &str, part, dims: &[usize]| {
-        expected.insert(tensor_name(module, part), dims.to_vec());
+    let mut expect = |prefix: &str, matrices: Tensors, vectors: Tensors| {
+        for (suffix, tensors) in [(".weight", matrices), ("", vectors)] {
+            let named = |(name, dims)| (tensor_name(&format!("{prefix}{name}{suffix}")), dims);
+            expected.extend(tensors.into_iter().map(named));
+        }
     };
-    let table = [shape.vocabulary, shape.hidden];
-    expect("model.embed_tokens", "weight", &table);
-    expect("model.norm", "weight", &[shape.hidden]);
-    if !model.tied_embeddings {
-        expect("lm_head", "weight", &table);
+    expect("", model.outer_matrices(), model.outer_vectors());
+    for layer in 0..shape.layers {
+        expect(
+            &format!("model.layers.{layer}."),
+            model.matrices(layer),
+            model.vectors(layer),
+        );
     }
     if files.tensors.contains_key(ROTARY_FACTORS) {
-        expect("rope_freqs", "weight", &[shape.head_size / 2]);
-    }
-    for layer in 0..shape.layers {
-        let module = |name| format!("model.layers.{layer}.{name}");
-        for (index, (name, dims)) in layer_matrices(shape).into_iter().enumerate() {
-            expect(&module(name), "weight", &dims);
-            if model.family == Family::Qwen2 && index < 3 {
-                expect(&module(name), "bias", &dims[..1]);
-            }
-        }
-        for name in ["input_layernorm", "post_attention_layernorm"] {
-            expect(&module(name), "weight", &[shape.hidden]);
-        }
-        if model.family == Family::Qwen3 {
-            for name in ["self_attn.q_norm", "self_attn.k_norm"] {
-                expect(&module(name), "weight", &[shape.head_size]);
-            }
-        }
+        expected.insert(ROTARY_FACTORS.into(), vec![shape.head_size / 2]);
     }
     for (name, dims) in &expected {
         let stored = files.find(name)?;
@@ -190,8 +188,8 @@ mod tests {
         );
         let read = || {
             let checkpoint = Checkpoint::open(&path)?;
-            for (name, dims) in layer_matrices(&checkpoint.model.shape) {
-                let weights = checkpoint.matrix(&format!("model.layers.0.{name}"), dims)?;
+            for (name, dims) in checkpoint.model.matrices(0) {
+                let weights = checkpoint.matrix(&format!("model.layers.0.{name}"), &dims)?;
                 let values = weights.widen()?.to_dtype(DType::F32)?;
                 assert_eq!(values.dims(), dims);
                 let values: Vec<f32> = values.flatten_all()?.to_vec1()?;

@@ -32,8 +32,8 @@ pub fn formats(method: &str, config: &Value) -> Result<Vec<Format>> {
         "awq" => awq,
         "gptq" => gptq,
         "auto-round" | "intel/auto-round" => auto_round,
-        "mxfp4" => bail!("that method quantises experts, and brim serves dense models"),
-        _ => bail!("it supports compressed-tensors, fp8, awq, gptq and auto-round"),
+        "mxfp4" => mxfp4,
+        _ => bail!("it supports compressed-tensors, fp8, mxfp4, awq, gptq and auto-round"),
     };
     for key in UNSUPPORTED {
         ensure!(
@@ -113,6 +113,17 @@ fn fp8(config: &Value) -> Result<Vec<Format>> {
             Value::Null => [WHOLE, WHOLE],
             _ => block(config, "weight_block_size")?,
         },
+        is_symmetric: true,
+        is_reordered: false,
+    }])
+}
+
+/// As gpt-oss has its experts.
+fn mxfp4(_: &Value) -> Result<Vec<Format>> {
+    Ok(vec![Format {
+        packing: Packing::Mxfp4,
+        bits: 4,
+        tile: [1, 32],
         is_symmetric: true,
         is_reordered: false,
     }])

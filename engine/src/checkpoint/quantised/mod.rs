@@ -20,6 +20,7 @@ use crate::weights::{Scheme, Weights};
 #[derive(Clone, Debug)]
 pub struct Quantisation {
     formats: Vec<Format>,
+    is_for_experts: bool,
 }
 
 impl Quantisation {
@@ -37,7 +38,16 @@ impl Quantisation {
                 formats.push(format);
             }
         }
-        Ok(Self { formats })
+        Ok(Self {
+            formats,
+            is_for_experts: method == "mxfp4",
+        })
+    }
+
+    /// For sizing a model before its download.
+    pub fn may_cover(&self, module: &str) -> bool {
+        module.starts_with("model.layers.")
+            && (!self.is_for_experts || module.contains(".experts."))
     }
 
     /// `dims` are outputs, then inputs. None if the module is stored as plain numbers.

@@ -203,8 +203,11 @@ impl<'a> Module<'a> {
         );
         // Tools differ in whether they keep a side of 1.
         let is_long = |side: &&usize| **side != 1;
+        // A stack of experts has their count first, and may split a row into blocks.
+        let is_stack = matches!((shape, dims), ([count, outputs, row @ ..], &[rows, len])
+            if count * outputs == rows && !row.is_empty() && row.iter().product::<usize>() == len);
         ensure!(
-            shape.iter().filter(is_long).eq(dims.iter().filter(is_long)),
+            is_stack || shape.iter().filter(is_long).eq(dims.iter().filter(is_long)),
             "{part} has shape {shape:?}, but config.json implies {dims:?}; {SAME_CONFIG}"
         );
         self.files.mark_used(&name);

@@ -5,7 +5,7 @@ mod choice;
 mod tests;
 mod trial;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use brim_step::Precision;
 use candle_core::{DType, Tensor};
 use half::bf16;
@@ -13,7 +13,7 @@ use half::bf16;
 use super::InstructionSet;
 use super::bf16::{Bf16Kernels, PairPanels};
 use super::integer::{BlockPanels, IntegerKernels};
-use super::linear::{self, Output, gated};
+use super::linear::{self, Output};
 use super::matrix::{Exact, Order, with_panels};
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
@@ -80,35 +80,39 @@ impl<S: Simd> Blocks for RoundedWith<S> {
 pub struct Products<S> {
     simd: S,
     set: InstructionSet,
-    most_rows: usize,
     /// Each is chosen when it is first needed.
     integer: Option<Box<dyn IntegerKernels>>,
     bf16: Option<Box<dyn Bf16Kernels>>,
+}
+
+/// What a product works in. Its memory is touched only if it is needed.
+pub struct Room {
     /// A product's input, once it is rounded.
     rounded: Buffer<u32>,
     /// The outputs of a gate and of what it gates, where those two are not stored alike.
-    ungated: Option<Rows>,
+    ungated: Rows,
+}
+
+impl Room {
+    /// For up to this many rows, of inputs and of gated outputs up to this wide.
+    pub fn new(rows: usize, width: usize, arena: &mut Arena) -> Result<Self> {
+        let words =
+            super::integer::input_room(rows, width).max(super::bf16::input_room(rows, width));
+        Ok(Self {
+            rounded: arena.zeroed(words)?,
+            ungated: Rows::new(rows, 2 * width, arena)?,
+        })
+    }
 }
 
 impl<S: Simd> Products<S> {
-    /// For inputs of up to this many rows and columns.
-    pub fn new(
-        simd: S,
-        set: InstructionSet,
-        (rows, width): (usize, usize),
-        arena: &mut Arena,
-    ) -> Result<Self> {
-        let room =
-            super::integer::input_room(rows, width).max(super::bf16::input_room(rows, width));
-        Ok(Self {
+    pub fn new(simd: S, set: InstructionSet) -> Self {
+        Self {
             simd,
             set,
-            most_rows: rows,
             integer: None,
             bf16: None,
-            rounded: arena.zeroed(room)?,
-            ungated: None,
-        })
+        }
     }
 
     pub fn integer(&mut self, pool: &mut Pool) -> Result<&dyn IntegerKernels> {
@@ -141,9 +145,6 @@ impl<S: Simd> Products<S> {
             _ => a.scheme() == b.scheme(),
         };
         let is_split = parts.chunk_by(is_alike).count() > 1;
-        if is_split && matches!(order, Order::SideBySide) && self.ungated.is_none() {
-            self.ungated = Some(Rows::new(self.most_rows, 2 * parts[0].dims()?.0, arena)?);
-        }
         let order = if is_split {
             Order::OneAfterAnother
         } else {
@@ -198,18 +199,20 @@ impl<S: Simd> Products<S> {
     /// # Safety
     /// `self` must have packed the matrix, and nothing else may use the output meanwhile.
     pub unsafe fn multiply(
-        &mut self,
+        &self,
         pool: &mut Pool,
+        Room {
+            rounded: room,
+            ungated,
+        }: &mut Room,
         input: &Operand,
         matrix: &Matrix,
         output: Output,
-    ) -> Result<()> {
+    ) {
         const UNPACKED: &str = "another device packed this matrix";
-        let (s, room) = (self.simd, &mut self.rounded);
+        let s = self.simd;
         let direct = match output {
-            Output::Gated(_) if matrix.0.len() > 1 => {
-                Output::Replace(self.ungated.as_ref().context(UNPACKED)?, 0)
-            }
+            Output::Gated(..) if matrix.0.len() > 1 => Output::Replace(ungated, 0),
             _ => output,
         };
         let mut column = 0;
@@ -221,15 +224,15 @@ impl<S: Simd> Products<S> {
                     Part::Exact(exact) => {
                         with_panels!(exact, |all| linear::multiply(s, pool, input, all, to))
                     }
-                    Part::Bf16(panels) => (self.bf16.as_ref().context(UNPACKED)?)
+                    Part::Bf16(panels) => (self.bf16.as_ref().expect(UNPACKED))
                         .multiply(pool, input, room, panels, to),
-                    Part::Blocks(panels) => (self.integer.as_ref().context(UNPACKED)?)
+                    Part::Blocks(panels) => (self.integer.as_ref().expect(UNPACKED))
                         .multiply(pool, input, room, panels, to),
                 }
             }
             column += part.outputs();
         }
-        if let (Output::Gated(output), Output::Replace(ungated, _)) = (output, direct) {
+        if let (Output::Gated(output, gating), Output::Replace(ungated, _)) = (output, direct) {
             pool.for_each(input.rows, 4, |_, rows| {
                 for row in rows {
                     let ((gates, ups), to) =
@@ -238,7 +241,8 @@ impl<S: Simd> Products<S> {
                         #[inline(always)]
                         || {
                             for at in (0..output.width).step_by(S::LANES) {
-                                let value = gated(s, s.read(&gates[at..]), s.read(&ups[at..]));
+                                let value =
+                                    gating.apply(s, at, s.read(&gates[at..]), s.read(&ups[at..]));
                                 // SAFETY: the pool gives each row to one thread.
                                 unsafe { s.store(to.at(at), value) };
                             }
@@ -247,6 +251,5 @@ impl<S: Simd> Products<S> {
                 }
             });
         }
-        Ok(())
     }
 }

@@ -231,8 +231,8 @@ fn a_wrong_kernel_gives_way_to_the_next() {
 fn a_matrixs_parts_may_be_stored_differently() {
     let (mut pool, mut trial) = (Pool::new(2).unwrap(), Trial::new(5, 256).unwrap());
     let mut arena = Arena::default();
-    let mut products =
-        Products::new(Portable, InstructionSet::widest(), (5, 256), &mut arena).unwrap();
+    let mut products = Products::new(Portable, InstructionSet::widest());
+    let mut room = super::Room::new(5, 256, &mut arena).unwrap();
     let blocks = |scheme, outputs| Weights::Blocks(Arc::new(Random(scheme, (outputs, 256))));
     let dense = Weights::Dense(blocks(Q4_0, 13).widen().unwrap());
     let parts = [blocks(Q4_K, 48), blocks(Q4_K, 5), dense, blocks(Q6_K, 48)];
@@ -248,7 +248,7 @@ fn a_matrixs_parts_may_be_stored_differently() {
     );
     // SAFETY: `products` packed the matrices, and the outputs are this test's own.
     let mut multiply = |matrix, input: &Operand, output: Output<'_>| unsafe {
-        products.multiply(&mut pool, input, matrix, output).unwrap()
+        products.multiply(&mut pool, &mut room, input, matrix, output)
     };
     let all = parts.each_ref().map(wide).concat();
     assert!(
@@ -259,7 +259,15 @@ fn a_matrixs_parts_may_be_stored_differently() {
 
     let ungated = trial.multiply(0, 96, |input, _, output| multiply(&apart, input, output));
     let output = Trial::new(5, 48).unwrap().operand(0).unwrap();
-    multiply(&gate_up, &trial.operand(0).unwrap(), Output::Gated(&output));
+    let gating = crate::cpu::activation::Gating {
+        activation: crate::model::Activation::SILU,
+        biases: None,
+    };
+    multiply(
+        &gate_up,
+        &trial.operand(0).unwrap(),
+        Output::Gated(&output, &gating),
+    );
     for (found, ungated) in output
         .values
         .part(0, 5 * 48)

@@ -213,11 +213,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         ..Work::positions(cached as usize % engine.shape.context, whole(fresh))
     }
     .within(engine.shape.window);
-    let decode = Work {
-        samples: 1,
-        ..Work::positions(whole(cached + fresh + output / 2.0) - 1, 1)
-    }
-    .within(engine.shape.window);
+    let decode = Work::decode(whole(cached + fresh + output / 2.0), engine.shape.window);
     let sequences = (batch.round() as usize).min(1 << 16);
     // Each kind of step, the requests in it, and how many such steps there were.
     let kinds = [
@@ -229,7 +225,7 @@ fn steps(counted: &Counted, device: &Device, settings: &Settings) -> Result<Tota
         ),
         (
             TokenKind::Output,
-            std::iter::repeat_n(decode, sequences).sum(),
+            decode.times(sequences as u64),
             sequences,
             (counted.output_tokens - counted.requests).max(0.0) / sequences as f64,
         ),

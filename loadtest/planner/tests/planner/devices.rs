@@ -1,6 +1,6 @@
 use brim_meter::Work;
 use brim_planner::{Device, Loading};
-use brim_step::{CARDS, ModelShape, Precision};
+use brim_step::{AttentionCosts, CARDS, Costs, ExpertCosts, ModelShape, Precision};
 
 use crate::rig::*;
 
@@ -75,4 +75,125 @@ fn a_pool_of_a_given_size_must_fit_and_hold_a_block() {
     assert!(
         with(1).unwrap_err().ends_with("raise it") && with(8000).unwrap_err().ends_with("lower it")
     );
+}
+
+fn with_costs(window: Option<usize>, costs: Costs) -> Device {
+    let shape = ModelShape {
+        window,
+        costs: Some(costs),
+        ..LLAMA_8B
+    };
+    on("H200", shape, Loading::default()).unwrap()
+}
+
+#[test]
+fn a_mixture_of_experts_reads_few_of_them_for_one_row_and_all_for_a_batch() {
+    let (dense, weights) = (LLAMA_8B.costs(), 3 * 4096 * 14_336);
+    let mixtral = with_costs(
+        None,
+        Costs {
+            weights: dense.weights + 7 * 32 * weights,
+            row_flops: dense.row_flops + 2 * 32 * weights,
+            experts: Some(ExpertCosts {
+                layers: 32,
+                count: 8,
+                active: 2,
+                weights,
+            }),
+            ..dense
+        },
+    );
+    let llama = with_costs(None, dense);
+    let slowness =
+        |rows| mixtral.step_seconds(Work::of_rows(rows)) / llama.step_seconds(Work::of_rows(rows));
+    let [one, batch, prompt] = [1, 64, 8192].map(slowness);
+    assert!(
+        (1.5..1.9).contains(&one) && batch > 5.0 && (1.7..1.9).contains(&prompt),
+        "{one} {batch} {prompt}"
+    );
+}
+
+#[test]
+fn a_model_with_windows_and_states_is_simulated_in_its_three_pools() {
+    let dense = LLAMA_8B.costs();
+    let device = with_costs(
+        Some(32),
+        Costs {
+            full: AttentionCosts {
+                cached: 4096,
+                read: 4096,
+                ..dense.full
+            },
+            windowed: dense.full,
+            state_bytes: 100 << 20,
+            ..dense
+        },
+    );
+    let capacity = device.handshake.capacity;
+    assert!(capacity.states > 256 && (1..capacity.kv_blocks).contains(&capacity.window_blocks));
+    let simulator = brim_planner::Simulator::new(device, Default::default());
+    let workload = traffic(&[chat(20.0, LOOSE)], 5);
+    assert_eq!(
+        attainment(
+            &simulator.run(&workload).unwrap().run.records,
+            &workload,
+            |_| true
+        ),
+        1.0
+    );
+}
+
+fn profile_with(key: &str, value: serde_json::Value) -> anyhow::Result<Device> {
+    let mut profile: serde_json::Value =
+        serde_json::from_str(include_str!("../fixtures/profile-1.json"))?;
+    profile["shape"][key] = value;
+    Device::parse(&profile.to_string())
+}
+
+#[test]
+fn a_profile_from_before_windows_had_a_pool_serves_prompts_longer_than_its_window() {
+    let device = profile_with("window", 16.into()).unwrap();
+    let shape = device.handshake.shape;
+    device
+        .check_model(
+            "same",
+            ModelShape {
+                costs: Some(shape.costs()),
+                ..shape
+            },
+        )
+        .unwrap();
+    let workload = traffic(&[chat(1.0, LOOSE)], 20);
+    let records = brim_planner::Simulator::new(device, Default::default())
+        .run(&workload)
+        .unwrap()
+        .run
+        .records;
+    assert!(records.len() > 5 && records.iter().all(|record| record.outcome.is_ok()));
+}
+
+#[test]
+fn a_profile_with_impossible_costs_is_refused() {
+    let fine = cpu().handshake.shape.costs();
+    let experts = Some(ExpertCosts {
+        layers: 1,
+        count: 0,
+        active: 1,
+        weights: 1,
+    });
+    let open = |costs: Costs| profile_with("costs", serde_json::to_value(costs).unwrap());
+    assert!(open(fine).is_ok());
+    for costs in [
+        Costs { experts, ..fine },
+        Costs {
+            row_flops: usize::MAX,
+            ..fine
+        },
+        Costs {
+            state_bytes: 1,
+            ..fine
+        },
+    ] {
+        assert!(open(costs).is_err(), "{costs:?}");
+    }
 }

@@ -17,8 +17,11 @@ impl Batcher {
         now: Duration,
         mut emit: impl FnMut(RequestId, Event),
     ) -> Totals {
-        let work = Work::of_step(step, &self.engine.shape);
-        let mut totals = self.split_step(work, result);
+        let work = Work {
+            experts: result.experts,
+            ..Work::of_step(step, &self.engine.shape)
+        };
+        let mut totals = self.split_step(step, work, result);
         let (model, shape) = (*self.model.current(), &self.engine.shape);
         let with_host = now.saturating_sub(self.planned_at).as_secs_f64();
         (self.accuracy).observe(model.predict(work), result.elapsed.as_secs_f64(), with_host);
@@ -30,6 +33,7 @@ impl Batcher {
             let (id, len_before, start) =
                 (sequence.id, sequence.tokens.len(), sequence.kv.computed);
             let executed = sequence.scheduled_work();
+            let is_cached = sequence.is_cached(self.settings.prefix_cache);
             let scored = sequence.scored_rows(sequence.scheduled.rows);
             sequence.unscored.start += scored;
             sequence.usage.scored_tokens += scored;
@@ -79,13 +83,16 @@ impl Batcher {
             sequence.crashes.reached(computed);
             totals.output_tokens += (sequence.tokens.len() - len_before) as f64;
 
-            let pool = &mut self.queues.pool;
-            let is_shared = sequence.params.shares_prompt && len_before == sequence.prompt_len;
-            if (self.settings.prefix_cache || is_shared) && ending != Some(Ending::Failed) {
-                pool.cache_full_blocks(&mut sequence.kv.table, &sequence.tokens[..computed]);
+            let cache = &mut self.queues.cache;
+            if executed.rows > 0 && ending != Some(Ending::Failed) {
+                cache.advance(
+                    &mut sequence.kv.tables,
+                    &sequence.tokens[..computed],
+                    is_cached,
+                );
             }
             if let Some(ending) = ending {
-                sequence.evict(pool);
+                sequence.evict(cache);
                 self.queues.fair_share.remove_backlog(sequence.backlog());
                 let output_len = sequence.tokens.len() - sequence.prompt_len;
                 self.output_length.observe(output_len.max(1));

@@ -20,6 +20,7 @@ use crate::accuracy::Accuracy;
 use crate::adaptive::{self, PrefillQueue, StepContext};
 use crate::batch::{Batch, Budget, Limit};
 use crate::batch_size::BatchSizeTuner;
+use crate::cache::Cache;
 use crate::forecast::OutputLength;
 use crate::logits::Mask;
 use crate::queues::Queues;
@@ -60,6 +61,8 @@ pub struct Load {
     /// Queued, preempted or paused.
     pub waiting: usize,
     pub held_blocks: usize,
+    pub held_window_blocks: usize,
+    pub held_states: usize,
     /// Since start-up.
     pub preemptions: u64,
     /// From the slow loop: past this many tokens in a step, a token gets no cheaper.
@@ -70,7 +73,7 @@ impl Batcher {
     pub fn new(engine: Handshake, settings: Settings, model: StepTimeModel) -> Self {
         Self {
             limits: settings.limits(&engine),
-            queues: Queues::new(engine.capacity.kv_blocks),
+            queues: Queues::new(Cache::new(&engine)),
             prefills: PrefillQueue::default(),
             tuner: BatchSizeTuner::of_engine(&engine, &settings, model.current()),
             proposer: NgramProposer::default(),
@@ -110,7 +113,7 @@ impl Batcher {
     /// Ends a request and returns what it used, unless it has ended already.
     pub fn cancel(&mut self, id: RequestId) -> Option<RequestUsage> {
         let mut sequence = self.queues.take(id)?;
-        sequence.evict(&mut self.queues.pool);
+        sequence.evict(&mut self.queues.cache);
         self.queues.fair_share.remove_backlog(sequence.backlog());
         Some(sequence.usage)
     }
@@ -155,18 +158,21 @@ impl Batcher {
     }
 
     pub fn load(&self) -> Load {
+        let [held_blocks, held_window_blocks, held_states] = self.queues.cache.held();
         Load {
             running: self.queues.running.len(),
             waiting: self.queues.waiting.len() + self.queues.paused.len(),
-            held_blocks: self.queues.pool.held(),
+            held_blocks,
+            held_window_blocks,
+            held_states,
             preemptions: self.queues.preemptions,
             enough_tokens: self.tuner.saturation_rows(),
         }
     }
 
-    /// The share of the KV blocks that requests hold.
+    /// The share that requests hold of the fullest pool: KV blocks, window blocks or states.
     pub fn kv_usage(&self) -> f64 {
-        self.queues.pool.held() as f64 / self.engine.capacity.kv_blocks as f64
+        self.queues.cache.usage()
     }
 
     pub fn step_time(&self) -> &StepTime {
@@ -206,6 +212,7 @@ impl Batcher {
         self.planned_at = now;
         self.queues.fair_share.advance(now.as_secs_f64());
         let mut batch = self.take_next_batch().unwrap_or_else(|| self.schedule(now));
+        batch.reserve_chunks(&mut self.queues, self.settings.prefix_cache);
         if self.settings.policy == Policy::Adaptive
             && self.settings.speculation
             && batch.budget().limit == Limit::Demand

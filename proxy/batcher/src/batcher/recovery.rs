@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use super::Batcher;
 use crate::batch::Batch;
-use crate::blocks::BlockPool;
+use crate::cache::Cache;
 use crate::request::{Ending, Event, RequestId};
 
 impl Batcher {
-    /// Empties the pool and the prefix cache. Each request keeps its tokens, and recomputes them.
+    /// Empties the pools and the prefix cache. Each request keeps its tokens, and recomputes them.
     pub fn forget_blocks(&mut self) {
         self.next_batch = None;
         let queues = &mut self.queues;
         for sequence in queues.running.iter_mut().chain(&mut queues.paused) {
-            sequence.evict(&mut queues.pool);
+            sequence.evict(&mut queues.cache);
         }
         for sequence in queues.running.drain(..) {
             queues.waiting.push(sequence);
         }
-        queues.pool = BlockPool::new(self.engine.capacity.kv_blocks);
+        queues.cache = Cache::new(&self.engine);
     }
 
     /// Takes the place of [`Batcher::apply`] when the engine died in the step.

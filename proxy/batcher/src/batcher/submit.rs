@@ -30,7 +30,7 @@ impl Batcher {
         let tenant = self.queues.fair_share.register(&request.tenant);
         let (model, defaults) = (self.model.current(), self.settings.targets);
         let mut sequence =
-            Sequence::new(request, tenant, defaults, &self.engine, &self.queues.pool);
+            Sequence::new(request, tenant, defaults, &self.engine, &self.queues.cache);
         let prefill = Tokens {
             prompt: sequence.prompt_len,
             cached: sequence.kv.max_computed,

@@ -1,20 +1,23 @@
 //! Splits a step's measured time among its sequences, in the step-time model's proportions.
 
 use brim_meter::{Losses, Observed, TokenKind, Totals, Work};
-use brim_step::StepResult;
+use brim_step::{Step, StepResult};
 
 use super::Batcher;
 
 impl Batcher {
     /// Adds each sequence's part of the step to its usage and its tenant's. Returns the step's totals,
     /// without its busy time and its output tokens.
-    pub(super) fn split_step(&mut self, work: Work, result: &StepResult) -> Totals {
+    pub(super) fn split_step(&mut self, step: &Step, work: Work, result: &StepResult) -> Totals {
         let (model, limits, shape) = (self.model.current(), &self.limits, &self.engine.shape);
         let (queues, seconds) = (&mut self.queues, result.elapsed.as_secs_f64());
-        let chunks = queues.running.iter().filter(|s| s.is_scheduled()).count();
+        let chunks = step.chunks.len();
         let scale = seconds / model.predict(work);
         let fullness = model.full_batch_seconds(work, chunks, limits) / model.predict(work);
-        let share = model.shares(work, chunks);
+        let share = model.shares(
+            work,
+            step.chunks.iter().map(|chunk| chunk.tokens.len() as u64),
+        );
         // Padding is shared by rows, in whole FLOPs that sum to it.
         let padding_to =
             |row: u64| u128::from(result.padding_flops) * u128::from(row) / u128::from(work.rows);

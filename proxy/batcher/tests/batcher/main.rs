@@ -4,9 +4,13 @@
 
 mod adaptive;
 mod behaviour;
+mod engine;
+mod experts;
 mod lookahead;
 mod properties;
 mod recovery;
 mod reports;
 mod rig;
 mod speculation;
+mod states;
+mod windows;

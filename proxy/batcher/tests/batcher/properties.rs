@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use brim_batcher::*;
 use brim_meter::Targets;
-use brim_step::BLOCK_TOKENS;
+use brim_step::Capacity;
 use proptest::prelude::*;
 
 use crate::rig::*;
@@ -43,7 +43,7 @@ fn any_request() -> impl Strategy<Value = Request> {
         any_targets(),
         prop::sample::select(&Class::ALL),
         1..4u8,
-        prop::bool::weighted(0.2),
+        (prop::bool::weighted(0.2), prop::bool::weighted(0.2)),
     )
         .prop_map(
             |(
@@ -56,7 +56,7 @@ fn any_request() -> impl Strategy<Value = Request> {
                 targets,
                 class,
                 tenant,
-                scores_prompt,
+                (scores_prompt, shares_prompt),
             )| {
                 Request {
                     targets,
@@ -69,6 +69,7 @@ fn any_request() -> impl Strategy<Value = Request> {
                     ignore_end,
                     extras: Extras {
                         scores_prompt,
+                        shares_prompt,
                         ..Extras::default()
                     },
                     ..request(0, [beginning(family, shared), tail].concat(), max_tokens)
@@ -140,14 +141,16 @@ proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
-        cases: 6000,
+        cases: 9000,
         ..ProptestConfig::default()
     })]
 
-    /// The rig itself checks that no request ends twice and no block is leaked or written while shared.
+    /// The rig itself checks that no request ends twice and nothing in a pool is leaked, lost or written while shared.
     #[test]
     fn every_request_ends_once_with_its_own_tokens_and_the_books_balance(
         kv_blocks in 1..24usize,
+        window in prop::option::weighted(0.4, (1..70usize, 1..16usize)),
+        states in prop::option::weighted(0.4, 1..14usize),
         step_tokens in 1..80usize,
         sequences in 1..10usize,
         padding_flops in 0..1000u64,
@@ -155,7 +158,13 @@ proptest! {
         settings in any_settings(),
         actions in prop::collection::vec(any_action(), 1..60),
     ) {
-        let mut rig = Rig::new(capacity(kv_blocks, step_tokens, sequences), settings);
+        let shape = layered(window.map(|(window, _)| window), states.is_some());
+        let capacity = Capacity {
+            window_blocks: window.map_or(0, |(_, blocks)| blocks),
+            states: states.unwrap_or(0),
+            ..capacity(kv_blocks, step_tokens, sequences)
+        };
+        let mut rig = Rig::of_shape(shape, capacity, settings);
         (rig.padding_flops, rig.plans_ahead) = (padding_flops, plans_ahead);
         let mut accepted: Vec<Request> = Vec::new();
         for action in actions {
@@ -178,7 +187,7 @@ proptest! {
         rig.finish();
 
         for request in &accepted {
-            let expected = expected_output(request, CONTEXT.min(kv_blocks * BLOCK_TOKENS + 1));
+            let expected = expected_output(request, CONTEXT.min(capacity.longest_sequence(&shape) + 1));
             let found = &rig.answers[&request.id].tokens;
             match rig.ending(request.id) {
                 Ending::Cancelled | Ending::Crashed => prop_assert!(expected.starts_with(found)),

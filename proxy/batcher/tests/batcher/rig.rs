@@ -1,5 +1,4 @@
-//! A fake engine whose KV blocks hold token ids. Its next token is a hash of what it reads through
-//! the block table, so a block that is lost, stale or overwritten changes the answer.
+//! A batcher and the fake engine, and what came of each request.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -8,103 +7,7 @@ use brim_batcher::*;
 use brim_meter::{RequestUsage, Targets, Tokens, Totals, Work};
 use brim_step::*;
 
-pub const END: TokenId = 0;
-/// A sequence that holds this token gets logits that are not finite.
-pub const POISON: TokenId = 99;
-/// After a prompt with this token, most of the answer counts up from 1, as such a prompt does.
-pub const QUOTE: TokenId = 98;
-
-/// The engine dies in a step that has this token.
-pub const DEADLY: TokenId = 97;
-
-pub struct FakeEngine {
-    handshake: Handshake,
-    /// For each position, a hash of every token up to it, as real keys depend on all of them, and its own.
-    kv: Vec<[(u64, TokenId); BLOCK_TOKENS]>,
-}
-
-fn fold(hash: u64, token: TokenId) -> u64 {
-    (hash ^ u64::from(token) ^ 0x55)
-        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        .rotate_left(29)
-}
-
-fn next_token(kv: &[(u64, TokenId)], may_end: bool) -> TokenId {
-    let hashed = (kv.iter().map(|(hash, _)| *hash).fold(0, u64::wrapping_add) >> 8) as TokenId;
-    let is_quoting = kv.iter().any(|(_, token)| *token == QUOTE) && !hashed.is_multiple_of(23);
-    let token = if is_quoting {
-        kv[kv.len() - 1].1 % 50 + 1
-    } else {
-        hashed % 60
-    };
-    if token == END && !may_end { 1 } else { token }
-}
-
-/// The answer that a request must get, however it is batched.
-pub fn expected_output(request: &Request, room: usize) -> Vec<TokenId> {
-    let mut known = request.prompt.clone();
-    let start = known.len();
-    while known.len() < room.min(start + request.max_tokens) {
-        let hashes = known.iter().scan(0, |hash, &token| {
-            *hash = fold(*hash, token);
-            Some((*hash, token))
-        });
-        let token = next_token(
-            &hashes.collect::<Vec<_>>(),
-            known.len() - start >= request.min_tokens,
-        );
-        known.push(token);
-        if token == END && !request.ignore_end {
-            break;
-        }
-    }
-    known.split_off(start)
-}
-
-impl Engine for FakeEngine {
-    fn handshake(&self) -> &Handshake {
-        &self.handshake
-    }
-
-    fn run(&mut self, step: &Step, result: &mut StepResult) -> Result<(), EngineError> {
-        let capacity = self.handshake.capacity;
-        assert!((1..=capacity.step_tokens).contains(&step.tokens.len()));
-        assert!(step.chunks.len() <= capacity.step_sequences);
-        result.sampled.clear();
-        for chunk in &step.chunks {
-            assert!(!chunk.tokens.is_empty());
-            let table = &step.blocks[chunk.blocks.clone()];
-            for block in &table[chunk.start / BLOCK_TOKENS..] {
-                let holders = step.blocks.iter().filter(|&other| other == block).count();
-                assert_eq!(holders, 1, "block {block} is written while shared");
-            }
-            let at = |p: usize| (table[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS);
-            let read = |kv: &[[_; BLOCK_TOKENS]], p: usize| kv[at(p).0][at(p).1];
-            for (position, &token) in (chunk.start..).zip(&step.tokens[chunk.tokens.clone()]) {
-                let hash = position.checked_sub(1).map_or(0, |p| read(&self.kv, p).0);
-                self.kv[at(position).0][at(position).1] = (fold(hash, token), token);
-            }
-            for (row, end, sampling) in chunk.sampled() {
-                let (kv, mut sampled): (Vec<_>, _) = (
-                    (0..end).map(|p| read(&self.kv, p)).collect(),
-                    Sampled::default(),
-                );
-                sampled.chosen.token =
-                    (step.rules(chunk, row).forced).unwrap_or(next_token(&kv, sampling.may_end));
-                result.sampled.push(
-                    kv.iter()
-                        .all(|(_, token)| *token != POISON)
-                        .then_some(sampled),
-                );
-            }
-        }
-        assert!(result.sampled.len() <= capacity.step_sequences);
-        let work: Work = step.chunks.iter().map(Work::of_chunk).sum();
-        result.flops = work.flops(&self.handshake.shape);
-        result.elapsed = Duration::from_micros(1000 * work.rows.max(8) + work.kv_reads);
-        Ok(())
-    }
-}
+pub use crate::engine::*;
 
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
@@ -147,6 +50,8 @@ pub struct Rig {
     pub dies: bool,
     /// The chunks in each step that it died in.
     pub crashes: Vec<usize>,
+    /// That were held during any step.
+    pub most_window_blocks: usize,
 }
 
 pub const TARGETS: Targets = Targets {
@@ -169,11 +74,43 @@ pub const SETTINGS: Settings = Settings {
 
 pub const CONTEXT: usize = 200;
 
+pub const PLAIN: ModelShape = ModelShape {
+    layers: 2,
+    hidden: 32,
+    intermediate: 64,
+    heads: 2,
+    kv_heads: 1,
+    head_size: 16,
+    vocabulary: 100,
+    context: CONTEXT,
+    window: None,
+    weight_bytes: 2,
+    stored: None,
+    kv_int8: false,
+    costs: None,
+};
+
+/// With half its attention in a window, or with a state beside it, or both.
+pub fn layered(window: Option<usize>, has_state: bool) -> ModelShape {
+    let plain = PLAIN.costs();
+    let costs = Costs {
+        windowed: window.map_or_else(Default::default, |_| plain.full),
+        state_bytes: if has_state { 4096 } else { 0 },
+        ..plain
+    };
+    ModelShape {
+        window,
+        costs: Some(costs),
+        ..PLAIN
+    }
+}
+
 pub fn capacity(kv_blocks: usize, step_tokens: usize, step_sequences: usize) -> Capacity {
     Capacity {
         kv_blocks,
         step_tokens,
         step_sequences,
+        ..Capacity::default()
     }
 }
 
@@ -193,23 +130,24 @@ pub fn request(id: RequestId, prompt: Vec<TokenId>, max_tokens: usize) -> Reques
     }
 }
 
+/// Ordinary tokens, which differ for each seed.
+pub fn text(seed: u32, len: usize) -> Vec<TokenId> {
+    let next = |state: &u32| Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223));
+    let states = std::iter::successors(Some(seed), next).skip(2);
+    states
+        .map(|state| (state >> 16) % 90 + 1)
+        .take(len)
+        .collect()
+}
+
 impl Rig {
     pub fn new(capacity: Capacity, settings: Settings) -> Self {
+        Self::of_shape(PLAIN, capacity, settings)
+    }
+
+    pub fn of_shape(shape: ModelShape, capacity: Capacity, settings: Settings) -> Self {
         let handshake = Handshake {
-            shape: ModelShape {
-                layers: 2,
-                hidden: 32,
-                intermediate: 64,
-                heads: 2,
-                kv_heads: 1,
-                head_size: 16,
-                vocabulary: 100,
-                context: CONTEXT,
-                window: None,
-                weight_bytes: 2,
-                stored: None,
-                kv_int8: false,
-            },
+            shape,
             end_tokens: vec![END],
             capacity,
             device: DeviceInfo {
@@ -223,13 +161,12 @@ impl Rig {
                 },
             },
         };
-        let mut engine = FakeEngine {
-            handshake: handshake.clone(),
-            kv: vec![Default::default(); capacity.kv_blocks],
-        };
+        let mut engine = FakeEngine::new(handshake.clone());
+        engine.is_calibrating = true;
+        let model = calibrate(&mut engine).unwrap();
         Self {
-            batcher: Batcher::new(handshake, settings, calibrate(&mut engine).unwrap()),
-            engine,
+            batcher: Batcher::new(handshake, settings, model),
+            engine: FakeEngine::new(engine.handshake),
             answers: BTreeMap::new(),
             step: Step::default(),
             limit: Limit::Demand,
@@ -241,6 +178,7 @@ impl Rig {
             plans_ahead: false,
             dies: false,
             crashes: Vec::new(),
+            most_window_blocks: 0,
         }
     }
 
@@ -282,8 +220,11 @@ impl Rig {
         if self.plans_ahead {
             self.batcher.plan_ahead(self.busy);
         }
+        self.most_window_blocks = self
+            .most_window_blocks
+            .max(self.batcher.load().held_window_blocks);
         if std::mem::take(&mut self.dies) || self.step.tokens.contains(&DEADLY) {
-            self.engine.kv.fill(Default::default());
+            self.engine = FakeEngine::new(self.engine.handshake.clone());
             self.crashes.push(self.step.chunks.len());
             self.batcher
                 .crashed(|id, event| record(&mut self.answers, id, event));
@@ -318,10 +259,24 @@ impl Rig {
             if self.step().is_empty() {
                 let load = self.batcher.load();
                 assert_eq!((load.running, load.waiting, load.held_blocks), (0, 0, 0));
+                assert_eq!((load.held_window_blocks, load.held_states), (0, 0));
                 return;
             }
         }
         panic!("the batcher never finished");
+    }
+
+    /// Runs a request to its end, and gives its prompt and its answer.
+    pub fn serve(
+        &mut self,
+        id: RequestId,
+        prompt: Vec<TokenId>,
+        max_tokens: usize,
+    ) -> Vec<TokenId> {
+        self.submit(request(id, prompt.clone(), max_tokens))
+            .unwrap();
+        self.finish();
+        [prompt, self.answers[&id].tokens.clone()].concat()
     }
 
     pub fn ending(&self, id: RequestId) -> Ending {
@@ -342,6 +297,7 @@ impl Rig {
             samples: (self.answers[&request.id].scores.len() * tokens.output.min(1)) as u64,
             ..Work::NONE
         };
-        (Work::of_request(tokens) + scores).flops(&self.engine.handshake.shape)
+        let shape = &self.engine.handshake.shape;
+        (Work::of_request(tokens).within(shape.window) + scores).flops(shape)
     }
 }

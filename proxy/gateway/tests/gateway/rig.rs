@@ -44,7 +44,8 @@ pub fn terms() -> Terms {
             step_tokens: 64,
             kv_positions: 128,
             step_time: second,
-            window: None,
+            window_positions: None,
+            states: None,
         },
     }
 }
@@ -62,6 +63,7 @@ const SHAPE: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    costs: None,
 };
 
 pub async fn start() -> Server {

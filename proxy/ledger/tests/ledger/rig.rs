@@ -119,7 +119,8 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
         },
     );
     let limits = BatchLimits {
-        window: None,
+        window_positions: None,
+        states: None,
         sequences: 8,
         step_tokens: 256,
         kv_positions: 1 << 20,

@@ -16,12 +16,14 @@ pub const SMOLLM2_135M: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    costs: None,
 };
 
 pub const PRICES: Prices = Prices::rented(3.6, PriceSource::Configured, [5.0, 20.0]);
 
 pub const LIMITS: BatchLimits = BatchLimits {
-    window: None,
+    window_positions: None,
+    states: None,
     sequences: 64,
     step_tokens: 512,
     kv_positions: 1 << 20,

@@ -198,6 +198,20 @@ fn a_full_batch_stops_at_whichever_limit_comes_first() {
         ),
         (
             BatchLimits {
+                window_positions: Some(600),
+                ..LIMITS
+            },
+            6,
+        ),
+        (
+            BatchLimits {
+                states: Some(7),
+                ..LIMITS
+            },
+            7,
+        ),
+        (
+            BatchLimits {
                 step_time: roofline(decodes(5, 99)),
                 ..LIMITS
             },
@@ -232,7 +246,7 @@ proptest! {
         let model = fitted();
         let parts: Vec<_> = chunks.iter().map(|&(start, count)| Work::positions(start, count)).collect();
         let step: Work = parts.iter().copied().sum();
-        let shares: Vec<_> = parts.iter().map(|&p| model.current().shares(step, parts.len())(p)).collect();
+        let shares: Vec<_> = parts.iter().map(|&p| model.current().shares(step, parts.iter().map(|p| p.rows))(p)).collect();
         prop_assert!(shares.iter().all(|&share| share > 0.0));
         assert_near(shares.iter().sum(), model.current().predict(step), 1e-9);
     }
@@ -241,7 +255,7 @@ proptest! {
 #[test]
 fn a_long_context_is_given_the_time_of_its_own_attention() {
     let (model, short, long) = (fitted(), decodes(1, 0), decodes(1, 4000));
-    let share = model.current().shares(short + long, 2);
+    let share = model.current().shares(short + long, [1, 1].into_iter());
     assert_near(share(long) - share(short), 4000.0 * (4e-7 + 6e-7), 0.02);
 }
 
@@ -262,7 +276,7 @@ fn a_sliding_window_hides_the_positions_before_it() {
     for (start, rows) in [(0, 5), (0, 30), (6, 9), (100, 1), (100, 20)] {
         let pairs: usize = (start + 1..=start + rows).map(|seen| seen.min(8)).sum();
         let work = Work::positions(start, rows).within(Some(8));
-        assert_eq!(work.pairs, pairs as u64);
-        assert_eq!(work.kv_reads, (rows + start.min(7)) as u64);
+        assert_eq!(work.pairs - work.pairs_past_window, pairs as u64);
+        assert_eq!(work.window_reads(), (rows + start.min(7)) as u64);
     }
 }

@@ -30,6 +30,8 @@ pub struct Stream {
     /// Its choices that have not ended.
     pub rows: usize,
     pub prefill: Work,
+    /// The model's sliding window.
+    pub window: Option<usize>,
     /// For each choice.
     pub prompt_tokens: usize,
     pub expected_tokens: f64,
@@ -55,13 +57,7 @@ pub struct Stream {
 
 impl Stream {
     pub fn decode(&self) -> Work {
-        let (rows, context) = (self.rows as u64, (self.prompt_tokens + self.tokens) as u64);
-        Work {
-            rows,
-            pairs: rows * context,
-            kv_reads: rows * context,
-            samples: rows,
-        }
+        Work::decode(self.prompt_tokens + self.tokens, self.window).times(self.rows as u64)
     }
 
     pub fn is_pending(&self) -> bool {
@@ -271,7 +267,12 @@ impl Batch {
             false => 0,
         };
         let all = work + Work::of_rows(prompt_rows);
-        let share = model.shares(all, parts.len() + usize::from(is_mixed));
+        let rows = Vec::from_iter(parts.iter().map(|part| part.1.rows));
+        let share = model.shares(
+            all,
+            rows.into_iter()
+                .chain(is_mixed.then_some(prompt_rows as u64)),
+        );
         for (_, work, part) in &mut parts {
             *part = seconds * share(*work) / model.predict(all);
         }
@@ -329,8 +330,11 @@ impl Batch {
             stream.beside
         };
         let (model, step) = (&self.learner.model, beside + stream.prefill);
-        let share =
-            model.shares(step, beside.rows as usize + 1)(stream.prefill) / model.predict(step);
+        let share = model.shares(
+            step,
+            std::iter::repeat_n(1, beside.rows as usize).chain([stream.prefill.rows]),
+        )(stream.prefill)
+            / model.predict(step);
         let one_token = self.learner.seconds(TokenKind::Output, Work::of_rows(1));
         share * self.learner.seconds(TokenKind::Prompt, step)
             + one_token * stream.unseen_tokens as f64

@@ -36,7 +36,7 @@ struct Scale {
 
 pub struct Learner {
     pub model: StepTime,
-    pub shape: ModelShape,
+    shape: ModelShape,
     /// By whether it is of decodes, and the powers of two of its rows and of its context.
     bins: BTreeMap<(bool, u32, u32), Measurement>,
     /// In the order of [`TokenKind::ALL`].
@@ -62,6 +62,14 @@ impl Default for Learner {
 }
 
 impl Learner {
+    pub fn shape(&self) -> &ModelShape {
+        &self.shape
+    }
+
+    pub fn set_shape(&mut self, shape: ModelShape) {
+        (self.shape, self.model) = (shape, self.model.for_shape(&shape));
+    }
+
     /// For a step of that work, at today's speed.
     pub fn seconds(&self, kind: TokenKind, work: Work) -> f64 {
         self.scales[kind as usize].factor * self.model.predict(work)
@@ -107,18 +115,7 @@ impl Learner {
         (bin.work, bin.steps, bin.seconds) =
             (bin.work + work, bin.steps + steps, bin.seconds + seconds);
         if bin.steps >= BIN_STEPS {
-            let Work {
-                rows,
-                pairs,
-                kv_reads,
-                samples,
-            } = bin.work;
-            bin.work = Work {
-                rows: rows / 2,
-                pairs: pairs / 2,
-                kv_reads: kv_reads / 2,
-                samples: samples / 2,
-            };
+            bin.work = bin.work.halved();
             (bin.steps, bin.seconds) = (bin.steps / 2.0, bin.seconds / 2.0);
         }
         if is_new || now >= self.refit_at {
@@ -137,8 +134,8 @@ impl Learner {
         };
         let weight = weight / (1.0 + steps / PRIOR_STEPS);
         let point = |work: Work| {
-            let (arithmetic, memory) = self.beside_rows(work);
-            let rows = one_row.hypot(further_row * (work.rows - 1) as f64);
+            let [weights, arithmetic, memory] = self.in_rows(work);
+            let rows = (one_row * weights).hypot(further_row * (work.rows - 1) as f64);
             let seconds = rows + further_row * arithmetic + one_row * memory;
             (
                 Measurement {
@@ -150,16 +147,12 @@ impl Learner {
             )
         };
         // Contexts grow with the batch, so without these they would be blamed for its rows.
-        let decodes = [(16, 32), (16, 512), (64, 32), (64, 512)].map(|(rows, context)| Work {
-            rows,
-            pairs: rows * context,
-            kv_reads: rows * context,
-            samples: rows,
-        });
+        let decodes = [(16, 32), (16, 512), (64, 32), (64, 512)]
+            .map(|(rows, context)| Work::decode(context, self.shape.window).times(rows));
         let sizes = (0..=13).map(|power| Work::of_rows(1 << power));
         let prior = sizes
             .chain(decodes)
-            .chain([Work::positions(0, 512)])
+            .chain([Work::positions(0, 512).within(self.shape.window)])
             .map(point);
         let bins = self
             .bins
@@ -173,25 +166,19 @@ impl Learner {
         }
     }
 
-    /// A step's attention and sampling in rows' worth of arithmetic, and its KV reads in weights' worth of bytes.
-    fn beside_rows(&self, work: Work) -> (f64, f64) {
-        if !self.shape.is_known() {
-            return (0.0, 0.0);
+    /// Over what one row takes: the bytes of a step's layers, the FLOPs of its attention and sampling,
+    /// and the bytes of its caches.
+    fn in_rows(&self, work: Work) -> [f64; 3] {
+        let (shape, one) = (&self.shape, Work::of_rows(1));
+        if !shape.is_known() {
+            return [1.0, 0.0, 0.0];
         }
-        let [flops, bytes] = [Work::flops, Work::step_bytes]
-            .map(|count| move |work| count(work, &self.shape) as f64);
-        let one = Work {
-            rows: 1,
-            ..Work::NONE
-        };
-        let reads = Work {
-            kv_reads: work.kv_reads,
-            ..Work::NONE
-        };
-        (
-            flops(Work { rows: 0, ..work }) / flops(one),
-            bytes(reads) / bytes(one) - 1.0,
-        )
+        let (flops, bytes) = (one.flops(shape) as f64, one.weight_bytes(shape) as f64);
+        [
+            Work::of_rows(work.rows as usize).weight_bytes(shape) as f64 / bytes,
+            Work { rows: 0, ..work }.flops(shape) as f64 / flops,
+            work.cache_bytes(shape) as f64 / bytes,
+        ]
     }
 
     /// The seconds for one row, and for each further row in a large step.

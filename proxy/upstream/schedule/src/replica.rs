@@ -132,9 +132,11 @@ impl Replica {
             job.arrived + job.targets.ttft.as_secs_f64(),
             job.targets.tpot.as_secs_f64(),
         );
+        let window = self.batch.learner.shape().window;
         Stream {
             rows: job.choices,
-            prefill: prefill(job, prompt_tokens, cached as usize),
+            prefill: prefill(job, prompt_tokens, cached as usize, window),
+            window,
             prompt_tokens: prompt_tokens / job.prompts,
             expected_tokens,
             targets: (job.class != Class::Flex && job.is_streamed).then_some(targets),
@@ -280,7 +282,7 @@ impl Replica {
             settings.assumed_limits(),
             slice.parts.len(),
         );
-        let shape = &self.batch.learner.shape;
+        let shape = self.batch.learner.shape();
         let losses = Losses {
             model,
             limits: &limits,
@@ -398,7 +400,12 @@ impl Replica {
             (self.running.get(&id), self.batch.streams.get_mut(&id))
         {
             let guessed = seen * self.prefixes.hit_rate() * prompt as f64;
-            stream.prefill = prefill(job, prompt, cached.unwrap_or(guessed as usize));
+            stream.prefill = prefill(
+                job,
+                prompt,
+                cached.unwrap_or(guessed as usize),
+                stream.window,
+            );
             stream.prompt_tokens = prompt / job.prompts;
         }
     }
@@ -420,12 +427,12 @@ impl Drop for Replica {
 }
 
 /// The work of a job's prompts, which are taken to be equally long.
-fn prefill(job: &Job, tokens: usize, cached: usize) -> Work {
+fn prefill(job: &Job, tokens: usize, cached: usize, window: Option<usize>) -> Work {
     let tokens = (tokens / job.prompts).max(1);
     let cached = (cached / job.prompts).min(tokens - 1);
     let one = Work {
         samples: 1,
-        ..Work::positions(cached, tokens - cached)
+        ..Work::positions(cached, tokens - cached).within(window)
     };
-    std::iter::repeat_n(one, job.prompts).sum()
+    one.times(job.prompts as u64)
 }

@@ -5,6 +5,7 @@ mod chunk;
 mod client;
 mod discovery;
 mod events;
+mod ollama;
 mod outgoing;
 mod shape;
 mod sse;

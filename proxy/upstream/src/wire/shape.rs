@@ -11,11 +11,10 @@ use serde_json::{Value, json};
 
 use super::client::Client;
 use super::discovery::{Kind, Listed, count};
+use super::ollama;
 
 /// A machine with no way to the hub must not wait for its retries.
 const HUB_TIMEOUT: Duration = Duration::from_secs(15);
-/// In GGUF's names: dense decoders with a gated MLP, and attention over every position.
-const COUNTABLE: [&str; 6] = ["llama", "qwen2", "qwen3", "smollm3", "granite", "gemma"];
 /// Above any real model's, and low enough that no count of FLOPs overflows.
 const MAX_SIZE: usize = 1 << 20;
 
@@ -36,7 +35,7 @@ pub async fn find(
             let shown = client
                 .json("/api/show", Some(json!({"model": model.id})))
                 .await?;
-            return of_ollama(&shown);
+            return ollama::shape(&shown);
         }
         (_, Kind::Sglang) => page("/model_info").await["model_path"].clone(),
         // Its file can be read only if it is on this machine.
@@ -86,7 +85,7 @@ fn query(model: &str) -> String {
         .fold("model=".into(), |query, byte| format!("{query}%{byte:02x}"))
 }
 
-fn checked(shape: ModelShape) -> Result<ModelShape> {
+pub fn checked(shape: ModelShape) -> Result<ModelShape> {
     let ModelShape {
         layers,
         hidden,
@@ -103,37 +102,7 @@ fn checked(shape: ModelShape) -> Result<ModelShape> {
         && [layers, heads, kv_heads, head_size]
             .iter()
             .all(|size| (1..=1024).contains(size))
-        && shape.layer_weights() < 1 << 40;
+        && shape.has_possible_costs();
     ensure!(is_possible, "its shape is impossible");
     Ok(shape)
-}
-
-fn of_ollama(shown: &Value) -> Result<ModelShape> {
-    let info = &shown["model_info"];
-    let architecture = info["general.architecture"]
-        .as_str()
-        .unwrap_or("not stated");
-    let value = |key: &str| count(&info[format!("{architecture}.{key}")]);
-    ensure!(
-        COUNTABLE.contains(&architecture) && value("expert_count").is_none(),
-        "brim can't count the work of its architecture, {architecture}"
-    );
-    let size = |key: &str| value(key).with_context(|| format!("Ollama does not give its {key}"));
-    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
-    let mut tensors = shown["tensors"].as_array().into_iter().flatten();
-    let embedding = tensors.find(|tensor| tensor["name"] == "token_embd.weight");
-    checked(ModelShape {
-        layers: size("block_count")?,
-        hidden,
-        intermediate: size("feed_forward_length")?,
-        heads,
-        kv_heads: value("attention.head_count_kv").unwrap_or(heads),
-        head_size: value("attention.key_length").unwrap_or(hidden / heads),
-        vocabulary: embedding
-            .and_then(|tensor| count(&tensor["shape"][1]))
-            .map_or_else(|| size("vocab_size"), Ok)?,
-        context: size("context_length")?,
-        weight_bytes: 2,
-        ..ModelShape::UNKNOWN
-    })
 }

@@ -1,0 +1,118 @@
+//! Reads `config.json`.
+//!
+//! A setting that would change the output and isn't implemented is refused by name, never ignored.
+
+mod families;
+mod limits;
+mod rope;
+mod settings;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use brim_step::{ModelShape, TokenId};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Quantisation, read_json};
+use crate::model::Model;
+use families::Family;
+pub use limits::{MAX_HEAD_SIZE, MAX_RECURRENT_SIZE, check_epsilon, check_shape, check_theta};
+use settings::Settings;
+
+/// For each model type, what its config class in transformers gives a key that is left out.
+const DEFAULTS: &str = include_str!("defaults.json");
+/// For these, `null` has a meaning of its own. For other keys it is as if they were left out.
+const NULLABLE: [&str; 5] = [
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+    "eos_token_id",
+    "q_lora_rank",
+];
+/// A model with a vision tower states these for itself, and the rest in `text_config`.
+const OUTER_KEYS: [&str; 2] = ["tie_word_embeddings", "quantization_config"];
+
+/// The settings of the text model, as they are saved.
+struct Config(Map<String, Value>);
+
+/// The end tokens are left empty: other files name them too.
+pub fn read(folder: &Path) -> Result<(Model, Option<Quantisation>)> {
+    let path = folder.join("config.json");
+    let config = Config::read(&path)?;
+    let model = || {
+        let family = Family::served(config.name().unwrap_or("not stated"))?;
+        let quantisation = config.get("quantization_config").map(Quantisation::read);
+        let quantisation = quantisation.transpose()?;
+        anyhow::Ok((config.settings(family)?.model(family)?, quantisation))
+    };
+    model().with_context(|| format!("can't serve {}", path.display()))
+}
+
+/// What transformers takes for the end token of a model that names none.
+pub fn default_end_token(folder: &Path) -> Result<Option<TokenId>> {
+    let config = Config::read(&folder.join("config.json"))?;
+    let family = Family::served(config.name().unwrap_or_default())?;
+    Ok(TokenId::deserialize(&config.with_defaults(family)?["eos_token_id"]).ok())
+}
+
+/// Settings that don't change the work, such as the rotary ones, may be any.
+pub fn read_dimensions(folder: &Path) -> Result<ModelShape> {
+    let path = folder.join("config.json");
+    let config = Config::read(&path)?;
+    let shape = || {
+        let family = match (
+            config.get("model_type").and_then(Value::as_str),
+            config.name(),
+        ) {
+            (Some(kind), _) => Family::counted(kind)?,
+            (None, Some(name)) => Family::counted(name).or_else(|_| Family::counted("llama"))?,
+            (None, None) => {
+                // Or any JSON object would pass for the default Llama.
+                let hidden = config.get("hidden_size");
+                ensure!(hidden.is_some_and(Value::is_u64), "it has no model_type");
+                Family::counted("llama")?
+            }
+        };
+        anyhow::Ok(config.settings(family)?.layers(family)?.measured().shape)
+    };
+    shape().with_context(|| format!("can't use {}", path.display()))
+}
+
+impl Config {
+    fn read(path: &Path) -> Result<Self> {
+        let mut outer: Map<String, Value> = read_json(path)?;
+        let Some(Value::Object(mut text)) = outer.remove("text_config") else {
+            return Ok(Self(outer));
+        };
+        outer.retain(|key, value| OUTER_KEYS.contains(&&**key) && !value.is_null());
+        text.extend(outer);
+        Ok(Self(text))
+    }
+
+    fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Its architecture, or else its model type.
+    fn name(&self) -> Option<&str> {
+        let architecture = self.get("architectures").and_then(|all| all[0].as_str());
+        architecture.or_else(|| self.get("model_type")?.as_str())
+    }
+
+    fn with_defaults(&self, family: &Family) -> Result<Value> {
+        let mut all = serde_json::from_str::<Value>(DEFAULTS)?[family.model_type].take();
+        for (key, value) in &self.0 {
+            if !value.is_null() || NULLABLE.contains(&&**key) {
+                all[key] = value.clone();
+            }
+        }
+        Ok(all)
+    }
+
+    fn settings(&self, family: &Family) -> Result<Settings> {
+        Ok(serde_path_to_error::deserialize(
+            self.with_defaults(family)?,
+        )?)
+    }
+}
