@@ -9,9 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use brim_text::Tokenizer;
 
-const VOCABULARIES: [&str; 9] = [
+const VOCABULARIES: [&str; 10] = [
     "llama-spm",
     "phi-3",
+    "gemma-4",
     "llama-bpe",
     "qwen2",
     "qwen35",

@@ -54,8 +54,10 @@ pub fn tokenizer(info: &TokenizerInfo) -> Result<Tokenizer> {
         .with_post_processor(Some(bos_and_eos(info)?));
     tokenizer.add_tokens(info.tokens.iter().filter_map(|token| {
         let special = token.kind == TokenKind::Special;
-        (special || token.kind == TokenKind::UserDefined)
-            .then(|| AddedToken::from(token.text, special).normalized(false))
+        (special || token.kind == TokenKind::UserDefined).then(|| {
+            let added = AddedToken::from(token.text, special).normalized(false);
+            added.rstrip(info.takes_space(token))
+        })
     }))?;
     Ok(tokenizer)
 }

@@ -12,7 +12,7 @@ const MAX_PIECE_BYTES: usize = 512;
 
 pub type Merge<'a> = (&'a str, &'a str);
 
-/// Byte-level BPE lists them, each as two tokens with a space between.
+/// A file lists each as two tokens with a space between.
 pub fn listed<'a>(lines: &[&'a str], tokens: &[Token]) -> Result<Vec<Merge<'a>>> {
     let longest = tokens.iter().map(|token| token.text.len()).max();
     let split = |&line: &&'a str| {

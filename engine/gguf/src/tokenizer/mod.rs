@@ -16,6 +16,8 @@ pub use pre_tokenizer::PreTokenizer;
 pub const SPACE_MARK: char = '▁';
 
 const MODEL: &str = "tokenizer.ggml.model";
+/// It spells text as SentencePiece does, but lists its merges.
+const GEMMA4: &str = "gemma4";
 /// A chat template's name for a token, and the metadata's.
 const ROLES: [(&str, &str); 4] = [
     ("bos_token", "tokenizer.ggml.bos_token_id"),
@@ -31,6 +33,8 @@ pub struct TokenizerInfo<'a> {
     pub merges: Vec<Merge<'a>>,
     /// Whether text is put in Unicode's composed form first.
     pub nfc: bool,
+    /// Phi-3's tags take the white space after them. A file has no key for that.
+    tags_take_space: bool,
     /// The token to put before a prompt.
     pub add_bos: Option<u32>,
     /// The token to put after a prompt.
@@ -88,16 +92,22 @@ impl<'a> TokenizerInfo<'a> {
         let texts = required(header, "tokenizer.ggml.tokens", Value::as_str)?;
         let mut tokens = tokens(header, &texts)?;
         let roles = roles(header, model, &mut tokens)?;
-        let (merges, adds_bos, nfc) = match model {
-            Model::ByteLevel(PreTokenizer { adds_bos, nfc, .. }) => {
+        let merges = match (model, header.get(MODEL, Value::as_str)?) {
+            (Model::ByteLevel(_), _) | (_, Some(GEMMA4)) => {
                 let lines = required(header, "tokenizer.ggml.merges", Value::as_str)?;
-                (merges::listed(&lines, &tokens)?, adds_bos, nfc)
+                merges::listed(&lines, &tokens)?
             }
-            Model::SentencePiece(_) => {
+            (Model::SentencePiece(_), _) => {
                 let scores = per_token(header, "tokenizer.ggml.scores", &texts, Value::as_f32)?;
-                (merges::by_score(&scores, &tokens)?, true, false)
+                merges::by_score(&scores, &tokens)?
             }
         };
+        let (adds_bos, nfc) = match model {
+            Model::ByteLevel(PreTokenizer { adds_bos, nfc, .. }) => (adds_bos, nfc),
+            Model::SentencePiece(_) => (true, false),
+        };
+        let is_phi3 = header.get("general.architecture", Value::as_str)? == Some("phi3")
+            && matches!(model, Model::SentencePiece(_));
         let added = |role: &str, adds: bool| {
             let missing = || format!("it adds a {role} to prompts, but names none");
             let id = || roles.get(role).map(|token| token.id).with_context(missing);
@@ -110,12 +120,18 @@ impl<'a> TokenizerInfo<'a> {
             tokens,
             merges,
             nfc: flag("tokenizer.ggml.normalizer.nfc")?.unwrap_or(nfc),
+            tags_take_space: is_phi3,
             add_bos: added("bos_token", adds_bos)?,
             add_eos: added("eos_token", adds_eos)?,
             roles,
             chat_template: header.get("tokenizer.chat_template", Value::as_str)?,
             tool_use_template: header.get("tokenizer.chat_template.tool_use", Value::as_str)?,
         })
+    }
+
+    /// Whether an added token takes the white space that follows it in a prompt.
+    pub fn takes_space(&self, token: &Token) -> bool {
+        self.tags_take_space && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.text)
     }
 }
 
@@ -140,8 +156,9 @@ impl Model {
                     (_, Some(other)) => bail!("it has the unknown prepend_scheme {other:.100}"),
                 }))
             }
+            Some(GEMMA4) => Ok(Self::SentencePiece(SpacePrefix::Never)),
             Some(other) => bail!(
-                "its tokenizer is {other:.100}; brim supports gpt2 (byte-level BPE) and llama (SentencePiece)"
+                "its tokenizer is {other:.100}; brim supports gpt2 (byte-level BPE), llama (SentencePiece) and gemma4"
             ),
             None => bail!("it has no {MODEL}"),
         }

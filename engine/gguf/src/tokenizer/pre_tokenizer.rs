@@ -22,6 +22,7 @@ const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const DIGIT: &str = r"\p{N}";
 const DEEPSEEK_CODER: &[&str] = &[
     r"[\r\n]",
@@ -31,7 +32,7 @@ const DEEPSEEK_CODER: &[&str] = &[
     DIGIT,
 ];
 
-const KNOWN: [PreTokenizer; 8] = [
+const KNOWN: [PreTokenizer; 9] = [
     PreTokenizer {
         ignore_merges: true,
         adds_bos: true,
@@ -41,6 +42,10 @@ const KNOWN: [PreTokenizer; 8] = [
         ignore_merges: true,
         adds_bos: true,
         ..PreTokenizer::new(&["tekken", "pixtral"], &[TEKKEN])
+    },
+    PreTokenizer {
+        ignore_merges: true,
+        ..PreTokenizer::new(&["gpt-4o"], &[GPT4O])
     },
     // SmolLM3's files say smaug-bpe.
     PreTokenizer::new(&["smaug-bpe", "dbrx"], &[LLAMA3]),

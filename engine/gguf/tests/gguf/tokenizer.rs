@@ -28,6 +28,7 @@ fn each_pre_tokenizer_cuts_in_its_own_places() {
         ("qwen35", "aB| |1|1|1|1| ab"),
         ("smollm", "aB| |1|1|1|1| ab"),
         ("deepseek-coder", "aB| |1|1|1|1| ab"),
+        ("gpt-4o", "a|B| |11|1|1| ab"),
         ("tekken", "a|B| |1|1|1|1| ab"),
     ] {
         assert_eq!(split(&byte_level(name), "aB 1111 ab"), expected, "{name}");
@@ -93,6 +94,20 @@ fn sentence_piece_adds_a_space_where_the_file_says() {
     assert_eq!(split(&never, "b</s>b"), "b|</s>|b");
     assert_eq!(first.tokenizer().unwrap().decode(&[9]), "b");
     assert_eq!(never.tokenizer().unwrap().decode(&[9]), " b");
+}
+
+#[test]
+fn gemma_4_merges_in_the_listed_order_and_adds_no_space() {
+    let file = (sentence_piece().ggml("model", text("gemma4")))
+        .ggml("merges", list(["a b", "b c"].map(text)));
+    assert_eq!(split(&file, "abc a"), "ab|c| |a");
+}
+
+#[test]
+fn phi_3s_tags_take_the_space_after_them() {
+    let file = sentence_piece().with("general.architecture", text("phi3"));
+    assert_eq!(prompt(&file, "</s>  a"), prompt(&file, "</s>a"));
+    assert_ne!(prompt(&file, "<s>  a"), prompt(&file, "<s>a"));
 }
 
 #[test]
