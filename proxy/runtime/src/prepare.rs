@@ -12,9 +12,7 @@ use brim_backend::{
 };
 use brim_batcher::{Bans, Class, Extras, Refusal};
 use brim_step::Handshake;
-use brim_text::{
-    GrammarCompiler, GrammarMatcher, OutputParser, Reasoning, Tokenizer, ToolCallFormat,
-};
+use brim_text::{GrammarCompiler, GrammarMatcher, OutputParser, Reasoning, Tokenizer};
 use brim_workers::Workers;
 use tokio::sync::SetOnce;
 
@@ -203,12 +201,12 @@ impl Preprocessor {
             });
         }
 
-        let (mut format, call_format) = (request.format, self.tokenizer.call_format());
-        format.at_most_one_call |= call_format == ToolCallFormat::Bare;
+        let (mut format, markup) = (request.format, self.tokenizer.markup());
+        format.at_most_one_call |= markup.calls.at_most_one_call;
         // Calls and grammars are read from the text, and special tokens would break them.
         let keep_special_tokens =
             request.keep_special_tokens && format.tools.is_empty() && !format.is_enforced();
-        let parser = OutputParser::new(reasoning, call_format, &format);
+        let parser = OutputParser::new(reasoning, markup, &format);
         let mut matcher = None;
         if format.is_enforced() {
             let grammars = self.grammars.clone();

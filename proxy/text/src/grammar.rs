@@ -74,13 +74,13 @@ impl GrammarCompiler {
             .get_or_init(|| self.build())
             .as_ref()
             .map_err(|problem| Error::invalid(field, problem))?;
-        let calls = self.tokenizer.call_format();
-        let marker = (calls.marker())
+        let markup = self.tokenizer.markup();
+        let marker = (markup.calls.hidden_marker)
             .and_then(|marker| self.tokenizer.inner.as_ref()?.token_to_id(marker))
             .filter(|&token| self.tokenizer.shown_bytes(token).is_empty());
         let framing = Framing {
             reasoning,
-            calls,
+            markup,
             marker,
         };
         let mut limits = factory.limits().clone();

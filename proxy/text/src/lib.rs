@@ -5,6 +5,8 @@ mod budget;
 mod detokenizer;
 mod ebnf;
 mod expansion;
+#[cfg(test)]
+mod format_tests;
 mod gguf;
 mod grammar;
 mod lark;
@@ -17,11 +19,12 @@ mod schema;
 mod size;
 mod template;
 mod tokenizer;
+mod types;
 mod vocabulary;
 
 pub use detokenizer::Detokenizer;
 pub use grammar::{GrammarCompiler, GrammarMatcher};
-pub use markup::{Reasoning, ToolCallFormat};
+pub use markup::{Markup, Reasoning, ToolCallFormat};
 pub use parser::OutputParser;
 pub use size::chat_bytes;
 pub use tokenizer::Tokenizer;

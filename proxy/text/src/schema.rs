@@ -24,7 +24,7 @@ const MAX_COUNT: f64 = 1e9;
 /// For the digits of `multipleOf`. The matcher may have to visit each remainder.
 const MAX_DIVISOR: u64 = 10_000;
 
-const TYPES: [&str; 7] = [
+pub const TYPES: [&str; 7] = [
     "null", "boolean", "integer", "number", "string", "array", "object",
 ];
 const FORMATS: [&str; 10] = [

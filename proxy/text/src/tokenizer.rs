@@ -9,7 +9,7 @@ use brim_gguf::{Header, is_gguf};
 
 use crate::detokenizer::Detokenizer;
 use crate::gguf;
-use crate::markup::{Reasoning, ToolCallFormat};
+use crate::markup::{Markup, Reasoning};
 use crate::template::Template;
 use crate::vocabulary::Vocabulary;
 
@@ -91,19 +91,22 @@ impl Tokenizer {
         )
     }
 
-    fn new(tokenizer: tokenizers::Tokenizer, template: Option<Template>) -> Result<Self> {
-        let calls = template.as_ref().map(|template| template.call_format);
+    pub(crate) fn new(
+        tokenizer: tokenizers::Tokenizer,
+        template: Option<Template>,
+    ) -> Result<Self> {
+        let markup = template.as_ref().map(|template| template.markup);
         Ok(Self {
-            vocabulary: Vocabulary::new(&tokenizer, &calls.unwrap_or_default().tags())?,
+            vocabulary: Vocabulary::new(&tokenizer, markup.unwrap_or_default())?,
             template,
             inner: Some(tokenizer),
         })
     }
 
-    pub fn call_format(&self) -> ToolCallFormat {
+    pub fn markup(&self) -> Markup {
         self.template
             .as_ref()
-            .map(|template| template.call_format)
+            .map(|template| template.markup)
             .unwrap_or_default()
     }
 

@@ -11,6 +11,8 @@ use brim_backend::TokenId;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use crate::markup::Markup;
+
 #[derive(Clone, Default)]
 pub struct Piece {
     pub bytes: Arc<[u8]>,
@@ -36,8 +38,8 @@ struct Spelling {
 }
 
 impl Vocabulary {
-    /// `tags` count as text, even where the tokenizer has them as special tokens.
-    pub fn new(tokenizer: &Tokenizer, tags: &[&str]) -> Result<Self> {
+    /// The markup counts as text, even where the tokenizer has it as special tokens.
+    pub fn new(tokenizer: &Tokenizer, markup: Markup) -> Result<Self> {
         let mut spelling = Spelling::default();
         spelling.learn(&serde_json::to_value(tokenizer.get_decoder())?)?;
         let vocabulary = tokenizer.get_vocab(true);
@@ -47,7 +49,7 @@ impl Vocabulary {
             pieces[id as usize] = Piece {
                 bytes: spelling.bytes(&token).into(),
                 special: tokenizer.get_added_vocabulary().is_special_token(&token)
-                    && !tags.contains(&&*token),
+                    && !markup.is_tag(&token),
             };
         }
         Ok(Self {

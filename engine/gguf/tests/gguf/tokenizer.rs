@@ -126,7 +126,7 @@ fn chat_templates_come_from_the_metadata() {
     assert!(sentence_piece().tokenizer().unwrap().render(&chat).is_err());
     chat.tools = Some(vec!["tool".into()]);
     assert_eq!(tokenizer.render(&chat).unwrap().0, "[TOOL_CALLS][\"tool\"]");
-    assert_eq!(tokenizer.call_format(), ToolCallFormat::Listed);
+    assert_eq!(tokenizer.markup().calls, ToolCallFormat::LISTED);
 }
 
 #[test]

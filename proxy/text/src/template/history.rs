@@ -6,10 +6,6 @@ use std::collections::{HashMap, VecDeque};
 use brim_backend::{Chat, Message};
 use serde_json::{Map, Value, json};
 
-use crate::markup::CALL;
-use crate::python;
-
-const RESULT: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// Mistral's templates take no other kind of id than nine letters and digits.
 const ID_LENGTH: usize = 9;
 
@@ -20,55 +16,6 @@ pub const REPAIRS: [fn(&mut Chat); 4] = [
     alternate_roles,
     remove_system_role,
 ];
-
-/// What a template puts in its prompt.
-#[derive(Clone, Copy, Default)]
-pub struct Shown {
-    pub tools: bool,
-    pub calls: bool,
-    pub results: bool,
-}
-
-impl Shown {
-    pub fn covers(self, chat: &Chat) -> bool {
-        let is_shown = |message: &Message| {
-            (self.calls || !has_calls(message)) && (self.results || message.role != "tool")
-        };
-        (self.tools || chat.tools.is_none()) && chat.messages.iter().all(is_shown)
-    }
-
-    /// Writes what the template would drop into the messages' text, in the tags that brim reads.
-    pub fn spell_out_the_rest(self, chat: &mut Chat) {
-        for message in &mut chat.messages {
-            if !self.calls {
-                for call in take_calls(message) {
-                    add_line(
-                        &mut message.content,
-                        &tagged(CALL, &to_json(&call["function"])),
-                    );
-                }
-            }
-            if !self.results && message.role == "tool" {
-                *message = plain("user", tagged(RESULT, &message.content));
-            }
-        }
-        if let Some(tools) = chat.tools.take_if(|_| !self.tools) {
-            if chat.messages[0].role != "system" {
-                chat.messages.insert(0, plain("system", String::new()));
-            }
-            let system = &mut chat.messages[0].content;
-            add_line(system, "You can call these functions:");
-            tools
-                .iter()
-                .for_each(|tool| add_line(system, &to_json(tool)));
-            add_line(system, "To call one, write:");
-            add_line(
-                system,
-                &tagged(CALL, r#"{"name": NAME, "arguments": {...}}"#),
-            );
-        }
-    }
-}
 
 /// Fills in what OpenAI lets a client leave out, and gives calls ids that any template takes.
 fn complete_tools(chat: &mut Chat) {
@@ -105,7 +52,7 @@ fn numbered(call: usize) -> Value {
 }
 
 /// Gives each call a turn of its own, with its result after it.
-fn split_parallel_calls(chat: &mut Chat) {
+pub fn split_parallel_calls(chat: &mut Chat) {
     let mut rest = std::mem::take(&mut chat.messages).into_iter().peekable();
     while let Some(mut message) = rest.next() {
         let calls = take_calls(&mut message);
@@ -167,30 +114,22 @@ pub fn plain(role: &'static str, content: String) -> Message {
     }
 }
 
-fn has_calls(message: &Message) -> bool {
+pub fn has_calls(message: &Message) -> bool {
     message.extra.contains_key("tool_calls")
 }
 
-fn take_calls(message: &mut Message) -> Vec<Value> {
+pub fn take_calls(message: &mut Message) -> Vec<Value> {
     match message.extra.remove("tool_calls") {
         Some(Value::Array(calls)) => calls,
         _ => Vec::new(),
     }
 }
 
-fn tagged([open, close]: [&str; 2], text: &str) -> String {
-    format!("{open}\n{text}\n{close}")
-}
-
-fn add_line(text: &mut String, line: &str) {
+pub fn add_line(text: &mut String, line: &str) {
     *text += if text.is_empty() || line.is_empty() {
         ""
     } else {
         "\n"
     };
     *text += line;
-}
-
-fn to_json(value: &Value) -> String {
-    python::dumps(&minijinja::Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
 }

@@ -1,6 +1,7 @@
 //! The model's chat template, rendered as transformers renders it.
 
 mod history;
+mod shown;
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -12,11 +13,11 @@ use brim_backend::{Chat, ChatEnding};
 use minijinja::value::merge_maps;
 use minijinja::{Environment, ErrorKind, context};
 use regex::Regex;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::markup::{Reasoning, THINK, ToolCallFormat};
+use crate::markup::{Markup, Reasoning};
 use crate::python;
-use history::Shown;
+use shown::Shown;
 
 const NAME: &str = "chat template";
 const NAME_FOR_TOOLS: &str = "chat template for tools";
@@ -34,8 +35,7 @@ pub struct Template {
     environment: Environment<'static>,
     /// `bos_token` and the like.
     special_tokens: minijinja::Value,
-    pub call_format: ToolCallFormat,
-    has_think_tags: bool,
+    pub markup: Markup,
     shown: Shown,
 }
 
@@ -118,6 +118,12 @@ impl Template {
             Ok(out.write_str(&text)?)
         });
         environment.add_filter("string", python::to_str);
+        environment.add_filter("upper", |value: &minijinja::Value| {
+            python::to_str(value).map(|text| text.to_uppercase())
+        });
+        environment.add_test("iterable", |value: &minijinja::Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
         environment.add_filter("tojson", python::to_json);
         environment.add_function("raise_exception", |message: String| {
             Err::<String, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
@@ -132,16 +138,14 @@ impl Template {
         Ok(Self {
             environment,
             special_tokens: minijinja::Value::from_serialize(special_tokens),
-            call_format: ToolCallFormat::of_template(for_tools),
-            has_think_tags: THINK.iter().any(|tag| source.contains(tag)),
+            markup: Markup::of_template(source, for_tools),
             shown: Shown::default(),
         })
     }
 
     /// Renders small chats, to learn what the template shows and whether it can run at all.
     fn probe(&mut self) -> Result<()> {
-        let (tool, argument, result) = ("probed_tool", "probed_argument", "probed_result");
-        let mut chat = Chat {
+        let chat = Chat {
             messages: vec![history::plain("user", "Hi".into())],
             ..Chat::default()
         };
@@ -150,37 +154,14 @@ impl Template {
         {
             return Err(error.into());
         }
-        let shows = |chat: &Chat, text| match self.render(chat) {
-            Ok(prompt) => prompt.contains(text),
-            Err(error) => {
-                if is_unknown_name(&error) {
+        self.shown = Shown::probe(chat, |chat| {
+            let rendered = self.render(chat).inspect_err(|error| {
+                if is_unknown_name(error) {
                     tracing::warn!("the chat template can't show tools, so brim will: {error}");
                 }
-                false
-            }
-        };
-        let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
-        let function = json!({"name": tool, "description": "a", "parameters": parameters});
-        chat.tools = Some(vec![json!({"type": "function", "function": function})]);
-        let tools = shows(&chat, tool);
-        chat.tools.take_if(|_| !tools);
-
-        let (id, function) = (
-            "a1b2c3d4e",
-            json!({"name": tool, "arguments": {"a": argument}}),
-        );
-        let call = json!([{"id": id, "type": "function", "function": function}]);
-        let mut turns = [("assistant", ""), ("tool", result)]
-            .map(|(role, text)| history::plain(role, text.into()));
-        turns[0].extra.insert("tool_calls".into(), call);
-        turns[1].extra.insert("tool_call_id".into(), id.into());
-        turns[1].extra.insert("name".into(), tool.into());
-        chat.messages.extend(turns);
-        self.shown = Shown {
-            tools,
-            calls: shows(&chat, argument),
-            results: shows(&chat, result),
-        };
+            });
+            rendered.ok()
+        });
         Ok(())
     }
 
@@ -188,19 +169,12 @@ impl Template {
     pub fn prompt(&self, chat: &Chat) -> Result<(String, Reasoning), String> {
         let mut chat = Cow::Borrowed(chat);
         let continues = chat.ending == ChatEnding::ContinueFinalMessage;
-        let mut reasoning = None;
+        let mut continued = None;
         if continues && let Some(last) = chat.to_mut().messages.last_mut() {
-            let is_thinking = last.content.rfind(THINK[0]) > last.content.rfind(THINK[1]);
-            reasoning = Some(if is_thinking {
-                Reasoning::Begun
-            } else {
-                Reasoning::Never
-            });
+            continued = Some(last.content.clone());
             last.content += CONTINUE_HERE;
         }
-        if !self.shown.covers(&chat) {
-            self.shown.spell_out_the_rest(chat.to_mut());
-        }
+        self.shown.adapt(&mut chat, self.markup);
         let mut prompt = self
             .render_or_repair(chat)
             .map_err(|error| match error.detail() {
@@ -220,11 +194,7 @@ impl Template {
             };
             prompt.truncate(end);
         }
-        let reasoning = match prompt.trim_end() {
-            end if !self.has_think_tags || end.ends_with(THINK[1]) => Reasoning::Never,
-            end if end.ends_with(THINK[0]) => Reasoning::Begun,
-            _ => reasoning.unwrap_or(Reasoning::Maybe),
-        };
+        let reasoning = self.markup.reasoning_after(&prompt, continued.as_deref());
         Ok((prompt, reasoning))
     }
 

@@ -1,32 +1,30 @@
 //! Writes an [`OutputFormat`] as a grammar, in llguidance's dialect of Lark.
 
+mod alternatives;
+mod arguments;
+mod frame;
+mod members;
+mod strings;
+
 use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{Result, ensure};
-use brim_backend::{Constraint, OutputFormat, Schema, TokenId, Tool};
+use brim_backend::{Constraint, OutputFormat, Schema, Tool};
 use serde_json::{Value, json};
 
 use crate::budget::Budget;
 use crate::ebnf;
-use crate::markup::{ARGUMENTS, CALL, CALL_ID, CALLS, Reasoning, THINK, ToolCallFormat};
+use crate::markup::Syntax;
 use crate::pattern::{self, Span};
 use crate::references::References;
 use crate::schema::{self, Level};
+use crate::types::Signature;
+pub use frame::Framing;
+use members::{MAX_MEMBERS, Members};
 
 /// The work of starting on a schema, however small it is.
 const SCHEMA_WORK: usize = 20;
-/// A rule's parameter has one bit for each.
-const MAX_UNORDERED: usize = 63;
-
-/// How the model frames its answer.
-#[derive(Clone, Copy)]
-pub struct Framing {
-    pub reasoning: Reasoning,
-    pub calls: ToolCallFormat,
-    /// The special token that may come before a tool call.
-    pub marker: Option<TokenId>,
-}
 
 /// Whether to use a part of a tool that is not strict, given as a grammar. If not, a looser one is tried.
 pub type Filter<'a> = &'a dyn Fn(&str) -> bool;
@@ -34,7 +32,7 @@ pub type Filter<'a> = &'a dyn Fn(&str) -> bool;
 /// Fails only for the constraint or for a strict tool.
 pub fn grammar(output: &OutputFormat, framing: Framing, filter: Filter) -> Result<String> {
     let mut writer = Writer {
-        text: frame(output, framing),
+        text: frame::rules(output, framing),
         budget: Budget::default(),
         rules: HashMap::new(),
         filter,
@@ -47,83 +45,15 @@ pub fn grammar(output: &OutputFormat, framing: Framing, filter: Filter) -> Resul
     let mut tools: Vec<_> = output.tools.iter().enumerate().collect();
     tools.sort_by_key(|(_, tool)| !tool.strict);
     for (number, tool) in tools {
-        let arguments = match tool.strict {
-            true => (writer.strict(&tool.parameters))
-                .map_err(|error| anyhow::anyhow!("in {}, {error}", tool.name))?,
-            false => writer.arguments(number, tool)?,
+        let arguments = match framing.markup.calls.syntax {
+            syntax @ (Syntax::Xml | Syntax::Gemma) => writer.in_syntax(syntax, number, tool),
+            _ if tool.strict => writer.strict(&tool.parameters),
+            _ => writer.arguments(number, tool),
         };
+        let arguments = arguments.map_err(|error| anyhow::anyhow!("in {}, {error}", tool.name))?;
         writeln!(writer.text, "arguments{number}: {arguments}")?;
     }
     Ok(writer.text)
-}
-
-/// The rules around `answer` and each tool's `arguments`.
-fn frame(output: &OutputFormat, framing: Framing) -> String {
-    let marker = (framing.marker)
-        .map(|token| format!("<[{token}]>?"))
-        .unwrap_or_default();
-    let ([think, thought], [open, close]) = (THINK, CALL);
-    let more = |rule: &str| match output.at_most_one_call {
-        true => String::new(),
-        false => format!("({rule})*"),
-    };
-    let calls = match framing.calls {
-        ToolCallFormat::Tagged => {
-            format!(
-                r#""{open}" tagged {}"#,
-                more(&format!(r#""\n{open}" tagged"#))
-            )
-        }
-        ToolCallFormat::Bare => format!("{marker} call"),
-        ToolCallFormat::Listed => format!(r#"{marker} " "? "[" call {} "]""#, more(r#"", " call"#)),
-        ToolCallFormat::Named => {
-            format!(r#""{CALLS}" call {}"#, more(&format!(r#""{CALLS}" call"#)))
-        }
-    };
-    let opening = match framing.reasoning {
-        Reasoning::Never => String::new(),
-        Reasoning::Maybe => format!(r#"("{think}" thought GAP?)?"#),
-        Reasoning::Begun => "thought GAP?".into(),
-    };
-    let start = match (&output.constraint, framing.calls) {
-        _ if output.must_call => format!("{opening} {calls}"),
-        (Some(_), _) if output.tools.is_empty() => format!("{opening} answer"),
-        (Some(_), _) => format!("{opening} (answer | {calls})"),
-        (None, ToolCallFormat::Tagged) => "(until_tagged tagged)* TEXT".into(),
-        (None, ToolCallFormat::Named) => "(until_named call)* TEXT".into(),
-        (None, _) => format!(r"{opening} (/ ?[^{{\[\s](.|\n)*/ | {calls})"),
-    };
-    let key = match framing.calls {
-        ToolCallFormat::Bare => "parameters",
-        _ => "arguments",
-    };
-    let named = |(number, tool): (usize, &Tool)| match framing.calls {
-        ToolCallFormat::Named => {
-            let name = literal(&tool.name);
-            format!(r#"{name} ("{CALL_ID}" /[a-zA-Z0-9]{{9}}/)? "{ARGUMENTS}" arguments{number}"#)
-        }
-        _ => format!(
-            r#"{} /, ?/ "\"{key}\"" /: ?/ arguments{number}"#,
-            quoted(&tool.name)
-        ),
-    };
-    let tools: Vec<_> = output.tools.iter().enumerate().map(named).collect();
-    let call = match framing.calls {
-        ToolCallFormat::Named => tools.join(" | "),
-        // Split into JSON's own lexemes: a call and an answer can start alike, and the lexer can't backtrack.
-        _ => format!(r#""{{" "\"name\"" /: ?/ ({}) "}}""#, tools.join(" | ")),
-    };
-    format!(
-        r#"start: {start}
-TEXT: /(.|\n)*/
-GAP: /\n{{1,2}}/
-thought[lazy]: TEXT "{thought}"
-until_tagged[lazy]: TEXT "{open}"
-until_named[lazy]: TEXT "{CALLS}"
-tagged: "\n" call "\n{close}"
-call: {call}
-"#
-    )
 }
 
 struct Writer<'a> {
@@ -161,34 +91,53 @@ impl Writer<'_> {
         Ok(json_rule(schema, Level::Strict))
     }
 
-    /// For a tool that is not strict. Where it lists all of its arguments, they can come in any
-    /// order: in a fixed one, a model that passes over an optional argument could never give it.
+    /// For arguments that are not JSON. A tool that is not strict is loosened as a whole.
+    fn in_syntax(&mut self, syntax: Syntax, number: usize, tool: &Tool) -> Result<String> {
+        let root = Value::Object(tool.parameters.clone());
+        let references = References::new(&root);
+        let call = arguments::Call {
+            number,
+            signature: &Signature::of(tool),
+            syntax,
+        };
+        let rules = |level, budget: &mut Budget| {
+            let schema = schema::rewrite(&root, &references, level, budget)?;
+            arguments::rules(call, &schema, level, budget)
+        };
+        if tool.strict {
+            return rules(Level::Strict, &mut self.budget);
+        }
+        for level in [Level::Lenient, Level::Shape] {
+            if let Ok(rules) = self.budget.with_half(|half| rules(level, half))
+                && (self.filter)(&format!("start: {rules}"))
+            {
+                return Ok(rules);
+            }
+        }
+        arguments::rules(call, &true.into(), Level::Shape, &mut Budget::default())
+    }
+
+    /// For a tool that is not strict. Where it lists all of its arguments, they can come in any order.
     fn arguments(&mut self, tool_number: usize, tool: &Tool) -> Result<String> {
         let root = Value::Object(tool.parameters.clone());
         let references = References::new(&root);
         let Some(arguments) = listed_arguments(&root) else {
             return self.loose(&root, &references, json!({"type": "object"}));
         };
-        // The parameter has a bit set for each argument that was given. Required ones come first.
-        let (next, after) = (format!("next{tool_number}"), format!("after{tool_number}"));
-        let mut each = Vec::new();
-        for (bit, (name, schema, _)) in arguments.iter().enumerate() {
+        let mut listed = Vec::new();
+        for (name, schema, _) in &arguments {
             let (name, value) = (quoted(name), self.loose(schema, &references, json!({}))?);
-            each.push(format!(
-                "{name} /: ?/ {value} {after}::set_bit({bit}) %if bit_clear({bit})"
-            ));
+            listed.push(format!("{name} /: ?/ {value}"));
         }
-        let (count, required) = (each.len(), arguments.iter().filter(|one| one.2).count());
-        let (if_whole, or_none) = match required {
-            0 => (String::new(), r#"| "}""#),
-            _ => (format!("%if is_ones([0:{required}])"), ""),
+        let members = Members {
+            listed,
+            required: arguments.iter().filter(|one| one.2).count(),
+            other: None,
+            separator: "/, ?/",
+            close: r#""}""#,
         };
-        writeln!(self.text, "{next}::_ : {}", each.join("\n | "))?;
-        writeln!(
-            self.text,
-            r#"{after}::_ : "}}" {if_whole} | /, ?/ {next}::_ %if not(is_ones([0:{count}]))"#
-        )?;
-        Ok(format!(r#""{{" ({next}::0x0 {or_none})"#))
+        let members = members.write(&tool_number.to_string(), &mut self.text)?;
+        Ok(format!(r#""{{" {members}"#))
     }
 
     /// Names a rule that enforces as much of the schema as can be, or else `fallback`.
@@ -249,7 +198,7 @@ fn listed_arguments(root: &Value) -> Option<Vec<(&String, &Value, bool)>> {
         name.as_str()
             .is_some_and(|name| properties.contains_key(name))
     };
-    let is_whole = (1..=MAX_UNORDERED).contains(&properties.len())
+    let is_whole = (1..=MAX_MEMBERS).contains(&properties.len())
         && properties.keys().all(|name| name.len() <= 128)
         && root["additionalProperties"] == false
         && required.iter().all(is_listed)
