@@ -47,13 +47,22 @@ def roofline(profile: Json, case: Case) -> float:
     """Output tokens a second if each product, and attention, ran at whichever ceiling binds it."""
     shape, (flops, bandwidth) = profile["shape"], profile["peaks"].values()
     heads, kv_heads = (shape[key] * shape["head_size"] * shape["layers"] for key in ("heads", "kv_heads"))
-    layers = shape["hidden"] * (2 * (heads + kv_heads) + 3 * shape["intermediate"] * shape["layers"])
-    weights = layers + shape["hidden"] * shape["vocabulary"]
-    prompt = (2 * layers * case.prompt + 2 * heads * case.prompt**2) / flops
+    plain = shape["hidden"] * (2 * (heads + kv_heads) + 3 * shape["intermediate"] * shape["layers"])
+    full = {"pair_flops": 4 * heads, "read": 2 * kv_heads}
+    costs = shape.get("costs", {"weights": plain, "row_flops": 2 * plain, "full": full, "state_bytes": 0})
+    head, pair_flops = shape["hidden"] * shape["vocabulary"], costs["full"]["pair_flops"]
     stored = shape.get("stored")
-    read = stored["layers"] + stored["head"] if stored else weights * shape["weight_bytes"]
-    products = max(2 * weights / flops, read / bandwidth / case.clients)
-    attention = (case.prompt + case.output / 2) * max(4 * heads / flops, 4 * kv_heads / bandwidth)
+    read = stored["layers"] + stored["head"] if stored else (costs["weights"] + head) * shape["weight_bytes"]
+    if experts := costs.get("experts"):
+        # As if rows chose evenly.
+        unread = (1 - experts["active"] / experts["count"]) ** case.clients
+        whole = experts["layers"] * experts["count"] * experts["weights"] * shape["weight_bytes"]
+        read -= unread * (stored["experts"] if stored else whole)
+    prompt = (costs["row_flops"] * case.prompt + pair_flops * case.prompt**2 / 2) / flops
+    products = max((costs["row_flops"] + 2 * head) / flops, read / bandwidth / case.clients)
+    kv_bytes = costs["full"]["read"] * (4 if shape.get("kv_f32") else 2)
+    attention = (case.prompt + case.output / 2) * max(pair_flops / flops, kv_bytes / bandwidth)
+    attention += 2 * costs["state_bytes"] / bandwidth
     return float(case.output / (prompt + (case.output - 1) * (products + attention)))
 
 

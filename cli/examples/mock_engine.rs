@@ -54,6 +54,7 @@ async fn main() -> Result<()> {
             weight_bytes: 2,
             stored: None,
             kv_int8: false,
+            kv_f32: false,
             costs: None,
         },
         end_tokens: Vec::new(),

@@ -262,6 +262,10 @@ pub trait Platform {
     fn free_memory(&self, shape: &ModelShape) -> Free;
     /// The size of one dense weight in memory, rounded up, given its size in the checkpoint.
     fn weight_bytes(&self, precision: Precision, saved: usize) -> usize;
+    /// Whether it can keep keys and values in f32, and is exact enough otherwise for that to matter.
+    fn has_f32_cache(&self) -> bool {
+        false
+    }
     /// The bits that one weight in such blocks takes in memory, with its share of the scales.
     fn block_bits(&self, scheme: &Scheme) -> f64 {
         scheme.bits_per_weight()

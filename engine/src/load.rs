@@ -104,6 +104,12 @@ impl WithPlatform for Fit<'_> {
         let (mut model, formats, options) = (self.0.clone(), self.1, self.2);
         model.shape = formats.on(platform, options.precision, &model);
         model.shape.kv_int8 = options.kv_cache_int8;
+        // A router often has a near tie, which 16-bit keys tip the other way.
+        model.shape.kv_f32 = model.experts().is_some()
+            && options.precision == Precision::Exact
+            && model.shape.stored.is_none()
+            && !options.kv_cache_int8
+            && platform.has_f32_cache();
         Ok(Setup {
             capacity: capacity(&model, options, platform.free_memory(&model.shape))?,
             model,
@@ -122,8 +128,8 @@ impl WithPlatform for Load<'_> {
 
     fn call(&self, platform: &impl Platform) -> Result<Self::Output> {
         let Self(checkpoint, options) = self;
-        test_kernels(platform, &checkpoint.model.shape, options).map_err(Unusable::from)?;
         let setup = Fit(&checkpoint.model, &checkpoint.formats, options).call(platform)?;
+        test_kernels(platform, &setup.model.shape, options).map_err(Unusable::from)?;
         let device = platform.open(&setup).map_err(Unusable::from)?;
         let mut decoder = Decoder::load(device, checkpoint, setup, options.dcgm_url.as_deref())?;
 
@@ -148,7 +154,7 @@ fn test_kernels(platform: &impl Platform, shape: &ModelShape, options: &Options)
     };
     case.shape.window = shape.window.map(|_| 21);
     case.is_mixed = shape.costs.is_some();
-    case.shape.kv_int8 = options.kv_cache_int8;
+    (case.shape.kv_int8, case.shape.kv_f32) = (shape.kv_int8, shape.kv_f32);
     for check in case.call(platform)? {
         ensure!(
             check.passed(),

@@ -13,16 +13,16 @@ pub const CPU_KV_BYTES: usize = 1024 * MIB;
 const HOST_RESERVE: usize = 128 * MIB;
 
 pub fn capacity(model: &Model, options: &Options, free: Free) -> Result<Capacity> {
-    // Windows and states may have only half of the pool.
-    let shares = if model.shape.costs().full.cached > 0 {
-        2
-    } else {
-        1
-    };
-    let block_bytes = BLOCK_TOKENS * model.shape.kv_bytes_per_position()
-        + shares * model.shape.costs().state_bytes;
+    let block_bytes =
+        BLOCK_TOKENS * model.shape.kv_bytes_per_position() + model.shape.costs().state_bytes;
+    // A tiny model on a GPU would get more blocks than the prefix cache could usefully keep track of.
     let (place, free, reserve, most) = match free {
-        Free::Gpu(free) => ("the GPU", free, RatedCard::RESERVE_BYTES, usize::MAX),
+        Free::Gpu(free) => (
+            "the GPU",
+            free,
+            RatedCard::RESERVE_BYTES,
+            block_bytes.saturating_mul(1 << 20),
+        ),
         Free::Host(free) => ("this machine", free, HOST_RESERVE, CPU_KV_BYTES),
     };
     let buffers = (model.shape).bytes_of_buffers(options.max_step_tokens, options.max_sequences);

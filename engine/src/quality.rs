@@ -39,8 +39,9 @@ pub fn quality_against(
 ) -> Result<Quality> {
     let open_for_one_window = |(path, options): (&Path, &Options)| {
         let shape = read_shape(path)?;
-        // Windows and states may have only half of the pool.
-        let pool_bytes = 2 * (WINDOW * shape.kv_bytes_per_position() + shape.costs().state_bytes);
+        // Windows and states may have only half of the pool, and keys may take twice their usual bytes.
+        let pool_bytes =
+            2 * (2 * WINDOW * shape.kv_bytes_per_position() + shape.costs().state_bytes);
         let options = Options {
             kv_cache_mib: Some(pool_bytes.div_ceil(crate::MIB)),
             max_step_tokens: WINDOW,

@@ -24,6 +24,7 @@ pub const SHAPE: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 

@@ -30,28 +30,29 @@ pub fn write_handshake(from: &Handshake, weights: Weights) -> pb::Handshake {
     let (shape, device, execution) = (from.shape, &from.device, &from.device.execution);
     let ceilings = |c: Ceilings| cast!(c => pb::Ceilings { flops_per_second, bytes_per_second });
     cast!(from.capacity => pb::Handshake {
-        kv_blocks, window_blocks, states, step_tokens, step_sequences;
-        shape: Some(cast!(shape => pb::ModelShape {
-            layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
-            window: shape.window.map(|window| window as u64),
-            stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, head, total })),
-            kv_int8: shape.kv_int8,
-            costs: shape.costs.map(write_costs),
-        })),
-        end_tokens: from.end_tokens.clone(),
-        device_name: device.name.clone(),
-        device_kind: Some(match &device.kind {
-            DeviceKind::Cpu { threads } => handshake::DeviceKind::CpuThreads(*threads as u64),
-            DeviceKind::Gpu { uuid } => handshake::DeviceKind::GpuUuid(uuid.clone()),
-        }),
-        measured: Some(ceilings(device.measured)),
-        rated: device.rated.map(ceilings),
-        kernels: execution.kernels.name().into(),
-        precision: execution.precision.name().into(),
-        reason: execution.reason.clone(),
-        is_fallback: execution.is_fallback,
-        weights: Some(cast!(weights => pb::Weights { model, commit, sha256 })),
-    })
+            kv_blocks, window_blocks, states, step_tokens, step_sequences;
+            shape: Some(cast!(shape => pb::ModelShape {
+                layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
+                window: shape.window.map(|window| window as u64),
+                stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, experts, head, total })),
+                kv_int8: shape.kv_int8,
+    kv_f32: shape.kv_f32,
+                costs: shape.costs.map(write_costs),
+            })),
+            end_tokens: from.end_tokens.clone(),
+            device_name: device.name.clone(),
+            device_kind: Some(match &device.kind {
+                DeviceKind::Cpu { threads } => handshake::DeviceKind::CpuThreads(*threads as u64),
+                DeviceKind::Gpu { uuid } => handshake::DeviceKind::GpuUuid(uuid.clone()),
+            }),
+            measured: Some(ceilings(device.measured)),
+            rated: device.rated.map(ceilings),
+            kernels: execution.kernels.name().into(),
+            precision: execution.precision.name().into(),
+            reason: execution.reason.clone(),
+            is_fallback: execution.is_fallback,
+            weights: Some(cast!(weights => pb::Weights { model, commit, sha256 })),
+        })
 }
 
 /// `None` if a part is missing.
@@ -60,12 +61,13 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
     let ceilings = |c: pb::Ceilings| cast!(c => Ceilings { flops_per_second, bytes_per_second });
     let handshake = Handshake {
         shape: cast!(shape => ModelShape {
-            layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
-            window: shape.window.map(|window| window as usize),
-            stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, head, total })),
-            kv_int8: shape.kv_int8,
-            costs: shape.costs.map(read_costs),
-        }),
+                    layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
+                    window: shape.window.map(|window| window as usize),
+                    stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, experts, head, total })),
+                    kv_int8: shape.kv_int8,
+        kv_f32: shape.kv_f32,
+                    costs: shape.costs.map(read_costs),
+                }),
         capacity: cast!(from => Capacity { kv_blocks, window_blocks, states, step_tokens, step_sequences }),
         end_tokens: from.end_tokens,
         device: DeviceInfo {
@@ -276,6 +278,7 @@ mod tests {
         let sent = pb::Handshake {
             shape: Some(pb::ModelShape {
                 stored: Some(pb::StoredBytes {
+                    experts: 0,
                     layers: 1,
                     head: 2,
                     total: 4,

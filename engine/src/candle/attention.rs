@@ -1,6 +1,6 @@
 //! Paged attention over a ragged batch.
 //!
-//! A layer's KV cache is one f16 tensor of `[block × slot, (keys, values) × KV head × dimension]`.
+//! A layer's KV cache is one tensor of `[block × slot, (keys, values) × KV head × dimension]`.
 //! candle has no paged attention, so a step is cut into groups of like shape. Each group gathers its
 //! blocks, and runs as one dense batch under a mask.
 
@@ -35,19 +35,19 @@ pub fn most_bytes(shape: &ModelShape) -> usize {
     (2 * gathered + 4 * MOST_SCORES + MOST_ROWS * 16 * shape.context) * size_of::<f32>()
 }
 
-pub fn new_cache(shape: &Heads, blocks: usize, device: &Device) -> Result<Tensor> {
+pub fn new_cache(shape: &Heads, blocks: usize, dtype: DType, device: &Device) -> Result<Tensor> {
     let dims = (blocks * BLOCK_TOKENS, kv_width(shape));
     if u32::try_from(dims.0 * dims.1).is_err() {
         candle_core::bail!("candle can't index so large a KV pool; lower engine.kv_cache_mib");
     }
-    match device {
+    match (device, dtype) {
         // Zeroed by the system, so the pool takes memory only as far as it is used.
-        Device::Cpu => Tensor::from_vec(
+        (Device::Cpu, DType::F16) => Tensor::from_vec(
             vec![0_u16; dims.0 * dims.1].reinterpret_into::<f16>(),
             dims,
             device,
         ),
-        _ => Tensor::zeros(dims, DType::F16, device),
+        _ => Tensor::zeros(dims, dtype, device),
     }
 }
 
@@ -156,7 +156,7 @@ impl Plan {
         // Stored numbers are always finite: attention multiplies a block's stale slots by zero.
         let largest = f16::MAX.to_f32();
         let finite = (kv.eq(kv)?).where_cond(&kv.clamp(-largest, largest)?, &kv.zeros_like()?)?;
-        cache.scatter_set(&self.slots, &finite.to_dtype(DType::F16)?, 0)
+        cache.scatter_set(&self.slots, &finite.to_dtype(cache.dtype())?, 0)
     }
 
     /// `queries` and the result are `[row, head × dimension]`.
@@ -217,7 +217,8 @@ impl Group {
             .index_select(&self.blocks, 0)?
             .reshape((pieces, (), 2, kv_heads, size))?
             .permute((2, 0, 3, 1, 4))?
-            .to_dtype(DType::F32)?;
+            .to_dtype(DType::F32)?
+            .contiguous()?;
         let queries = (queries.index_select(&self.rows, 0)?)
             .reshape((pieces, rows, shape.heads, size))?
             .transpose(1, 2)?

@@ -1,7 +1,7 @@
 //! The device that is written in candle's own operations. It defines what the engine computes: the
 //! tuned kernels are held to it, and it serves wherever they can't.
 //!
-//! Activations are f32 and the KV cache is f16 on every back end. Products take the back end's own type.
+//! Activations are f32 on every back end. Products take the back end's own type.
 
 mod attention;
 mod batch;
@@ -122,6 +122,10 @@ impl Platform for CandlePlatform {
             Precision::Int8 => 1,
             _ => self.dtype.size_in_bytes(),
         }
+    }
+
+    fn has_f32_cache(&self) -> bool {
+        self.dtype == DType::F32
     }
 
     /// Blocks are widened at load.

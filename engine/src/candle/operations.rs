@@ -47,6 +47,11 @@ impl Candle {
             Unusable("candle has no 8-bit KV cache; only the tuned CPU kernels do".into())
         );
         let mut caches = HashMap::new();
+        let dtype = if setup.model.shape.kv_f32 {
+            DType::F32
+        } else {
+            DType::F16
+        };
         for (layer, attention) in setup
             .model
             .attentions()
@@ -57,7 +62,7 @@ impl Candle {
                 .map_or(setup.capacity.kv_blocks, |_| setup.capacity.window_blocks);
             caches.insert(
                 layer,
-                new_cache(&attention.layout(), blocks, &platform.device)?,
+                new_cache(&attention.layout(), blocks, dtype, &platform.device)?,
             );
         }
         Ok(Self {

@@ -19,8 +19,9 @@ pub enum Format {
 
 #[derive(Clone, Debug)]
 pub struct Formats {
-    /// Each with its count of weights.
+    /// Each with its count of weights. The first list has no experts.
     pub layers: Vec<(usize, Format)>,
+    pub experts: Vec<(usize, Format)>,
     pub embedding: Format,
     pub layer_embeddings: Format,
     pub head: Format,
@@ -29,10 +30,15 @@ pub struct Formats {
 impl Formats {
     /// `format` gives a module's.
     pub fn of(model: &Model, format: impl Fn(&str) -> Format) -> Self {
-        let mut layers = Vec::new();
+        let (mut layers, mut experts) = (Vec::new(), Vec::new());
         for layer in 0..model.shape.layers {
             for (name, dims) in model.matrices(layer) {
-                layers.push((
+                let list = if name.starts_with("experts.") {
+                    &mut experts
+                } else {
+                    &mut layers
+                };
+                list.push((
                     dims.iter().product(),
                     format(&format!("model.layers.{layer}.{name}")),
                 ));
@@ -47,6 +53,7 @@ impl Formats {
         let embedding = format("model.embed_tokens");
         Self {
             layers,
+            experts,
             embedding,
             layer_embeddings: format("model.embed_tokens_per_layer"),
             head: match model.tied_embeddings {
@@ -67,7 +74,12 @@ impl Formats {
             (weights as f64 * bits(format, precision) / 8.0).ceil() as usize
         };
         let shape = model.shape;
-        let mut all = (self.layers.iter().map(|(_, format)| format)).chain([&self.head]);
+        let mut all = (self
+            .layers
+            .iter()
+            .chain(&self.experts)
+            .map(|(_, format)| format))
+        .chain([&self.head]);
         let has_second_table = model.tied_embeddings && precision == Precision::Bf16;
         // Where one weight's size says it all.
         if precision != Precision::Int4
@@ -80,9 +92,13 @@ impl Formats {
                 ..shape
             };
         }
-        let layers: usize = (self.layers.iter())
-            .map(|&(weights, format)| bytes(weights, format, precision))
-            .sum();
+        let sum = |list: &[(usize, Format)]| -> usize {
+            list.iter()
+                .map(|&(weights, format)| bytes(weights, format, precision))
+                .sum()
+        };
+        let experts = sum(&self.experts);
+        let layers = sum(&self.layers) + experts;
         let head = match (self.head, precision) {
             (Format::Dense(_), Precision::Int4) => Format::Blocks(INT4_HEAD),
             (head, _) => head,
@@ -100,6 +116,7 @@ impl Formats {
         );
         shape.stored_in(StoredBytes {
             layers,
+            experts,
             head,
             total: layers + head + embedding + tables,
         })

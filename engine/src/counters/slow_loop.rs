@@ -38,6 +38,7 @@ fn sizes(
             kv_blocks: 4000,
             step_tokens: 2048,
             step_sequences: 256,
+            ..Capacity::default()
         },
         device: DeviceInfo {
             name: "fake".into(),

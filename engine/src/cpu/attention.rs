@@ -10,7 +10,7 @@ use std::array::from_fn;
 use brim_step::{BLOCK_TOKENS, BlockId};
 use half::f16;
 
-use super::kv::{Element, KvHead};
+use super::kv::{Element, Format, KvHead};
 use super::memory::CACHE_LINE;
 use super::simd::Simd;
 use crate::checkpoint::MAX_HEAD_SIZE;
@@ -57,9 +57,10 @@ impl Tile<'_> {
     ) {
         // SAFETY: passed on to the caller.
         unsafe {
-            match self.kv.is_int8 {
-                true => self.attend_to::<S, i8>(s, count, query),
-                false => self.attend_to::<S, f16>(s, count, query),
+            match self.kv.format {
+                Format::Int8 => self.attend_to::<S, i8>(s, count, query),
+                Format::F16 => self.attend_to::<S, f16>(s, count, query),
+                Format::F32 => self.attend_to::<S, f32>(s, count, query),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The paged KV cache, in f16 or in bytes, and the rotary step that fills it.
+//! The paged KV cache, in f32, f16 or bytes, and the rotary step that fills it.
 //!
 //! Each pool's layout is `[group][layer][KV head][block in group][keys, values]`: a head's blocks lie
 //! together for the cache's sake, and memory is touched only as far as the pool is used. A block's keys are stored as
@@ -36,6 +36,14 @@ impl Element for f16 {
     }
 }
 
+impl Element for f32 {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::V {
+        // SAFETY: passed on to the caller.
+        unsafe { s.load(from) }
+    }
+}
+
 impl Element for i8 {
     #[inline(always)]
     unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::V {
@@ -44,12 +52,19 @@ impl Element for i8 {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Format {
+    Int8,
+    F16,
+    F32,
+}
+
 pub struct KvCache {
     /// For full layers and for windowed ones, each with the bytes of a group of blocks.
     pools: Vec<(Buffer<u8>, usize)>,
     /// For each layer, where its first head starts in a group.
     offsets: Vec<usize>,
-    is_int8: bool,
+    format: Format,
 }
 
 /// One KV head of one layer.
@@ -59,7 +74,7 @@ pub struct KvHead {
     group_bytes: usize,
     half_bytes: usize,
     pub head_size: usize,
-    pub is_int8: bool,
+    pub format: Format,
 }
 
 impl KvHead {
@@ -103,13 +118,36 @@ unsafe fn round<S: Simd>(s: S, values: &[f32], to: *mut i8, stride: usize) -> f3
 }
 
 /// Of one head's keys in one block, or of its values.
-fn half_bytes(head_size: usize, is_int8: bool) -> usize {
+fn half_bytes(head_size: usize, format: Format) -> usize {
     BLOCK_TOKENS
-        * if is_int8 {
-            head_size + size_of::<f32>()
-        } else {
-            head_size * size_of::<f16>()
+        * match format {
+            Format::Int8 => head_size + size_of::<f32>(),
+            Format::F16 => head_size * size_of::<f16>(),
+            Format::F32 => head_size * size_of::<f32>(),
         }
+}
+
+/// Writes one head's values, `stride` apart. `store` narrows a vector of them.
+#[inline(always)]
+unsafe fn spread<S: Simd, E: Copy + Default>(
+    s: S,
+    values: &[f32],
+    to: *mut E,
+    stride: usize,
+    store: impl Fn(*mut E, S::V),
+) {
+    let mut narrow = [E::default(); MAX_LANES];
+    for first in (0..values.len()).step_by(S::LANES) {
+        // An infinity would poison every later position; the largest f16 does not.
+        store(
+            narrow.as_mut_ptr(),
+            s.clamp(s.read(&values[first..]), f16::MAX.to_f32()),
+        );
+        for (lane, &value) in narrow[..S::LANES].iter().enumerate() {
+            // SAFETY: passed on to the caller.
+            unsafe { *to.add((first + lane) * stride) = value };
+        }
+    }
 }
 
 /// Rotates each head by `turn`, which is its cosines and then its sines.
@@ -133,6 +171,11 @@ impl KvCache {
             ..
         }: &Setup,
     ) -> Result<Self> {
+        let format = match (kv_cache_int8, model.shape.kv_f32) {
+            (true, _) => Format::Int8,
+            (false, false) => Format::F16,
+            (false, true) => Format::F32,
+        };
         let (mut group_bytes, mut offsets) = ([0; 2], vec![0; model.layers.len()]);
         for (layer, attention) in model.attentions() {
             let end = &mut group_bytes[attention.pool()];
@@ -144,7 +187,7 @@ impl KvCache {
             *end += attention.stored_heads()
                 * GROUP_BLOCKS
                 * 2
-                * half_bytes(attention.head_size, *kv_cache_int8);
+                * half_bytes(attention.head_size, format);
         }
         let pools = [capacity.kv_blocks, capacity.window_blocks]
             .into_iter()
@@ -159,7 +202,7 @@ impl KvCache {
         Ok(Self {
             pools: pools.collect::<Result<_>>()?,
             offsets,
-            is_int8: *kv_cache_int8,
+            format,
         })
     }
 
@@ -171,13 +214,13 @@ impl KvCache {
     pub fn head(&self, (layer, attention): (usize, &Attention), head: usize) -> KvHead {
         assert!(head < attention.kv_heads);
         let (pool, group_bytes) = &self.pools[attention.pool()];
-        let half_bytes = half_bytes(attention.head_size, self.is_int8);
+        let half_bytes = half_bytes(attention.head_size, self.format);
         KvHead {
             start: pool.at(self.offsets[layer] + head * GROUP_BLOCKS * 2 * half_bytes),
             group_bytes: *group_bytes,
             half_bytes,
             head_size: attention.head_size,
-            is_int8: self.is_int8,
+            format: self.format,
         }
     }
 
@@ -206,37 +249,37 @@ impl KvCache {
         }
 
         let keys = &rotated[attention.width()..];
-        let mut narrow = [f16::ZERO; MAX_LANES];
         for head in 0..stored_heads {
             let stored = self.head(layer, head);
-            if stored.is_int8 {
-                let (key, value) = (&keys[head * size..][..size], &values[head * size..][..size]);
-                let (keys, values) = (stored.keys::<i8>(block), stored.values::<i8>(block));
+            let halves = [
+                (keys, stored.keys::<u8>(block), slot, BLOCK_TOKENS),
+                (&*values, stored.values::<u8>(block), slot * size, 1),
+            ];
+            for (from, half, first, stride) in halves {
+                let from = &from[head * size..][..size];
                 // SAFETY: the slot is inside the block, which the caller vouches for.
                 unsafe {
-                    *stored.scales(keys).add(slot) = round(s, key, keys.add(slot), BLOCK_TOKENS);
-                    *stored.scales(values).add(slot) = round(s, value, values.add(slot * size), 1);
-                }
-                continue;
-            }
-            for dimension in (0..size).step_by(S::LANES) {
-                // An infinity would poison every later position; the largest f16 does not.
-                let key = s.clamp(s.read(&keys[head * size + dimension..]), f16::MAX.to_f32());
-                let value = s.clamp(
-                    s.read(&values[head * size + dimension..]),
-                    f16::MAX.to_f32(),
-                );
-                // SAFETY: the slot is inside the block, which the caller vouches for.
-                unsafe {
-                    s.store_f16(
-                        stored.values::<f16>(block).add(slot * size + dimension),
-                        value,
-                    );
-                    s.store_f16(narrow.as_mut_ptr(), key);
-                    for (lane, &key) in narrow[..S::LANES].iter().enumerate() {
-                        *stored
-                            .keys::<f16>(block)
-                            .add((dimension + lane) * BLOCK_TOKENS + slot) = key;
+                    match self.format {
+                        Format::Int8 => {
+                            *stored.scales(half).add(slot) =
+                                round(s, from, half.cast::<i8>().add(first), stride)
+                        }
+                        Format::F16 => spread(
+                            s,
+                            from,
+                            half.cast::<f16>().add(first),
+                            stride,
+                            #[inline(always)]
+                            |to, vector| s.store_f16(to, vector),
+                        ),
+                        Format::F32 => spread(
+                            s,
+                            from,
+                            half.cast::<f32>().add(first),
+                            stride,
+                            #[inline(always)]
+                            |to, vector| s.store(to, vector),
+                        ),
                     }
                 }
             }

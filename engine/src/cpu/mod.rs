@@ -95,6 +95,10 @@ impl<S: Simd> Platform for CpuPlatform<S> {
         }
     }
 
+    fn has_f32_cache(&self) -> bool {
+        true
+    }
+
     fn block_bits(&self, scheme: &Scheme) -> f64 {
         integer::bits_per_weight(scheme)
     }

@@ -51,6 +51,7 @@ impl Case {
                 weight_bytes: 2,
                 stored: None,
                 kv_int8: false,
+                kv_f32: false,
                 costs: None,
             },
             dtype: DType::BF16,

@@ -105,11 +105,12 @@ fn sampling_matches_a_full_sort() {
 #[test]
 fn every_instruction_set_matches_the_reference_on_experts_and_recurrent_layers() {
     for seed in 0..16 {
-        let case = Case {
+        let mut case = Case {
             is_mixed: true,
             precision: [Precision::Exact, Precision::Int4][usize::from(seed % 4 == 3)],
             ..random_case(seed, &[16, 48, 128, 512])
         };
+        case.shape.kv_f32 = seed % 5 < 2;
         assert_passes(&case, 1 + seed as usize % 3);
     }
 }

@@ -62,7 +62,14 @@ fn every_checkpoint_matches_transformers_on_every_instruction_set() {
         for set in InstructionSet::available() {
             let mut engine = brim_engine::load(&folder, &options(cpu(set, 2))).unwrap();
             let error = error_against_transformers(&mut *engine, &folder);
-            assert!(error < TOLERANCE, "{folder:?} on {set:?}: {error}");
+            // Products with blocks round their inputs to bytes.
+            let most = TOLERANCE
+                * if folder.ends_with("gpt-oss-mxfp4") {
+                    5.0
+                } else {
+                    1.0
+                };
+            assert!(error < most, "{folder:?} on {set:?}: {error}");
             assert_flops_match_torch(&mut *engine, &folder);
         }
     }

@@ -64,7 +64,11 @@ fn settings_that_no_kernel_could_run_are_refused_by_name() {
             json!({"num_experts_per_tok": 5}),
             "num_experts_per_tok is 5",
         ),
-        ("mixtral", json!({"num_local_experts": 5}), "experts.4"),
+        (
+            "mixtral",
+            json!({"num_local_experts": 5}),
+            "implies [5, 32]",
+        ),
         (
             "granite",
             json!({"residual_multiplier": 0}),

@@ -90,6 +90,7 @@ fn bytes_are_counted_in_the_format_in_use() {
     assert_eq!(
         in_file.stored,
         Some(StoredBytes {
+            experts: 0,
             layers,
             head,
             total

@@ -13,4 +13,5 @@ mod gguf_writer;
 mod model_files;
 mod quantised;
 mod rig;
+mod served;
 mod steps;

@@ -216,7 +216,6 @@ fn a_format_that_cannot_be_read_is_refused_by_name_from_the_config_alone() {
             json!({"quant_method": "bitsandbytes"}),
             "(bitsandbytes)",
         ),
-        ("awq", "", json!({"quant_method": "mxfp4"}), "experts"),
         ("awq", "", json!({"version": "gemv"}), "gemv"),
         ("awq", "", json!({"backend": "llm-awq"}), "llm-awq"),
         ("awq", "", json!({"bits": 8}), "bits is 8"),

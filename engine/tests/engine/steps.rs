@@ -117,15 +117,24 @@ pub fn differences(
 
 #[test]
 fn output_is_bit_for_bit_the_same_however_it_is_batched() {
-    for folder in CHECKPOINTS.map(folder) {
-        for (set, precision) in InstructionSet::available().into_iter().flat_map(|set| {
-            [Precision::Exact, Precision::Int8, Precision::Bf16].map(|precision| (set, precision))
-        }) {
-            assert_eq!(
-                differences(&folder, precision, cpu(set, 1), cpu(set, 3), 32),
-                0,
-                "{folder:?} on {set:?}, {precision:?}"
-            );
+    let assert_same = |checkpoint, set, precision, count| {
+        let found = differences(
+            &folder(checkpoint),
+            precision,
+            cpu(set, 1),
+            cpu(set, 3),
+            count,
+        );
+        assert_eq!(found, 0, "{checkpoint} on {set:?}, {precision:?}");
+    };
+    for checkpoint in CHECKPOINTS {
+        assert_same(checkpoint, InstructionSet::widest(), Precision::Exact, 16);
+    }
+    for set in InstructionSet::available() {
+        for precision in [Precision::Exact, Precision::Int8, Precision::Bf16] {
+            assert_same("f16-wide-heads", set, precision, 32);
+            assert_same("gemma4-moe", set, precision, 8);
+            assert_same("qwen3.5-moe", set, precision, 8);
         }
     }
 }

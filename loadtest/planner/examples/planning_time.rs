@@ -22,6 +22,7 @@ const LLAMA_8B: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 

@@ -89,6 +89,7 @@ impl Device {
                 [bytes.layers, bytes.head, bytes.total]
                     .iter()
                     .all(|bytes| (1..1 << 50).contains(bytes))
+                    && bytes.experts <= bytes.layers
             }),
             "its shape's stored bytes are impossible"
         );
@@ -352,6 +353,7 @@ impl Device {
 fn in_four_bits(shape: &ModelShape) -> StoredBytes {
     let [layers, head] = [shape.layer_weights(), shape.head_weights()].map(|count| count / 32 * 18);
     StoredBytes {
+        experts: shape.costs().expert_weights() / 32 * 18,
         layers,
         head,
         total: layers + head + 2 * (shape.head_weights() + shape.costs().table_weights),

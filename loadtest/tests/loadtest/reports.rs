@@ -18,6 +18,7 @@ async fn a_price_and_a_shape_give_cost_and_mfu_for_a_server_with_no_receipts() {
         weight_bytes: 2,
         stored: None,
         kv_int8: false,
+        kv_f32: false,
         costs: None,
     };
     let valuation = Valuation {

@@ -6,7 +6,7 @@ use crate::{BLOCK_TOKENS, ModelShape};
 
 /// A sequence's own state, and checkpoints for its prefix.
 const STATES_FOR_A_SEQUENCE: usize = 4;
-/// A larger pool would be more than the prefix cache could usefully keep track of.
+/// Of a pool whose blocks take no memory. The prefix cache could not usefully keep track of more.
 const MOST_BLOCKS: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,12 +47,11 @@ impl Capacity {
             [bytes, bounded].map(|all| all.saturating_sub(states * costs.state_bytes));
         // A block in a window has a twin in the other pool, so more would go unused.
         let window_blocks = (bounded.max(windowed).checked_div(windowed).unwrap_or(0))
-            .min(bytes / (full + windowed).max(1))
-            .min(MOST_BLOCKS);
-        let unbounded = self.step_sequences * shape.context.div_ceil(BLOCK_TOKENS);
+            .min(bytes / (full + windowed).max(1));
+        let unbounded = MOST_BLOCKS.min(self.step_sequences * shape.context.div_ceil(BLOCK_TOKENS));
         let kv_blocks = (bytes - window_blocks * windowed).checked_div(full);
         Self {
-            kv_blocks: (kv_blocks.unwrap_or(unbounded.max(window_blocks))).min(MOST_BLOCKS),
+            kv_blocks: kv_blocks.unwrap_or(unbounded.max(window_blocks)),
             window_blocks,
             states,
             ..self

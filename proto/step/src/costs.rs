@@ -43,3 +43,12 @@ pub struct ExpertCosts {
     /// In one expert.
     pub weights: usize,
 }
+
+impl Costs {
+    /// The part of `weights` that is experts.
+    pub fn expert_weights(&self) -> usize {
+        (self.experts).map_or(0, |experts| {
+            experts.layers * experts.count * experts.weights
+        })
+    }
+}

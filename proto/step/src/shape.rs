@@ -24,9 +24,12 @@ pub struct ModelShape {
     /// For weights in blocks, which take no whole number of bytes each.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stored: Option<StoredBytes>,
-    /// Whether keys and values are bytes, with a scale for each head. If not, they are 16 bits.
+    /// Whether keys and values are bytes, with a scale for each head.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kv_int8: bool,
+    /// Whether they are f32. If they are neither, they are 16 bits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kv_f32: bool,
     /// `None` if every layer is the same attention and gated MLP, so that the dimensions say it all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub costs: Option<Costs>,
@@ -36,6 +39,9 @@ pub struct ModelShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredBytes {
     pub layers: usize,
+    /// The part of `layers` that is experts, which are often stored in fewer bits than the rest.
+    #[serde(default)]
+    pub experts: usize,
     pub head: usize,
     /// With the embeddings, if they are kept apart from the head.
     pub total: usize,
@@ -56,6 +62,7 @@ impl ModelShape {
         weight_bytes: 0,
         stored: None,
         kv_int8: false,
+        kv_f32: false,
         costs: None,
     };
 
@@ -138,6 +145,13 @@ impl ModelShape {
         })
     }
 
+    /// The part of [`Self::layer_bytes`] that is experts.
+    pub fn expert_bytes(&self) -> usize {
+        (self.stored).map_or(self.costs().expert_weights() * self.weight_bytes, |bytes| {
+            bytes.experts
+        })
+    }
+
     pub fn head_bytes(&self) -> usize {
         (self.stored).map_or(self.head_weights() * self.weight_bytes, |bytes| bytes.head)
     }
@@ -153,6 +167,7 @@ impl ModelShape {
                 weight_bytes: other.weight_bytes,
                 stored: other.stored,
                 kv_int8: other.kv_int8,
+                kv_f32: other.kv_f32,
                 ..spelled_out(self)
             }
     }
@@ -170,6 +185,7 @@ impl ModelShape {
     pub fn kv_bytes(&self, layers: AttentionCosts) -> usize {
         match self.kv_int8 {
             true => layers.cached + layers.vectors * size_of::<f32>(),
+            false if self.kv_f32 => layers.cached * size_of::<f32>(),
             false => layers.cached * size_of::<u16>(),
         }
     }

@@ -188,13 +188,11 @@ impl Work {
 
     /// The weights that it reads: each once, but for experts that no row goes to.
     pub fn weight_bytes(self, shape: &ModelShape) -> u64 {
-        let costs = shape.costs();
-        let unread = costs.experts.map_or(0.0, |experts| {
-            let idle = (experts.layers * experts.count) as f64
-                - Routing::of(experts).touched(self, 1.0, 0.0);
-            idle * experts.weights as f64 / costs.weights as f64
+        let unread = shape.costs().experts.map_or(0.0, |experts| {
+            let touched = Routing::of(experts).touched(self, 1.0, 0.0);
+            1.0 - touched / (experts.layers * experts.count) as f64
         });
-        let layers = shape.layer_bytes() as f64 * (1.0 - unread);
+        let layers = shape.layer_bytes() as f64 - unread * shape.expert_bytes() as f64;
         layers.round() as u64 + self.samples.min(1) * shape.head_bytes() as u64
     }
 

@@ -206,6 +206,7 @@ pub fn dimensions(files: &Files) -> Result<ModelShape> {
         weight_bytes: 2,
         stored: None,
         kv_int8: false,
+        kv_f32: false,
         costs: None,
     };
     check_shape(&shape)?;
@@ -228,6 +229,7 @@ fn with_stored_bytes(files: &Files, shape: ModelShape) -> Result<ModelShape> {
     let most = 4 * shape.layer_weights().max(shape.head_weights());
     ensure!(layers.max(head).max(embedding) <= most, "it is damaged");
     let shape = shape.stored_in(StoredBytes {
+        experts: 0,
         layers,
         head,
         total: layers + embedding + own_head.unwrap_or(0),

@@ -19,6 +19,7 @@ pub const LLAMA_8B: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 

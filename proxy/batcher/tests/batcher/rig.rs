@@ -87,6 +87,7 @@ pub const PLAIN: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 

@@ -63,6 +63,7 @@ const SHAPE: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 

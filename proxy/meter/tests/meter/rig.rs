@@ -16,6 +16,7 @@ pub const SMOLLM2_135M: ModelShape = ModelShape {
     weight_bytes: 2,
     stored: None,
     kv_int8: false,
+    kv_f32: false,
     costs: None,
 };
 
