@@ -148,7 +148,10 @@ impl Checkpoint {
 
     pub fn random(path: &Path) -> Result<Self> {
         let (mut model, _) = describe(path)?;
-        model.end_tokens = read_end_tokens(path, model.shape.vocabulary)?;
+        // A GGUF header has already given them.
+        if !is_gguf(path) {
+            model.end_tokens = end_tokens::read(path, model.shape.vocabulary)?;
+        }
         (model.shape.weight_bytes, model.shape.stored) = (2, None);
         Ok(Self::made_up(model))
     }
@@ -179,14 +182,13 @@ impl Checkpoint {
         }
     }
 
-    /// Whether the files have a matrix of this name.
+    /// Whether the files have a matrix of this name that the model doesn't list: a joined one, or one expert's.
     fn has(&self, module: &str) -> bool {
         match &self.source {
             Source::Safetensors(files, _) => ["weight", "weight_packed", "qweight"]
                 .iter()
                 .any(|part| files.has(&format!("{module}.{part}"))),
-            Source::Gguf(gguf) => gguf.has(module),
-            Source::Random(_) => false,
+            Source::Gguf(_) | Source::Random(_) => false,
         }
     }
 

@@ -96,6 +96,7 @@ impl Blocks for Selected {
 }
 
 impl Weights {
+    #[cfg(feature = "cuda")]
     pub fn dims(&self) -> Result<(usize, usize)> {
         match self {
             Self::Dense(tensor) => Ok(tensor.dims2()?),

@@ -35,7 +35,7 @@ fn candle() -> Options {
 }
 
 #[track_caller]
-fn assert_refused(path: &Path, words: &str) {
+pub fn assert_refused(path: &Path, words: &str) {
     let error = format!("{:#}", load(path).err().unwrap());
     assert!(error.contains(words) && !error.contains('\n'), "{error}");
 }
@@ -54,8 +54,16 @@ fn with_four_layers(mut model: Converted) -> Converted {
 }
 
 #[test]
-fn every_family_matches_transformers_whole_or_split() {
-    for checkpoint in CHECKPOINTS {
+fn a_model_matches_transformers_whole_or_split() {
+    for checkpoint in [
+        "bf16-tied",
+        "f16-wide-heads",
+        "f32-sharded",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+    ] {
         let model = match checkpoint {
             "smollm3" => with_four_layers(Converted::from(checkpoint)),
             _ => Converted::from(checkpoint),
@@ -151,13 +159,24 @@ fn what_is_not_supported_is_refused_by_name() {
     let files = tempdir().unwrap();
     for (changes, words) in [
         (
-            json!({"general.architecture": "gemma3"}),
-            "gemma3; brim supports llama",
+            json!({"general.architecture": "gemma2"}),
+            "gemma2; brim supports llama",
         ),
-        (json!({"llama.expert_count": 8}), "8 experts"),
         (
-            json!({"llama.rope.scaling.type": "yarn"}),
-            "scaling is yarn",
+            json!({"llama.expert_count": 8, "llama.expert_used_count": 2}),
+            "lacks the tensor blk.0.ffn_down_exps",
+        ),
+        (
+            json!({"llama.expert_weights_scale": 2.5}),
+            "sets llama.expert_weights_scale",
+        ),
+        (
+            json!({"prism.hadamard.version": 1}),
+            "sets prism.hadamard.version",
+        ),
+        (
+            json!({"llama.rope.scaling.type": "dynamic"}),
+            "scaling is dynamic",
         ),
         (
             json!({"llama.rope.dimension_count": 8}),
@@ -209,9 +228,9 @@ fn a_split_model_needs_every_part_under_its_own_name() {
 #[test]
 fn another_architectures_work_is_counted_if_it_is_dense_and_gated() {
     let (files, mut model) = (tempdir().unwrap(), Converted::from("bf16-tied"));
-    let renamed = |(key, value): (String, _)| (key.replace("llama", "gemma3"), value);
+    let renamed = |(key, value): (String, _)| (key.replace("llama", "gemma2"), value);
     model.metadata = model.metadata.into_iter().map(renamed).collect();
-    let mut model = model.with(&json!({"general.architecture": "gemma3"}));
+    let mut model = model.with(&json!({"general.architecture": "gemma2"}));
     assert_eq!(
         brim_engine::read_dimensions(&model.write(files.path(), 2)).unwrap(),
         brim_engine::read_dimensions(&folder("bf16-tied")).unwrap()
@@ -237,6 +256,31 @@ fn end_tokens_are_those_named_and_the_control_tokens_that_end_a_turn() {
         [1, 3, 7, 9]
     );
     assert_eq!(load(&path).unwrap().handshake().end_tokens, [1, 3, 7, 9]);
+}
+
+#[test]
+fn each_chat_format_has_its_own_end_tokens() {
+    let files = tempdir().unwrap();
+    for (texts, kinds, expected) in [
+        (
+            ["</s>", "<end_of_turn>", "<turn|>", "<|tool_response>"],
+            [4, 3, 3, 4],
+            &[1, 2, 3][..],
+        ),
+        (
+            ["<|return|>", "<|end|>", "<|call|>", "<|start|>"],
+            [3; 4],
+            &[0, 2],
+        ),
+        (["<|user|>", "<|end|>", "a", "b"], [3, 3, 1, 1], &[1]),
+    ] {
+        let vocabulary =
+            json!({"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": kinds});
+        let path = Converted::from("bf16-tied")
+            .with(&vocabulary)
+            .write(files.path(), 1);
+        assert_eq!(brim_engine::read_end_tokens(&path, 101).unwrap(), expected);
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod checkpoints;
 mod cuda;
 mod families;
 mod gguf;
+mod gguf_families;
 mod gguf_writer;
 mod model_files;
 mod quantised;

@@ -347,7 +347,11 @@ fn gpt_oss(settings: &Settings, model: &mut Model) -> Result<()> {
 fn shared_experts(settings: &Settings, model: &mut Model) -> Result<()> {
     let experts = settings.experts();
     let shared = experts.inner.saturating_mul(settings.n_shared_experts);
-    for layer in model.layers.iter_mut().skip(settings.first_k_dense_replace) {
+    let is_sparse = |index: usize| match &settings.mlp_layer_types {
+        Some(kinds) => kinds.get(index).is_some_and(|kind| kind == "sparse"),
+        None => index >= settings.first_k_dense_replace,
+    };
+    for (_, layer) in (model.layers.iter_mut().enumerate()).filter(|&(index, _)| is_sparse(index)) {
         (layer.mlp, layer.experts) = ((shared > 0).then_some(Mlp::plain(shared)), Some(experts));
     }
     Ok(())

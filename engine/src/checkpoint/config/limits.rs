@@ -34,8 +34,12 @@ fn check_heads(heads: usize, kv_heads: usize, size: usize) -> Result<()> {
     check("head_dim", size, WIDTH_MULTIPLE, MAX_HEAD_SIZE)
 }
 
+pub fn check_layer_count(layers: usize) -> Result<usize> {
+    check("num_hidden_layers", layers, 1, MAX_COUNT).and(Ok(layers))
+}
+
 pub fn check_shape(shape: &ModelShape) -> Result<()> {
-    check("num_hidden_layers", shape.layers, 1, MAX_COUNT)?;
+    check_layer_count(shape.layers)?;
     check("hidden_size", shape.hidden, WIDTH_MULTIPLE, MAX_SIZE)?;
     check(
         "intermediate_size",

@@ -16,9 +16,10 @@ use serde_json::{Map, Value};
 
 use super::{Quantisation, read_json};
 use crate::model::Model;
-use families::Family;
-pub use limits::{MAX_HEAD_SIZE, MAX_RECURRENT_SIZE, check_epsilon, check_shape, check_theta};
-use settings::Settings;
+pub use families::Family;
+pub use limits::{MAX_HEAD_SIZE, MAX_RECURRENT_SIZE, check_layer_count};
+pub use rope::Rope;
+pub use settings::{LayerSettings, Settings};
 
 /// For each model type, what its config class in transformers gives a key that is left out.
 const DEFAULTS: &str = include_str!("defaults.json");

@@ -9,27 +9,27 @@ use crate::rotary::{Rotary, Scaling};
 
 #[derive(Default, PartialEq, Deserialize)]
 pub struct Rope {
-    rope_type: Option<String>,
+    pub rope_type: Option<String>,
     #[serde(rename = "type")]
-    old_rope_type: Option<String>,
-    rope_theta: Option<f32>,
-    factor: Option<f32>,
-    original_max_position_embeddings: Option<f32>,
-    partial_rotary_factor: Option<f32>,
-    low_freq_factor: Option<f32>,
-    high_freq_factor: Option<f32>,
-    beta_fast: Option<f32>,
-    beta_slow: Option<f32>,
-    truncate: Option<bool>,
-    attention_factor: Option<f32>,
-    mscale: Option<f32>,
-    mscale_all_dim: Option<f32>,
-    short_factor: Option<Vec<f32>>,
-    long_factor: Option<Vec<f32>>,
-    llama_4_scaling_beta: Option<f32>,
+    pub old_rope_type: Option<String>,
+    pub rope_theta: Option<f32>,
+    pub factor: Option<f32>,
+    pub original_max_position_embeddings: Option<f32>,
+    pub partial_rotary_factor: Option<f32>,
+    pub low_freq_factor: Option<f32>,
+    pub high_freq_factor: Option<f32>,
+    pub beta_fast: Option<f32>,
+    pub beta_slow: Option<f32>,
+    pub truncate: Option<bool>,
+    pub attention_factor: Option<f32>,
+    pub mscale: Option<f32>,
+    pub mscale_all_dim: Option<f32>,
+    pub short_factor: Option<Vec<f32>>,
+    pub long_factor: Option<Vec<f32>>,
+    pub llama_4_scaling_beta: Option<f32>,
     /// Where the two kinds of layer differ.
-    full_attention: Option<Box<Rope>>,
-    sliding_attention: Option<Box<Rope>>,
+    pub full_attention: Option<Box<Rope>>,
+    pub sliding_attention: Option<Box<Rope>>,
 }
 
 impl Settings {

@@ -56,6 +56,7 @@ pub struct Settings {
     pub decoder_sparse_step: usize,
     pub mlp_only_layers: Vec<usize>,
     pub first_k_dense_replace: usize,
+    pub mlp_layer_types: Option<Vec<String>>,
     pub n_shared_experts: usize,
     pub shared_expert_intermediate_size: usize,
     pub swiglu_alpha: f32,
@@ -112,7 +113,7 @@ impl Settings {
             intermediate: self.intermediate_size,
             heads,
             kv_heads: self.num_key_value_heads.unwrap_or(heads),
-            head_size: self.head_dim.unwrap_or(self.hidden_size / heads.max(1)),
+            head_size: self.head_size(),
             vocabulary: self.vocab_size,
             context: self.max_position_embeddings,
             weight_bytes: 2,
@@ -170,6 +171,11 @@ impl Settings {
             );
         }
         Ok(model.measured())
+    }
+
+    pub fn head_size(&self) -> usize {
+        self.head_dim
+            .unwrap_or(self.hidden_size / self.num_attention_heads.max(1))
     }
 
     pub fn for_each_layer<'a, T>(&self, key: &str, list: &'a [T]) -> Result<&'a [T]> {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -29,6 +30,13 @@ pub struct Files {
 pub struct Stored {
     pub info: TensorInfo,
     part: usize,
+}
+
+/// Some rows of a tensor.
+pub struct Place {
+    pub name: String,
+    pub row_len: usize,
+    pub rows: Vec<Range<usize>>,
 }
 
 #[derive(Clone, Copy)]
@@ -112,9 +120,8 @@ impl Files {
         Ok(())
     }
 
-    pub fn layer_matrices(&self) -> impl Iterator<Item = &Stored> {
-        (self.tensors.values())
-            .filter(|stored| stored.info.name.starts_with("blk.") && stored.info.dims.len() > 1)
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
     pub fn find(&self, name: &str) -> Result<&Stored> {
@@ -122,15 +129,20 @@ impl Files {
     }
 
     /// With `paired_head_size`, each head's rows are moved from neighbouring pairs to two halves.
-    pub fn load(&self, name: &str, paired_head_size: Option<usize>) -> Result<Weights> {
-        let stored = self.find(name)?;
-        let (path, dims) = (&self.parts[stored.part], stored.dims());
+    pub fn load(&self, place: &Place, paired_head_size: Option<usize>) -> Result<Weights> {
+        let (name, stored) = (&place.name, self.find(&place.name)?);
+        let (path, row_bytes) = (&self.parts[stored.part], stored.bytes_in(place.row_len)?);
+        let dims = [place.rows.iter().map(Range::len).sum(), place.row_len];
         let read_into = |bytes: &mut [u8]| {
-            let mut file = File::open(path)?;
-            file.seek(SeekFrom::Start(stored.info.offset))?;
-            file.read_exact(bytes)?;
+            let (mut file, mut filled) = (File::open(path)?, 0);
+            for rows in &place.rows {
+                file.seek(SeekFrom::Start(
+                    stored.info.offset + (rows.start * row_bytes) as u64,
+                ))?;
+                file.read_exact(&mut bytes[filled..][..rows.len() * row_bytes])?;
+                filled += rows.len() * row_bytes;
+            }
             if let Some(head_size) = paired_head_size {
-                let row_bytes = bytes.len() / dims[0];
                 pairs_to_halves(bytes, row_bytes, head_size);
             }
             anyhow::Ok(())
@@ -140,9 +152,9 @@ impl Files {
             Kind::Dense(DType::F16) => dense(&dims, &read_into, f16::is_finite),
             Kind::Dense(_) => dense(&dims, &read_into, f32::is_finite),
             Kind::Blocks(kind) => {
-                let mut bytes = vec![0; stored.bytes()?];
+                let mut bytes = vec![0; dims[0] * row_bytes];
                 read_into(&mut bytes)?;
-                let matrix = Matrix::new(kind, stored.inputs(), bytes)?;
+                let matrix = Matrix::new(kind, place.row_len, bytes)?;
                 Ok(Weights::Blocks(Arc::new(matrix)))
             }
         };
@@ -156,8 +168,12 @@ impl Stored {
         self.info.dims.iter().rev().copied().collect()
     }
 
-    fn inputs(&self) -> usize {
-        self.info.dims.first().copied().unwrap_or(1)
+    pub fn whole(&self, row_len: usize) -> Place {
+        Place {
+            name: self.info.name.clone(),
+            row_len,
+            rows: std::iter::once(0..self.weights() / row_len).collect(),
+        }
     }
 
     pub fn weights(&self) -> usize {
@@ -170,16 +186,7 @@ impl Stored {
             (0, _) => return Ok(Kind::Dense(DType::F32)),
             (1, _) => return Ok(Kind::Dense(DType::F16)),
             (30, _) => return Ok(Kind::Dense(DType::BF16)),
-            (_, Some(blocks)) => {
-                ensure!(
-                    self.inputs().is_multiple_of(blocks.weights),
-                    "{name:.100} has rows of {}, but {} needs a multiple of {}",
-                    self.inputs(),
-                    blocks.name,
-                    blocks.weights
-                );
-                return Ok(Kind::Blocks(blocks));
-            }
+            (_, Some(blocks)) => return Ok(Kind::Blocks(blocks)),
             (9, _) => "Q8_1".into(),
             (15, _) => "Q8_K".into(),
             (24..=27, _) => format!("I{}", 8 << (kind - 24)),
@@ -198,12 +205,26 @@ impl Stored {
         })
     }
 
+    /// Of so many of its weights in a row.
+    pub fn bytes_in(&self, row_len: usize) -> Result<usize> {
+        match self.kind()? {
+            Kind::Dense(dtype) => Ok(row_len.saturating_mul(dtype.size_in_bytes())),
+            Kind::Blocks(blocks) => {
+                ensure!(
+                    row_len.is_multiple_of(blocks.weights),
+                    "{:.100} has rows of {row_len}, but {} needs a multiple of {}",
+                    self.info.name,
+                    blocks.name,
+                    blocks.weights
+                );
+                Ok((row_len / blocks.weights).saturating_mul(blocks.bytes))
+            }
+        }
+    }
+
     /// In the file.
     pub fn bytes(&self) -> Result<usize> {
-        Ok(match self.kind()? {
-            Kind::Dense(dtype) => self.weights().saturating_mul(dtype.size_in_bytes()),
-            Kind::Blocks(blocks) => (self.weights() / blocks.weights).saturating_mul(blocks.bytes),
-        })
+        self.bytes_in(self.weights())
     }
 }
 

@@ -1,79 +1,82 @@
 //! A model in a GGUF file. Its tensors are asked for by the names that transformers gives them.
 
-mod config;
+mod architectures;
+mod bytes;
+mod end_tokens;
 mod files;
+mod metadata;
+mod names;
+mod places;
+mod rope;
+mod settings;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use brim_step::{ModelShape, TokenId};
 use candle_core::DType;
 
 use super::formats::{Format, Formats};
-use crate::model::{Model, Tensors};
-use crate::rotary::Scaling;
+use crate::model::{Mixer, Model};
 use crate::weights::Weights;
+use architectures::Architecture;
 use files::Files;
-
-const EMBEDDING: &str = "token_embd.weight";
-const HEAD: &str = "output.weight";
-/// What each rotary frequency is divided by, which is how a file holds Llama 3's scaling.
-const ROTARY_FACTORS: &str = "rope_freqs.weight";
-const MODULES: [(&str, &str); 14] = [
-    ("model.embed_tokens", "token_embd"),
-    ("model.norm", "output_norm"),
-    ("lm_head", "output"),
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-];
+use metadata::Metadata;
+use places::Places;
+use rope::Factors;
 
 pub struct Gguf {
     files: Files,
+    places: Places,
+    factors: Factors,
     /// If the rows of queries and keys are in llama.cpp's order.
     paired_head_size: Option<usize>,
-}
-
-fn tensor_name(name: &str) -> String {
-    let (module, part) = name.rsplit_once('.').unwrap_or((name, ""));
-    let in_layer = (module.strip_prefix("model.layers.")).and_then(|rest| rest.split_once('.'));
-    let (prefix, module) = in_layer.map_or((String::new(), module), |(layer, module)| {
-        (format!("blk.{layer}."), module)
-    });
-    let found = MODULES.iter().find(|(ours, _)| *ours == module);
-    format!("{prefix}{}.{part}", found.map_or(module, |names| names.1))
 }
 
 impl Gguf {
     /// From the headers alone. The model lacks what [`Self::finish`] adds.
     pub fn describe(path: &Path) -> Result<(Self, Model, Formats)> {
-        let files = Files::open(path)?;
-        let model = || {
-            let mut model = config::model(&files)?;
-            check_tensors(&files, &model)?;
-            model.end_tokens = config::end_tokens(&files.header, model.shape.vocabulary)?;
-            anyhow::Ok(model)
-        };
-        let model = model().with_context(|| format!("can't serve {}", path.display()))?;
+        let (gguf, model) = Self::read(Files::open(path)?)
+            .with_context(|| format!("can't serve {}", path.display()))?;
         let formats = Formats::of(&model, |module| {
-            let stored = files.find(&tensor_name(&format!("{module}.weight")));
-            (stored.and_then(|stored| stored.format())).unwrap_or(Format::Dense(2))
+            let place = gguf.places.get(&format!("{module}.weight"));
+            let format = place.and_then(|place| gguf.files.find(&place.name).ok()?.format().ok());
+            format.unwrap_or(Format::Dense(2))
         });
-        let is_paired = config::is_paired(&files)?;
-        let gguf = Self {
-            files,
-            paired_head_size: is_paired.then_some(model.shape.head_size),
-        };
         Ok((gguf, model, formats))
+    }
+
+    fn read(files: Files) -> Result<(Self, Model)> {
+        let metadata = Metadata::of(&files.header)?;
+        let architecture = Architecture::served(metadata.architecture)?;
+        let (mut settings, family) = settings::read(&metadata, &files, architecture)?;
+        settings.rms_norm_eps =
+            metadata.needed("attention.layer_norm_rms_epsilon", Metadata::number)?;
+        let factors = rope::read(&metadata, &files, family, &mut settings)?;
+        metadata.refuse_unread()?;
+
+        let mut model = settings.model(family)?;
+        // The converter adds the offset to the gains, and reorders the value heads.
+        model.gain_offset = 0.0;
+        for layer in &mut model.layers {
+            if let Mixer::DeltaNet(net) = &mut layer.mixer {
+                net.is_tiled = true;
+            }
+        }
+        let mtp_layers = settings::mtp_layers(&metadata)?;
+        let places = places::find(&files, &model, &factors, mtp_layers)?;
+        model.shape = bytes::stored_shape(&files, &model, mtp_layers)?;
+        model.end_tokens = end_tokens::read(&files.header, model.shape.vocabulary)?;
+        let paired_head_size = architecture.is_paired.then_some(model.shape.head_size);
+        Ok((
+            Self {
+                files,
+                places,
+                factors,
+                paired_head_size,
+            },
+            model,
+        ))
     }
 
     /// Checks that the weights are all there, and reads the rotary factors.
@@ -81,95 +84,52 @@ impl Gguf {
         self.files.check_extents()?;
         // The vocabulary in it takes megabytes.
         self.files.header.metadata.clear();
-        if !self.files.tensors.contains_key(ROTARY_FACTORS) {
-            return Ok(());
+        rope::apply_factors(&self.files, &self.factors, model)
+    }
+
+    /// With two dimensions. Its size was checked against the model's when it was described.
+    pub fn load(&self, name: &str) -> Result<Weights> {
+        let place = self
+            .places
+            .get(name)
+            .with_context(|| format!("the model has no {name}"))?;
+        let is_rotated = name.contains(".q_proj.") || name.contains(".k_proj.");
+        let weights = self
+            .files
+            .load(place, self.paired_head_size.filter(|_| is_rotated))?;
+        if !name.ends_with(".A_log") {
+            return Ok(weights);
         }
-        let linear = match model.attention(0).rotary.scaling {
-            Scaling::Linear { factor } => factor,
-            _ => 1.0,
-        };
-        let factors = self.files.load(ROTARY_FACTORS, None)?.widen()?;
-        let mut factors: Vec<f32> = factors.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
-        factors.iter_mut().for_each(|factor| *factor *= linear);
+        // A file holds `-exp(A_log)`.
+        let rates = weights.widen()?.to_dtype(DType::F32)?.neg()?;
         ensure!(
-            factors.iter().all(|&f| f > 0.0 && f.is_normal()),
-            "{ROTARY_FACTORS} in {} must be positive",
+            rates.min_all()?.to_scalar::<f32>()? >= 0.0,
+            "{} in {} must not be positive",
+            place.name,
             self.files.path().display()
         );
-        for (_, attention) in model.attentions_mut() {
-            attention.rotary.scaling = Scaling::ByPair {
-                factors: factors.clone(),
-            };
-        }
-        Ok(())
-    }
-
-    /// Its dimensions were checked against the model's when it was described.
-    pub fn load(&self, name: &str) -> Result<Weights> {
-        let is_rotated = name.contains(".q_proj.") || name.contains(".k_proj.");
-        let paired_head_size = self.paired_head_size.filter(|_| is_rotated);
-        (self.files).load(&tensor_name(name), paired_head_size)
-    }
-
-    pub fn has(&self, module: &str) -> bool {
-        self.files
-            .tensors
-            .contains_key(&tensor_name(&format!("{module}.weight")))
+        Ok(Weights::Dense(rates.log()?))
     }
 }
 
-/// That the file has the tensors that the decoder loads, and no others.
-fn check_tensors(files: &Files, model: &Model) -> Result<()> {
-    let (shape, mut expected) = (&model.shape, BTreeMap::new());
-    let mut expect = |prefix: &str, matrices: Tensors, vectors: Tensors| {
-        for (suffix, tensors) in [(".weight", matrices), ("", vectors)] {
-            let named = |(name, dims)| (tensor_name(&format!("{prefix}{name}{suffix}")), dims);
-            expected.extend(tensors.into_iter().map(named));
-        }
-    };
-    expect("", model.outer_matrices(), model.outer_vectors());
-    for layer in 0..shape.layers {
-        expect(
-            &format!("model.layers.{layer}."),
-            model.matrices(layer),
-            model.vectors(layer),
-        );
-    }
-    if files.tensors.contains_key(ROTARY_FACTORS) {
-        expected.insert(ROTARY_FACTORS.into(), vec![shape.head_size / 2]);
-    }
-    for (name, dims) in &expected {
-        let stored = files.find(name)?;
-        ensure!(
-            stored.dims() == *dims,
-            "{name} has shape {:?}, but the metadata implies {dims:?}",
-            stored.dims()
-        );
-        stored.format()?;
-    }
-    if let Some(name) = (files.tensors.keys()).find(|name| !expected.contains_key(*name)) {
-        bail!("it has the tensor {name:.100}, which brim does not support");
-    }
-    Ok(())
-}
-
-/// For counting another server's work: any dense decoder with a gated MLP.
+/// For counting another server's work: also of some architectures that brim does not run.
 pub fn read_dimensions(path: &Path) -> Result<ModelShape> {
     let files = Files::open(path)?;
     let shape = || {
-        let shape = config::dimensions(&files)?;
-        let weights = files.layer_matrices().map(|matrix| matrix.weights());
-        ensure!(
-            weights.fold(0, usize::saturating_add) == shape.layer_weights(),
-            "its layers are not attention and a gated MLP, so brim can't count their work"
-        );
-        Ok(shape)
+        let metadata = Metadata::of(&files.header)?;
+        let (settings, family) = settings::read(
+            &metadata,
+            &files,
+            Architecture::counted(metadata.architecture),
+        )?;
+        let model = settings.layers(family)?.measured();
+        bytes::stored_shape(&files, &model, settings::mtp_layers(&metadata)?)
     };
     shape().with_context(|| format!("can't use {}", path.display()))
 }
 
 pub fn read_end_tokens(path: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
-    config::end_tokens(&brim_gguf::Header::read(path)?, vocabulary)
+    end_tokens::read(&brim_gguf::Header::read(path)?, vocabulary)
         .with_context(|| format!("can't use {}", path.display()))
 }
 
