@@ -78,6 +78,7 @@ SERVED: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
     "phi3": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 15}),
+    "seed-oss": ("seed_oss", {}),
     "ministral3": (
         "ministral3",
         {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},

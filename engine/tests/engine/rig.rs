@@ -5,7 +5,7 @@ use brim_meter::Work;
 use brim_step::*;
 use serde_json::Value;
 
-pub const CHECKPOINTS: [&str; 21] = [
+pub const CHECKPOINTS: [&str; 22] = [
     "bf16-tied",
     "f16-wide-heads",
     "f32-sharded",
@@ -26,6 +26,7 @@ pub const CHECKPOINTS: [&str; 21] = [
     "qwen3-moe",
     "qwen3.5",
     "qwen3.5-moe",
+    "seed-oss",
     "smollm3",
 ];
 

@@ -38,6 +38,7 @@ const FAMILIES: &[Family] = &[
     served("gemma4_text", "Gemma4ForCausalLM", gemma4),
     served("gpt_oss", "GptOssForCausalLM", gpt_oss),
     served("phi3", "Phi3ForCausalLM", mistral).rotating_part(),
+    served("seed_oss", "SeedOssForCausalLM", seed_oss),
     counted("gemma", llama),
     counted("olmo2", llama),
     counted("glm4_moe", shared_experts),
@@ -341,6 +342,13 @@ fn gpt_oss(settings: &Settings, model: &mut Model) -> Result<()> {
         .attentions_mut()
         .for_each(|(_, attention)| attention.has_sinks = true);
     settings.slide(model, |layer| layer % 2 == 0)
+}
+
+fn seed_oss(settings: &Settings, model: &mut Model) -> Result<()> {
+    for (_, attention) in model.attentions_mut() {
+        attention.has_output_bias = settings.attention_out_bias;
+    }
+    Ok(())
 }
 
 /// After the first few layers: routed experts, and some that every row uses.

@@ -27,6 +27,7 @@ pub struct Settings {
     pub hidden_act: Option<String>,
     pub hidden_activation: Option<String>,
     pub attention_bias: bool,
+    pub attention_out_bias: bool,
     pub mlp_bias: bool,
     pub tie_word_embeddings: bool,
 
