@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use candle_core::DType;
+
 use super::activation::Gating;
 use super::matrix::{Panels, Weight};
 use super::memory::CACHE_LINE;
@@ -221,6 +223,10 @@ impl<S: Simd, W: Weight> Product<'_, S, W> {
                             for (sums, [first, second]) in sums.iter_mut().zip(pairs) {
                                 sums[row][0] = s.mul_add(value, first, sums[row][0]);
                                 sums[row][1] = s.mul_add(value, second, sums[row][1]);
+                                if W::DTYPE == DType::F16 {
+                                    sums[row] =
+                                        [s.in_order(sums[row][0]), s.in_order(sums[row][1])];
+                                }
                             }
                         }
                         weights = weights.add(2 * S::LANES);

@@ -53,6 +53,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Reads two vectors' worth, and gives the even values and the odd ones.
     unsafe fn load_bf16_pair(self, from: *const bf16) -> [Self::V; 2];
 
+    /// Gives `a`, and keeps the compiler from moving work past it. With few registers, widening the next
+    /// f16 weights early would push a sum out to memory, and halve a product's speed.
+    #[inline(always)]
+    fn in_order(self, a: Self::V) -> Self::V {
+        a
+    }
+
     #[inline(always)]
     fn read(self, from: &[f32]) -> Self::V {
         // SAFETY: slicing checks the length.

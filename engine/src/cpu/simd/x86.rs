@@ -106,6 +106,7 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
+        fn in_order(a: __m256) -> __m256 { barrier(a) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
@@ -143,6 +144,14 @@ impl Simd for Avx2 {
             [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(both)), _mm256_castsi256_ps(odd)]
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn barrier(mut a: __m256) -> __m256 {
+    // SAFETY: it has no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) a, options(nostack, preserves_flags)) };
+    a
 }
 
 #[inline(always)]
