@@ -7,11 +7,13 @@ python scripts/check_granite.py numerics tools serial_cost --out FOLDER
 import json
 import sqlite3
 import sys
+import time
 from contextlib import closing
 
 import openai
 
 from bench import Bench, post, run_steps, show
+from books_benchmark import reload
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG = f"[server]\nmodel = '{MODEL}'\n"
@@ -63,17 +65,24 @@ def tools(bench: Bench) -> None:
 
 
 def serial_cost(bench: Bench) -> None:
-    """What batched requests' receipts say they would have cost alone, over what they did cost alone."""
-    sums = {"serial": [0.0, 0.0], "adaptive": [0.0, 0.0]}
-    for policy, clients in [("serial", 1), ("adaptive", 16)] * 2:
-        with bench.server(CONFIG, f"--policy={policy}", bench.new_ledger()) as url:
-            lengths = ["--prompt-tokens=128", "--output-tokens=64", "--tpot-ms=1000", "--ttft-ms=60000"]
-            bench.load(url, f"--clients={clients}", f"--requests={max(clients, 6)}", "--warm-up=0", *lengths)
-        with closing(sqlite3.connect(bench.out / "brim.db")) as ledger:
-            means = ledger.execute("SELECT avg(cost), avg(serial_cost) FROM requests").fetchone()
-        sums[policy] = [total + mean for total, mean in zip(sums[policy], means, strict=True)]
-    alone, (batched, estimate) = sums["serial"][0], sums["adaptive"]
-    show("serial_cost", estimate_over_real=estimate / alone, gain_from_batching=alone / batched)
+    """What batched requests' receipts say they would have cost alone, over what they cost alone, in turns."""
+    flags = ["--prompt-tokens=128", "--output-tokens=64", "--tpot-ms=1000", "--ttft-ms=60000", "--warm-up=0"]
+    means: dict[str, list[float]] = {"adaptive": [], "serial": []}
+    with bench.server(CONFIG, bench.new_ledger()) as url, closing(sqlite3.connect(bench.out / "brim.db")) as ledger:
+        for policy, clients, column in [("adaptive", 16, "serial_cost"), ("serial", 1, "cost")] * 3:
+            reload(bench, f"{CONFIG}[batching]\npolicy = '{policy}'")
+            since = time.time() * 1e3
+            bench.load(
+                url, f"--clients={clients}", f"--requests={max(clients, 4)}", f"--prompt-seed={since:.0f}", *flags
+            )
+            means[policy] += ledger.execute(
+                f"SELECT avg({column}) FROM requests WHERE arrived_ms > ?", [since]
+            ).fetchone()
+    turns = [estimate / real for estimate, real in zip(*means.values(), strict=True)]
+    ratio = sum(means["adaptive"]) / sum(means["serial"])
+    show("serial_cost", estimate_over_real=ratio, turns=turns)
+    if abs(ratio - 1) > 0.1:
+        sys.exit("serial_cost is more than 10% from a real run's cost")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,13 @@ GPT_OSS: dict[str, Any] = {"num_local_experts": 4, "sliding_window": 21, "swiglu
 GPT_OSS |= {"rope_parameters": YARN | {"truncate": False}}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75, "factor": 2.0}
 LONG_ROPE |= {"short_factor": [1.0] * 6, "long_factor": [1.1, 1.5, 2.0, 4.0, 7.0, 11.0]}
-LATENT = {"kv_lora_rank": 24, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16, "num_key_value_heads": 2}
+LATENT = {
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 16,
+    "num_key_value_heads": 2,
+}
 SHARED = {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
 SHARED |= {"num_experts_per_tok": 3, "num_hidden_layers": 3}
 
@@ -75,6 +81,10 @@ SERVED: dict[str, tuple[str, dict[str, Any]]] = {
         | {"num_key_value_heads": 2, "num_global_key_value_heads": 1, "enable_moe_block": True}
         | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {"layer_types": [SLIDING, FULL], "sliding_window": 21, "global_head_dim": 32},
+    ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
     "phi3": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 15}),
@@ -96,7 +106,10 @@ TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 TOWERS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3", TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}),
     "ministral3": ("mistral3", TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}),
-    "qwen3.5-moe": ("qwen3_5_moe", TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe",
+        TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4},
+    ),
 }
 
 
@@ -156,7 +169,9 @@ def serve(name: str) -> None:
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     # Some families publish their experts one by one, and some stacked.
-    random_model(name, *SERVED[name]).to(torch.bfloat16).save_pretrained(folder, save_original_format=name != "qwen3.5-moe")
+    random_model(name, *SERVED[name]).to(torch.bfloat16).save_pretrained(
+        folder, save_original_format=name != "qwen3.5-moe"
+    )
     if name.endswith("mxfp4"):
         pack_experts_in_mxfp4(folder)
     maker = AutoModelForImageTextToText if name in TOWERS else AutoModelForCausalLM

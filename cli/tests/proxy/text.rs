@@ -125,14 +125,24 @@ async fn a_template_loads_from_its_file_a_string_or_a_named_list() {
     for (in_config, in_file) in [
         (json!(TEMPLATE), None),
         (named, None),
-        (json!("no"), Some(TEMPLATE)),
+        (
+            json!("no"),
+            Some(("chat_template.jinja", TEMPLATE.to_owned())),
+        ),
+        (
+            json!(null),
+            Some((
+                "chat_template.json",
+                json!({"chat_template": TEMPLATE}).to_string(),
+            )),
+        ),
     ] {
         let plan = plan(
             &byte_level(),
             &json!({"bos_token": "<s>", "chat_template": in_config}),
         );
-        if let Some(template) = in_file {
-            std::fs::write(plan.folder.path().join("chat_template.jinja"), template).unwrap();
+        if let Some((name, text)) = in_file {
+            std::fs::write(plan.folder.path().join(name), text).unwrap();
         }
         assert_eq!(
             plan.start(&[]).await.rendered(chat(json!({}))).await,

@@ -21,6 +21,8 @@ const OPTIONAL: [&str; 5] = [
     "special_tokens_map.json",
     "additional_chat_templates/tool_use.jinja",
 ];
+/// Where some models with a vision tower keep their chat template.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub const OFFLINE: &str = "it is not in the cache, and HF_HUB_OFFLINE is set; unset it to download";
 
 /// The repository is not a transformers model with safetensors weights.
@@ -94,7 +96,12 @@ impl<'a> Snapshot<'a> {
             || weights::files(&self.folder()).is_ok_and(|files| files.iter().all(|file| has(file)));
         let can_serve = has(TOKENIZER) && (!with_weights || has_weights());
         let mut unknown = Vec::new();
-        for file in OPTIONAL {
+        let config = std::fs::read_to_string(self.folder().join(CONFIG)).unwrap_or_default();
+        let has_tower = config.contains("\"vision_config\"");
+        for file in OPTIONAL
+            .into_iter()
+            .chain(has_tower.then_some(PROCESSOR_TEMPLATE))
+        {
             if !self.is_cached(file)? && !self.cache.is_absent(&self.commit, file) {
                 unknown.push(file);
             }
@@ -174,9 +181,14 @@ impl<'a> Snapshot<'a> {
 
     /// It asks the hub even if the cache says that there is no such file.
     pub async fn require(&self, file: &str) -> Result<()> {
+        let advice = if file == TOKENIZER {
+            "use a GGUF file of the model, which holds its tokenizer"
+        } else {
+            CHECK
+        };
         ensure!(
             self.is_cached(file)? || self.fetch(file, true).await?,
-            Lacking(format!("{} has no {file}; {CHECK}", self.model))
+            Lacking(format!("{} has no {file}; {advice}", self.model))
         );
         Ok(())
     }

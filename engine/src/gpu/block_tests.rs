@@ -14,7 +14,7 @@ use crate::device::{Device, Platform, Write};
 use crate::self_test::Case;
 use crate::validate::Validator;
 use crate::weights::samples::*;
-use crate::weights::{Scheme, Weights};
+use crate::weights::{ExpertWeights, Scheme, Weights};
 
 fn blocks(scheme: Scheme, outputs: usize, inputs: usize) -> Weights {
     Weights::Blocks(Arc::new(Random(scheme, (outputs, inputs))))
@@ -164,4 +164,29 @@ fn the_bytes_that_are_counted_are_those_that_are_packed() {
         let packed = Layout::new(scheme, 4096).pack(&Random(scheme, (16, 4096)));
         assert_eq!(packed.len(), (bits * 16.0 * 4096.0 / 8.0) as usize + 128);
     }
+}
+
+#[test]
+fn experts_may_differ_in_how_exact_their_scales_are_but_not_in_their_codes() {
+    let case = Case {
+        is_mixed: true,
+        ..Case::new(1, 1, 16, vec![vec![1]])
+    };
+    let load = |last: Scheme| {
+        let expert = |scheme| [(); 3].map(|()| blocks(scheme, 32, 32));
+        let matrices = vec![expert(Q4_0), expert(last)];
+        let weights = ExpertWeights {
+            matrices,
+            inner_biases: None,
+            output_biases: None,
+            scales: None,
+        };
+        open(&case).experts(weights).is_ok()
+    };
+    assert!(
+        load(Scheme {
+            scales_are_f16: false,
+            ..Q4_0
+        }) && !load(Q8_0)
+    );
 }

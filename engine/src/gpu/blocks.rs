@@ -29,6 +29,11 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(scheme: Scheme, inputs: usize) -> Self {
+        // Every scale becomes bf16, so matrices that differ only in this can share a stack.
+        let scheme = Scheme {
+            scales_are_f16: false,
+            ..scheme
+        };
         Self { scheme, inputs }
     }
 

@@ -98,7 +98,7 @@ impl Gpu {
                 &Vec::from_iter(all.iter().map(|own| &own[parts.clone()])),
             )
         };
-        let inner = match all[0][0].scheme() == all[0][1].scheme() {
+        let inner = match layout_of(&all[0][0])? == layout_of(&all[0][1])? {
             true => vec![stack(0..2)?],
             false => vec![stack(0..1)?, stack(1..2)?],
         };
@@ -253,17 +253,23 @@ impl Gpu {
     }
 }
 
+fn layout_of(weights: &Weights) -> Result<Layout> {
+    let (_, inputs) = weights.dims()?;
+    Ok(
+        (weights.scheme()).map_or(Layout::of_halves(inputs), |scheme| {
+            Layout::new(scheme, inputs)
+        }),
+    )
+}
+
 /// Each expert's parts have whole bands.
 fn upload_stack(cuda: &mut Cuda, experts: &[&[Weights]]) -> Result<Stack> {
-    let (scheme, (each, inputs)) = (experts[0][0].scheme(), experts[0][0].dims()?);
-    let layout = scheme.map_or(Layout::of_halves(inputs), |scheme| {
-        Layout::new(scheme, inputs)
-    });
+    let (layout, (each, _)) = (layout_of(&experts[0][0])?, experts[0][0].dims()?);
     let outputs = each * experts[0].len();
     let address = cuda.allocate(layout.bytes(outputs * experts.len()))?;
     for (index, part) in experts.iter().copied().flatten().enumerate() {
         ensure!(
-            part.scheme() == scheme,
+            layout_of(part)? == layout,
             Unusable("a layer's experts are not all stored alike".into())
         );
         let bands = match part {

@@ -21,6 +21,10 @@ fn no_family_matches_without_any_one_of_its_settings() {
         ("granite-moe", json!({"num_experts_per_tok": 3})),
         ("qwen3-moe", json!({"norm_topk_prob": true})),
         (
+            "qwen3-moe",
+            json!({"use_sliding_window": true, "sliding_window": 20, "max_window_layers": 2}),
+        ),
+        (
             "qwen2-yarn",
             json!({"layer_types": ["sliding_attention", "sliding_attention"]}),
         ),

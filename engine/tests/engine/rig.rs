@@ -5,13 +5,14 @@ use brim_meter::Work;
 use brim_step::*;
 use serde_json::Value;
 
-pub const CHECKPOINTS: [&str; 22] = [
+pub const CHECKPOINTS: [&str; 23] = [
     "bf16-tied",
     "f16-wide-heads",
     "f32-sharded",
     "gemma3",
     "gemma4",
     "gemma4-moe",
+    "gemma4-unified",
     "gpt-oss",
     "gpt-oss-mxfp4",
     "granite",

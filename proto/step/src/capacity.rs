@@ -46,7 +46,12 @@ impl Capacity {
         let [bytes, bounded] =
             [bytes, bounded].map(|all| all.saturating_sub(states * costs.state_bytes));
         // A block in a window has a twin in the other pool, so more would go unused.
-        let window_blocks = (bounded.max(windowed).checked_div(windowed).unwrap_or(0))
+        let one_window = shape.window.map_or(0, |window| {
+            (window + BLOCK_TOKENS - 1).div_ceil(BLOCK_TOKENS)
+        });
+        let window_blocks = (bounded.checked_div(windowed).unwrap_or(0))
+            // With fewer, no sequence could outgrow its window.
+            .max(one_window)
             .min(bytes / (full + windowed).max(1));
         let unbounded = MOST_BLOCKS.min(self.step_sequences * shape.context.div_ceil(BLOCK_TOKENS));
         let kv_blocks = (bytes - window_blocks * windowed).checked_div(full);
@@ -135,6 +140,7 @@ mod tests {
             (shape(256, 0, 0), 100, (400, 0, 0)),
             (shape(0, 256, 0), 100, (8 * 2048, 400, 0)),
             (shape(64, 256, 0), 100, (800, 200, 0)),
+            (shape(16, 2048, 0), 100, (2176, 33, 0)),
             (shape(192, 64, 0), 100, (400, 400, 0)),
             (shape(256, 0, 20), 100, (240, 0, 2)),
             (shape(256, 0, 80), 100, (80, 0, 1)),

@@ -36,6 +36,7 @@ const FAMILIES: &[Family] = &[
     served("granitemoe", "GraniteMoeForCausalLM", granite_moe),
     served("gemma3_text", "Gemma3ForCausalLM", gemma3),
     served("gemma4_text", "Gemma4ForCausalLM", gemma4),
+    served("gemma4_unified_text", "Gemma4UnifiedForCausalLM", gemma4),
     served("gpt_oss", "GptOssForCausalLM", gpt_oss),
     served("phi3", "Phi3ForCausalLM", mistral).rotating_part(),
     served("seed_oss", "SeedOssForCausalLM", seed_oss),
@@ -152,7 +153,9 @@ fn qwen3_moe(settings: &Settings, model: &mut Model) -> Result<()> {
             (layer.mlp, layer.experts) = (None, Some(experts));
         }
     }
-    qwen3(settings, model)
+    qwen3(settings, model)?;
+    // Here transformers takes no notice of `max_window_layers`.
+    settings.slide(model, |_| settings.use_sliding_window)
 }
 
 /// Also Qwen3.6.

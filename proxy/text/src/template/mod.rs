@@ -67,8 +67,9 @@ impl Template {
                 .and_then(|entry| entry["template"].as_str()),
             single => single.as_str().filter(|_| name == "default"),
         };
-        let Some(source) = read("chat_template.jinja")?.or(in_config("default").map(Into::into))
-        else {
+        let of_processor = read_json("chat_template.json")?;
+        let in_json = in_config("default").or(of_processor["chat_template"].as_str());
+        let Some(source) = read("chat_template.jinja")?.or(in_json.map(Into::into)) else {
             return Ok(None);
         };
         let for_tools = read("additional_chat_templates/tool_use.jinja")?
