@@ -51,6 +51,7 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         .start(&[])
         .await;
     let (_, answer) = with(&server, "one", &[], json!({})).await;
+    let stored = crate::responses::stored_for(&server, "one").await;
     let (open, anyone, admin, tenant) = (
         [200; 5],
         [401, 401, 200, 200, 200],
@@ -60,6 +61,10 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
     let table = [
         (CHAT, tenant),
         (TEXT, tenant),
+        ("/v1/responses", tenant),
+        ("/v1/responses/input_tokens", tenant),
+        ("/v1/responses/{response_id}", tenant),
+        ("/v1/responses/{response_id}/input_items", tenant),
         ("/v1/models", anyone),
         ("/v1/models/{name}", anyone),
         ("/v1/receipts/{id}", [401, 401, 200, 200, 403]),
@@ -83,10 +88,14 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
     for (route, expected) in table {
         let path = route
             .replace("{name}", "owner/model")
+            .replace("{response_id}", &stored)
             .replace("{id}", answer["id"].as_str().unwrap());
         for (key, expected) in KEYS.into_iter().zip(expected) {
             let (client, url) = (client(), format!("{}{path}", server.http));
             let request = match document["paths"][route]["post"].is_object() {
+                true if route.starts_with("/v1/responses") => {
+                    client.post(url).json(&json!({"input": "Hi"}))
+                }
                 true => client
                     .post(url)
                     .json(&chat(json!({"prompt": "Hi<go>", "tokens": [1]}))),

@@ -17,6 +17,7 @@ mod metrics;
 mod models;
 mod receipts;
 mod requests;
+mod responses;
 mod rig;
 mod scripted;
 mod tenants;

@@ -73,6 +73,8 @@ pub struct Server {
     pub body_timeout_ms: Option<Milliseconds>,
     pub reader_timeout_ms: Option<Milliseconds>,
     pub drain_ms: Option<Milliseconds>,
+    pub response_store_mib: Option<Within<0, { 1 << 20 }>>,
+    pub response_retention_ms: Option<Milliseconds>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

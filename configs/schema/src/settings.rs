@@ -108,6 +108,10 @@ pub fn limits(Config { server, .. }: &Config) -> Result<Limits> {
             .reader_timeout_ms
             .map_or(defaults.reader_timeout, Into::into),
         drain: server.drain_ms.map_or(defaults.drain, Into::into),
+        response_store_bytes: (server.response_store_mib)
+            .map_or(defaults.response_store_bytes, |mib| usize::from(mib) << 20),
+        response_retention: (server.response_retention_ms)
+            .map_or(defaults.response_retention, Into::into),
     })
 }
 

@@ -40,7 +40,7 @@ impl Default for BodyMemory {
 }
 
 impl BodyMemory {
-    async fn claim(&self, caller: Option<&Caller>, bytes: usize) -> MemoryPermit {
+    pub async fn claim(&self, caller: Option<&Caller>, bytes: usize) -> MemoryPermit {
         let account = caller.and_then(|caller| caller.account().ok());
         let own = (self.by_tenant.lock().await)
             .entry(account.map(|account| account.tenant.clone()))

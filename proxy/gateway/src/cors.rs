@@ -87,7 +87,7 @@ pub async fn allow(State(gateway): State<Arc<Gateway>>, request: Request, next: 
 /// It allows whatever headers are asked for: clients add their own, and `*` leaves out `Authorization`.
 fn preflight(request: &Request) -> Response {
     let fixed = [
-        (ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
         (ACCESS_CONTROL_MAX_AGE, PREFLIGHT_SECONDS),
         (VARY, "access-control-request-headers"),
     ];

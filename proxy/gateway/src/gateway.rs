@@ -15,6 +15,7 @@ use crate::access::Caller;
 use crate::answer::{Answer, Naming};
 use crate::body::{BodyMemory, MemoryPermit};
 use crate::models::{Models, ServedModel};
+use crate::openai::ResponseStore;
 use crate::settings::Settings;
 use crate::targets;
 use crate::wrong_keys::WrongKeyLog;
@@ -25,6 +26,7 @@ pub struct Gateway {
     pub(crate) workers: Workers,
     pub(crate) settings: watch::Sender<Arc<Settings>>,
     pub(crate) body_memory: BodyMemory,
+    pub(crate) responses: ResponseStore,
     pub(crate) started: jiff::Timestamp,
     pub(crate) wrong_keys: Arc<Mutex<WrongKeyLog>>,
     is_draining: AtomicBool,
@@ -45,6 +47,7 @@ impl Gateway {
             workers,
             settings: watch::Sender::new(settings.into()),
             body_memory: BodyMemory::default(),
+            responses: ResponseStore::default(),
             started: jiff::Timestamp::now(),
             wrong_keys: Arc::default(),
             is_draining: AtomicBool::new(false),

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::access::Access;
 use crate::gateway::Gateway;
+use crate::openai::ResponseStore;
 use crate::{grpc, http, listener};
 
 /// How long open connections get to take their last message when the server stops.
@@ -76,6 +77,7 @@ pub async fn serve(
             () = until_a_backend_stops(gateway) => {},
             () = warn_at_reloads => {},
             () = grpc_health => {},
+            () = ResponseStore::keep_expiring(gateway) => {},
         }
         gateway.begin_draining();
         let models = gateway.models();

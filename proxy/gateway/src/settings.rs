@@ -63,6 +63,9 @@ pub struct Limits {
     pub reader_timeout: Duration,
     /// How long open requests get once the server is asked to stop.
     pub drain: Duration,
+    /// For all tenants' stored responses. With 0, none is stored.
+    pub response_store_bytes: usize,
+    pub response_retention: Duration,
 }
 
 impl Default for Limits {
@@ -76,6 +79,8 @@ impl Default for Limits {
             reader_timeout: Duration::from_secs(60),
             // Within the 30 s that Kubernetes allows by default.
             drain: Duration::from_secs(25),
+            response_store_bytes: 256 << 20,
+            response_retention: Duration::from_secs(3600),
         }
     }
 }

@@ -43,7 +43,7 @@ async fn a_listed_origin_passes_its_preflight_and_reads_answers_streams_and_erro
         assert_eq!(asked.status(), 204);
         assert_eq!(
             ["origin", "methods", "headers"].map(|name| header(&asked, &format!("allow-{name}"))),
-            [PAGE, "GET, POST", "authorization,x-own"].map(Some)
+            [PAGE, "GET, POST, DELETE", "authorization,x-own"].map(Some)
         );
         for (route, key, more, status) in [
             (CHAT, "one", json!({}), 200),

@@ -15,7 +15,7 @@ use crate::access::Caller;
 use crate::body::{self, MemoryPermit};
 use crate::gateway::Gateway;
 
-const MAX_BODY_BYTES: usize = 16 << 20;
+pub const MAX_BODY_BYTES: usize = 16 << 20;
 const JSON_DEPTH: usize = 100;
 const JSON_VALUES: usize = 1_000_000;
 

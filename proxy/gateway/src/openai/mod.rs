@@ -7,6 +7,7 @@ mod message;
 mod receipts;
 mod request;
 mod response;
+mod responses;
 mod routes;
 mod structured;
 mod tools;
@@ -15,5 +16,6 @@ mod verbatim;
 
 pub use error::{ApiError, body as error_body};
 pub use message::RawMessage;
+pub use responses::ResponseStore;
 pub use routes::routes;
 pub use tools::{RawTool, read as read_tools};

@@ -26,6 +26,7 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
     let wanted = id
         .trim_start_matches("chatcmpl-")
         .trim_start_matches("cmpl-")
+        .trim_start_matches("resp_")
         .parse();
     let wanted = wanted.map_err(|_| missing("give the id of a response"))?;
     let workers = gateway.workers.for_tenant(caller.tenant());

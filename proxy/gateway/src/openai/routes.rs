@@ -1,6 +1,5 @@
 //! The routes, and what each does.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use brim_backend::{Error, ErrorKind};
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::body::{Parsed, Strict};
@@ -28,12 +27,12 @@ use crate::answer::Naming;
 use crate::gateway::Gateway;
 use crate::models::ServedModel;
 
-type Shared = State<Arc<Gateway>>;
+pub type Shared = State<Arc<Gateway>>;
 /// The last part of a route.
-type Name = Result<Path<String>, PathRejection>;
+pub type Name = Result<Path<String>, PathRejection>;
 
 /// About the JSON of one log-probability.
-const ENTRY_BYTES: usize = 100;
+pub const ENTRY_BYTES: usize = 100;
 /// A quiet stream gets a comment this often, so that proxies and clients don't give up on it.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const OPENAPI: &str = include_str!("openapi.json");
@@ -52,6 +51,7 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/v1/receipts/{id}", get(receipt))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
+        .merge(super::responses::routes())
         .route_layer(from_fn_with_state(gateway.clone(), identify))
         .route(
             "/openapi.json",
@@ -74,9 +74,15 @@ async fn identify(State(gateway): Shared, mut request: Request, next: Next) -> R
     }
 }
 
-fn named(path: Name) -> Result<String, Error> {
+pub fn named(path: Name) -> Result<String, Error> {
     path.map(|path| path.0)
         .map_err(|rejection| Error::new(ErrorKind::NotFound, rejection.body_text()))
+}
+
+pub fn event_stream(events: impl Stream<Item = Result<Event, Error>> + Send + 'static) -> Response {
+    Sse::new(events)
+        .keep_alive(KeepAlive::new().interval(KEEP_ALIVE))
+        .into_response()
 }
 
 async fn complete(
@@ -101,10 +107,8 @@ async fn complete(
     if options.streamed {
         let events = (answer.generation.events)
             .flat_map(move |event| stream::iter(writer.chunks(event)))
-            .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
-        return Ok(Sse::new(events)
-            .keep_alive(KeepAlive::new().interval(KEEP_ALIVE))
-            .into_response());
+            .map(|data| Ok(Event::default().data(data)));
+        return Ok(event_stream(events));
     }
     let (choices, usage) = answer.collect().await?;
     let scored = choices.iter().flat_map(|choice| {

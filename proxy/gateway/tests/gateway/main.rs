@@ -5,6 +5,7 @@
 mod grpc;
 mod lifecycle;
 mod openai;
+mod responses;
 mod rig;
 mod scripted;
 mod threads;
