@@ -70,6 +70,8 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         ("/v1/receipts/{id}", [401, 401, 200, 200, 403]),
         ("/tokenize", anyone),
         ("/detokenize", anyone),
+        ("/v1/messages", tenant),
+        ("/v1/messages/count_tokens", anyone),
         ("/health", open),
         ("/health/live", open),
         ("/openapi.json", open),

@@ -72,6 +72,8 @@ async fn no_mutation_of_a_request_is_a_server_error() {
                 "x-slo-ttft-ms",
                 "traceparent",
                 "authorization",
+                "x-api-key",
+                "x-claude-code-session-id",
                 "x-brim-tenant",
                 "x-request-id",
                 "x-other",
@@ -83,7 +85,9 @@ async fn no_mutation_of_a_request_is_a_server_error() {
         let response = sent.body(body.clone()).send().await.unwrap();
         let (status, text) = (response.status(), response.text().await.unwrap());
         assert!(
-            !status.is_server_error() && !text.contains("server_error"),
+            !status.is_server_error()
+                && !text.contains("server_error")
+                && !text.contains("api_error"),
             "{} gave {text}",
             String::from_utf8_lossy(&body)
         );

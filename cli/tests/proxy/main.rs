@@ -13,6 +13,7 @@ mod histories;
 mod ledger;
 mod lifecycle;
 mod load;
+mod messages;
 mod metrics;
 mod models;
 mod receipts;

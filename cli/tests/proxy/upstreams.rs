@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::rig::*;
 use crate::tokenizers::bytes;
 
-fn in_front_of(replicas: &[&Server], key: Option<&str>) -> Plan {
+pub fn in_front_of(replicas: &[&Server], key: Option<&str>) -> Plan {
     let mut plan = Plan::default();
     let settings = &mut plan.settings;
     let replica = |inner: &&Server| ReplicaSettings {

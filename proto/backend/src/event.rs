@@ -32,6 +32,8 @@ pub enum Event {
         /// Text that was held back until now.
         delta: Delta,
         reason: FinishReason,
+        /// The stop string that ended it, if the backend can tell.
+        stop_string: Option<String>,
         /// For the whole request. Only the last choice to finish has it.
         usage: Option<Box<Usage>>,
     },

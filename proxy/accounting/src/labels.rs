@@ -6,7 +6,7 @@ use brim_backend::Error;
 
 const MAX_USER_CHARACTERS: usize = 256;
 /// OpenAI's limits on `metadata`.
-const MAX_TAGS: usize = 16;
+pub const MAX_TAGS: usize = 16;
 const MAX_KEY_CHARACTERS: usize = 64;
 const MAX_VALUE_CHARACTERS: usize = 512;
 

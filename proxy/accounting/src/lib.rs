@@ -25,6 +25,7 @@ pub use accounting::Accounting;
 pub use books::Books;
 pub use dashboard::dashboard;
 pub use device_books::DeviceBooks;
+pub use labels::MAX_TAGS;
 pub use metrics::{LOG_LINES_DROPPED, METRICS_CONTENT_TYPE};
 pub use outcome::Outcome;
 pub use reports::{Estimates, SchedulerStats, StepStats};

@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 pub const TENANT_HEADER: &str = "x-brim-tenant";
+/// Where Anthropic's clients put the key.
+pub const KEY_HEADER: &str = "x-api-key";
 
 /// The SHA-256 of an API key.
 pub type KeyHash = [u8; 32];
@@ -140,11 +142,16 @@ impl Access {
 
     fn role(&self, headers: &HeaderMap) -> Result<&Role, Error> {
         let unauthorized = |message| Error::new(ErrorKind::Unauthorized, message);
-        let key = key(headers).ok_or_else(|| {
-            unauthorized("this server needs an API key, as \"Authorization: Bearer KEY\"")
-        })?;
-        self.keys
-            .get(&key)
+        let plain = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
+        let sent = [key(headers), plain.map(hash_key)];
+        if sent == [None, None] {
+            return Err(unauthorized(
+                "this server needs an API key, as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\"",
+            ));
+        }
+        // An agent may send both, with another service's key in one.
+        (sent.iter().flatten())
+            .find_map(|key| self.keys.get(key))
             .ok_or_else(|| unauthorized("the API key is not one of this server's"))
     }
 }

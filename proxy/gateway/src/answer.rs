@@ -50,6 +50,7 @@ impl Completion {
                 delta,
                 reason,
                 usage,
+                ..
             } => {
                 self.output.append(delta);
                 self.finish_reason = Some(reason);

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::access::Caller;
 use crate::answer::{Answer, Naming};
 use crate::body::{BodyMemory, MemoryPermit};
+use crate::conversation;
 use crate::models::{Models, ServedModel};
 use crate::openai::ResponseStore;
 use crate::settings::Settings;
@@ -102,7 +103,8 @@ impl Gateway {
         });
         let admitted = self.check_taking_requests().and_then(|()| tracker.admit());
         admitted.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
-        let checked = request.and_then(|request| {
+        let checked = request.and_then(|mut request| {
+            conversation::label(headers, &mut request);
             tracker.set_labels(&request)?;
             targets::read(headers, &mut tracker)?;
             Ok((model?, request))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::header::CONNECTION;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -14,16 +14,21 @@ use serde_json::json;
 
 use crate::gateway::Gateway;
 use crate::listener::{Routes, too_many_connections};
-use crate::openai::{self, ApiError, error_body};
-use crate::{admin, body, cors};
+use crate::openai::{self, ApiError};
+use crate::{admin, anthropic, body, cors};
 
 pub fn routes(gateway: &Arc<Gateway>, with_admin: bool) -> Routes {
     let routes = openai::routes(gateway).merge(admin::routes_beside_api(gateway, with_admin));
+    let routes = routes.merge(anthropic::routes(gateway));
     let Routes { usual, over_limit } = with_health(gateway, routes);
     let cors = || from_fn_with_state(gateway.clone(), cors::allow);
     Routes {
-        usual: usual.layer(cors()),
-        over_limit: over_limit.layer(cors()),
+        usual: usual
+            .layer(from_fn(anthropic::reshape_errors))
+            .layer(cors()),
+        over_limit: over_limit
+            .layer(from_fn(anthropic::reshape_errors))
+            .layer(cors()),
     }
 }
 
@@ -59,7 +64,7 @@ fn with_health(gateway: &Arc<Gateway>, routes: Router<Arc<Gateway>>) -> Routes {
 fn rejection(status: StatusCode, message: String) -> Response {
     (
         status,
-        Json(error_body(&Error::new(ErrorKind::Invalid, message))),
+        ApiError::from(Error::new(ErrorKind::Invalid, message)),
     )
         .into_response()
 }

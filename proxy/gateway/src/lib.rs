@@ -7,7 +7,9 @@
 mod access;
 mod admin;
 mod answer;
+mod anthropic;
 mod body;
+mod conversation;
 mod cors;
 mod gateway;
 mod grpc;

@@ -12,6 +12,8 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tonic::{Code, Status};
 
+use crate::access::KEY_HEADER;
+
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -40,7 +42,8 @@ pub async fn log(
     request: Request,
     next: Next,
 ) -> Response {
-    let has_key = request.headers().contains_key(AUTHORIZATION);
+    let has_key =
+        request.headers().contains_key(AUTHORIZATION) || request.headers().contains_key(KEY_HEADER);
     let response = next.run(request).await;
     let code = Status::from_header_map(response.headers()).map(|status| status.code());
     if has_key

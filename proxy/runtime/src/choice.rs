@@ -118,12 +118,17 @@ impl<'a> Choice<'a> {
         let finish = Event::Finish {
             delta,
             reason,
+            stop_string: self.stop_string(),
             usage: None,
         };
         if let Err(abort) = self.send(finish).await {
             self.abort = Some(abort);
             self.end(None);
         }
+    }
+
+    pub fn stop_string(&self) -> Option<String> {
+        self.detokenizer.stopped_at()
     }
 
     /// Ends the choice without waiting for the step loop.

@@ -22,8 +22,9 @@ pub async fn run(relay: Relay, mut tracker: RequestTracker) {
     }
 
     let mut used: Vec<_> = choices.iter().map(|choice| choice.usage.clone()).collect();
-    let last = (choices.iter_mut().enumerate())
-        .find_map(|(index, choice)| Some((index, choice.held_finish.take()?)));
+    let last = (choices.iter_mut().enumerate()).find_map(|(index, choice)| {
+        Some((index, choice.held_finish.take()?, choice.stop_string()))
+    });
     let mut reasons = used.iter().filter_map(|usage| usage.finish_reason);
     let outcome = match reasons.any(|reason| reason == FinishReason::Length) {
         true => Outcome::Length,
@@ -31,13 +32,14 @@ pub async fn run(relay: Relay, mut tracker: RequestTracker) {
     };
     drop(choices);
     let event = match (relay.failure.get().cloned(), last) {
-        (None, Some((index, (delta, reason)))) => {
+        (None, Some((index, (delta, reason), stop_string))) => {
             let usage = Some(Box::new(tracker.finish(outcome, &used).await));
             Ok((
                 index,
                 Event::Finish {
                     delta,
                     reason,
+                    stop_string,
                     usage,
                 },
             ))

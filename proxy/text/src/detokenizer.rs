@@ -14,6 +14,7 @@ pub struct Detokenizer {
     /// The start of a character whose last byte hasn't come.
     partial: Vec<u8>,
     held: String,
+    stopped_at: Option<String>,
 }
 
 impl Detokenizer {
@@ -27,6 +28,7 @@ impl Detokenizer {
             marks: Vec::new(),
             partial: Vec::new(),
             held: String::new(),
+            stopped_at: None,
         }
     }
 
@@ -36,6 +38,11 @@ impl Detokenizer {
             include_stop,
             ..self
         }
+    }
+
+    /// The stop string that the text has reached.
+    pub fn stopped_at(&self) -> Option<String> {
+        self.stopped_at.clone()
     }
 
     /// Gives the text that is now final, and whether it has reached a stop string.
@@ -84,11 +91,14 @@ impl Detokenizer {
         if let Some((start, length)) = found.filter(|_| may_stop) {
             let held = std::mem::take(&mut self.held);
             self.partial.clear();
-            let stop = &held[start..][..if self.include_stop { length } else { 0 }];
+            let stop = &held[start..][..length];
             let spell =
                 |stop: String, (mark, spelling): &(char, String)| stop.replace(*mark, spelling);
             let stop = self.marks.iter().fold(stop.into(), spell);
-            return (self.without_marks(held[..start].into()) + &stop, true);
+            let text = self.without_marks(held[..start].into())
+                + if self.include_stop { &stop } else { "" };
+            self.stopped_at = Some(stop);
+            return (text, true);
         }
         let may_begin_stop = |&start: &usize| {
             let tail = &self.held[start..];

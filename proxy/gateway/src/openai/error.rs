@@ -1,9 +1,9 @@
 //! Errors in OpenAI's shape.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use brim_backend::{Error, ErrorKind};
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ impl From<Error> for ApiError {
     }
 }
 
-fn status_and_code(kind: ErrorKind) -> (StatusCode, Option<&'static str>) {
+pub fn status_and_code(kind: ErrorKind) -> (StatusCode, Option<&'static str>) {
     match kind {
         ErrorKind::Invalid => (StatusCode::BAD_REQUEST, None),
         ErrorKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None),
@@ -80,6 +80,8 @@ impl IntoResponse for ApiError {
             ErrorKind::NotAdmin => Some([(WWW_AUTHENTICATE, "Basic realm=\"brim\"".into())]),
             _ => None,
         };
-        (status_and_code(error.kind).0, advice, Json(body(&error))).into_response()
+        let (status, body) = (status_and_code(error.kind).0, Json(body(&error)));
+        // The error rides along, so that another API can put it in its own shape.
+        (status, advice, Extension(error), body).into_response()
     }
 }

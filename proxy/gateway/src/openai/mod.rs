@@ -14,8 +14,10 @@ mod tools;
 mod unsupported;
 mod verbatim;
 
-pub use error::{ApiError, body as error_body};
+pub use body::{FromJson, List, Parsed, parse};
+pub use error::{ApiError, status_and_code};
 pub use message::RawMessage;
+pub use request::{Label, check_template_kwargs, labelled};
 pub use responses::ResponseStore;
-pub use routes::routes;
-pub use tools::{RawTool, read as read_tools};
+pub use routes::{KEEP_ALIVE, identify, routes};
+pub use tools::{RawTool, ToolChoice, read as read_tools};

@@ -24,6 +24,7 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         .ledger()
         .ok_or_else(|| missing("this server keeps no ledger"))?;
     let wanted = id
+        .trim_start_matches("msg_")
         .trim_start_matches("chatcmpl-")
         .trim_start_matches("cmpl-")
         .trim_start_matches("resp_")

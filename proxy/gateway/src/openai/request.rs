@@ -163,6 +163,17 @@ pub fn labelled(user: Option<Label>, metadata: Option<BTreeMap<String, Option<La
     }
 }
 
+pub fn check_template_kwargs(variables: &Map<String, Value>) -> Result<(), Error> {
+    if let Some(name) = ["messages", "tools", "add_generation_prompt"]
+        .into_iter()
+        .find(|name| variables.contains_key(*name))
+    {
+        let problem = format!("can't set {name}");
+        return Err(Error::invalid("chat_template_kwargs", problem));
+    }
+    Ok(())
+}
+
 impl Body {
     pub fn options(&self) -> ResponseOptions {
         ResponseOptions {
@@ -279,13 +290,7 @@ impl Body {
             .take()
             .ok_or_else(|| Error::invalid("messages", "is required"))?;
         let mut variables = self.chat_template_kwargs.take().unwrap_or_default();
-        if let Some(name) = ["messages", "tools", "add_generation_prompt"]
-            .into_iter()
-            .find(|name| variables.contains_key(*name))
-        {
-            let problem = format!("can't set {name}");
-            return Err(Error::invalid("chat_template_kwargs", problem));
-        }
+        check_template_kwargs(&variables)?;
         if let Some(effort) = self.reasoning_effort.take() {
             variables
                 .entry("enable_thinking")

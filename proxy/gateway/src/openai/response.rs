@@ -148,6 +148,7 @@ impl ResponseWriter {
                 delta,
                 reason,
                 usage: used,
+                ..
             } => {
                 let last = choice(index, self.delta(delta), Value::Null, Some(reason));
                 chunks.push(self.chunk(last));

@@ -34,7 +34,7 @@ pub type Name = Result<Path<String>, PathRejection>;
 /// About the JSON of one log-probability.
 pub const ENTRY_BYTES: usize = 100;
 /// A quiet stream gets a comment this often, so that proxies and clients don't give up on it.
-const KEEP_ALIVE: Duration = Duration::from_secs(5);
+pub const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const OPENAPI: &str = include_str!("openapi.json");
 
 pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
@@ -60,7 +60,7 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
 }
 
 /// Runs before the body is read, so that a client with no key can make the server hold nothing.
-async fn identify(State(gateway): Shared, mut request: Request, next: Next) -> Response {
+pub async fn identify(State(gateway): Shared, mut request: Request, next: Next) -> Response {
     match gateway.identify(request.headers()) {
         Ok(caller) => {
             let id = [("x-request-id", caller.request_id.simple().to_string())];

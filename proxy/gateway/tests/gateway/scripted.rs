@@ -97,6 +97,7 @@ impl Backend for Scripted {
                         Event::Finish {
                             delta,
                             reason,
+                            stop_string: None,
                             usage,
                         },
                     ))

@@ -7,10 +7,13 @@ use serde_json::Value;
 
 use super::chunk::Chunk;
 
+/// A choice's index, why it finished, and at which stop string.
+type Finished = (usize, FinishReason, Option<String>);
+
 #[derive(Default)]
 pub struct EventReader {
     /// The last choice to finish keeps its finish, to be sent with the receipt.
-    held: Option<(usize, FinishReason)>,
+    held: Option<Finished>,
 }
 
 impl EventReader {
@@ -30,7 +33,13 @@ impl EventReader {
                 events.extend(tokens.into_iter().map(event));
             }
             if let Ok(Some(reason)) = choice.finish_reason() {
-                let earlier = self.held.replace((choice.index, reason));
+                // vLLM's name and SGLang's. A number there is a token's id.
+                let stop = json["stop_reason"]
+                    .as_str()
+                    .or(json["matched_stop"].as_str());
+                let earlier = self
+                    .held
+                    .replace((choice.index, reason, stop.map(Into::into)));
                 events.extend(earlier.map(|held| finish(held, None)));
             }
         }
@@ -38,19 +47,20 @@ impl EventReader {
 
     pub fn finish(self, usage: Usage) -> (usize, Event) {
         finish(
-            self.held.unwrap_or((0, FinishReason::Stop)),
+            self.held.unwrap_or((0, FinishReason::Stop, None)),
             Some(usage.into()),
         )
     }
 }
 
-fn finish((index, reason): (usize, FinishReason), usage: Option<Box<Usage>>) -> (usize, Event) {
+fn finish((index, reason, stop_string): Finished, usage: Option<Box<Usage>>) -> (usize, Event) {
     let delta = Delta::default();
     (
         index,
         Event::Finish {
             delta,
             reason,
+            stop_string,
             usage,
         },
     )
