@@ -1,6 +1,7 @@
 //! The `brim` binary: flags, config and wiring.
 
 mod audit;
+mod batch;
 mod check;
 mod compare;
 mod device;
@@ -48,6 +49,7 @@ enum Command {
     Serve(serve::Serve),
     Compare(compare::Compare),
     Load(load::Load),
+    Batch(batch::Batch),
     Report(report::Report),
     Erase(erase::Erase),
     Simulate(simulate::Simulate),
@@ -108,6 +110,7 @@ fn run(
             Command::Serve(serve) => serve.run().await.map(|()| ExitCode::SUCCESS),
             Command::Compare(compare) => compare.run().await,
             Command::Load(load) => load.run().await,
+            Command::Batch(batch) => batch.run().await,
             Command::Erase(erase) => erase.run().map(|()| ExitCode::SUCCESS),
             Command::Simulate(simulate) => simulate.run().await,
             Command::Report(report) => report.run().map(|()| ExitCode::SUCCESS),

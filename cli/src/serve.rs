@@ -85,7 +85,11 @@ impl Serve {
         let ledger = config.ledger.options(listeners.http.local_addr()?.port())?;
         let settings = model::server_settings(&config, None)?;
         let scheme = settings.gateway.tls.as_ref().map_or("http", |_| "https");
+        let jobs = config.jobs.options(ledger.as_ref());
         let server = Server::start(settings, ledger).await?;
+        if let Some(jobs) = jobs {
+            server.take_jobs(jobs);
+        }
         let reloads = configs.map(|new| model::server_settings(&config.reloaded(new?)?, None));
         let stop = signals::stops()?;
         if let Some(admin) = &listeners.admin {

@@ -14,7 +14,7 @@ mod trace;
 mod workload;
 
 pub use chat::Chat;
-pub use client::{Api, Connection, ErrorKind, Failure, Usage};
+pub use client::{Api, Connection, ErrorKind, Failure, Usage, http_client};
 pub use prompt::{BYTES_A_TOKEN, Content};
 pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};

@@ -78,6 +78,12 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         ("/", admin),
         ("/metrics", [200, 401, 403, 200, 403]),
         ("/profile", admin),
+        ("/v1/files", [401, 401, 400, 403, 403]),
+        ("/v1/files/{id}", [401, 401, 404, 403, 403]),
+        ("/v1/files/{id}/content", [401, 401, 404, 403, 403]),
+        ("/v1/batches", [401, 401, 400, 403, 403]),
+        ("/v1/batches/{id}", [401, 401, 404, 403, 403]),
+        ("/v1/batches/{id}/cancel", [401, 401, 404, 403, 403]),
     ];
     let document: Value = server.get("/openapi.json").await.json().await.unwrap();
     assert!(

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::rig::*;
 use crate::tokenizers::bytes;
 
-const SPLICES: [&str; 16] = [
+pub const SPLICES: [&str; 16] = [
     "\"",
     "\\",
     "[",
@@ -29,7 +29,7 @@ fn odd_value(random: &mut fastrand::Rng) -> Value {
     random.choice(values.as_array().unwrap()).unwrap().clone()
 }
 
-fn mutate(value: &mut Value, random: &mut fastrand::Rng) {
+pub fn mutate(value: &mut Value, random: &mut fastrand::Rng) {
     let inner = match value {
         _ if random.u8(..5) == 0 => None,
         Value::Array(items) => random.choice(items),

@@ -4,6 +4,7 @@
 
 mod access;
 mod admission;
+mod batch;
 mod choices;
 mod forms;
 mod fuzz;

@@ -91,6 +91,8 @@ pub struct Plan {
     pub settings: Settings,
     pub has_admin_address: bool,
     pub commit: Option<String>,
+    /// If absent, they are beside the ledger.
+    pub jobs: Option<brim_jobs::Options>,
 }
 
 impl Default for Plan {
@@ -105,6 +107,7 @@ impl Default for Plan {
             },
             has_admin_address: false,
             commit: None,
+            jobs: None,
             settings: Settings {
                 model_name: "owner/model".into(),
                 batching: brim_batcher::Settings {
@@ -229,7 +232,13 @@ impl Plan {
         };
         let (stops, stopped) = futures::channel::mpsc::unbounded();
         let (reloads, reloaded) = futures::channel::mpsc::unbounded();
+        let jobs = self.jobs.or(ledger
+            .as_ref()
+            .map(|ledger| brim_jobs::Options::beside(&ledger.path)));
         let started = brim_server::Server::start(self.settings.with(&own), ledger).await;
+        if let (Ok(server), Some(jobs)) = (&started, jobs) {
+            server.take_jobs(jobs);
+        }
         let reloaded = reloaded.map(move |new: anyhow::Result<Settings>| Ok(new?.with(&own)));
         let task = tokio::spawn(async { started?.serve(listeners, reloaded, stopped).await });
         Running {

@@ -7,6 +7,7 @@ pub mod access;
 pub mod audited;
 pub mod devices;
 mod file;
+mod jobs;
 mod key;
 mod ledger;
 mod models;
@@ -24,6 +25,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use file::text;
+pub use jobs::Jobs;
 pub use key::NewKey;
 pub use models::Model;
 pub use values::{
@@ -49,6 +51,7 @@ pub struct Config {
     pub cost: Cost,
     pub rates: Rates,
     pub ledger: Ledger,
+    pub jobs: Jobs,
     pub keys: Keys,
     pub tenants: Vec<Tenant>,
     pub models: Vec<Model>,
@@ -210,20 +213,24 @@ impl Config {
         );
         if new.fixed_at_start() != self.fixed_at_start() {
             tracing::warn!(
-                "changes to [server], [engine] and [ledger] take effect at the next start"
+                "changes to [server], [engine], [ledger] and [jobs] take effect at the next start"
             );
         }
         Ok(Self {
             server: self.server.clone(),
             engine: self.engine.clone(),
             ledger: self.ledger.clone(),
+            jobs: self.jobs.clone(),
             ..new
         })
     }
 
     /// Those sections, in a form that can be compared.
     fn fixed_at_start(&self) -> String {
-        format!("{:?}", (&self.server, &self.engine, &self.ledger))
+        format!(
+            "{:?}",
+            (&self.server, &self.engine, &self.ledger, &self.jobs)
+        )
     }
 }
 

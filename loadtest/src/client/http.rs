@@ -79,27 +79,29 @@ impl Choice<'_> {
     }
 }
 
+/// A client for a server's address as people type it, and the base that its routes are joined to.
+pub fn http_client(url: &str, silence: std::time::Duration) -> Result<(reqwest::Client, Url)> {
+    let scheme = if url.contains("://") { "" } else { "http://" };
+    let mut base = Url::parse(&format!("{scheme}{url}"))?;
+    let path = base
+        .path()
+        .trim_end_matches('/')
+        .trim_end_matches("/completions")
+        .trim_end_matches("/chat");
+    base.set_path(&format!("{}/", if path.is_empty() { "/v1" } else { path }));
+
+    let mut http = reqwest::Client::builder().read_timeout(silence);
+    if matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+        http = http.no_proxy();
+    }
+    Ok((http.build()?, base))
+}
+
 impl HttpClient {
     pub fn new(connection: &Connection) -> Result<Self> {
-        let scheme = if connection.url.contains("://") {
-            ""
-        } else {
-            "http://"
-        };
-        let mut base = Url::parse(&format!("{scheme}{}", connection.url))?;
-        let path = base
-            .path()
-            .trim_end_matches('/')
-            .trim_end_matches("/completions")
-            .trim_end_matches("/chat");
-        base.set_path(&format!("{}/", if path.is_empty() { "/v1" } else { path }));
-
-        let mut http = reqwest::Client::builder().read_timeout(connection.silence);
-        if matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
-            http = http.no_proxy();
-        }
+        let (http, base) = http_client(&connection.url, connection.silence)?;
         Ok(Self {
-            http: http.build()?,
+            http,
             base,
             connection: connection.clone(),
         })

@@ -4,6 +4,8 @@ mod grpc;
 mod grpc_chat;
 mod http;
 
+pub use http::http_client;
+
 use std::time::Duration;
 
 use anyhow::Result;

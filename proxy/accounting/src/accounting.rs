@@ -10,6 +10,7 @@ use brim_backend::{Error, ErrorKind};
 use brim_ledger::Recorder;
 use tokio::sync::watch;
 
+use crate::account::Account;
 use crate::books::Books;
 use crate::metrics;
 use crate::quota::QuotaUsage;
@@ -129,6 +130,11 @@ impl Accounting {
         Ok(())
     }
 
+    /// Whether one more request would leave half of the tenant's concurrency and burst for its others.
+    pub fn has_spare_quota(&self, account: &Account) -> bool {
+        self.quotas.has_spare(account, self.now())
+    }
+
     /// In Prometheus's text format.
     pub fn metrics(&self) -> String {
         metrics::page(self)
@@ -172,7 +178,7 @@ impl Accounting {
         self.started.elapsed()
     }
 
-    pub(crate) fn ledger_is_failing(&self) -> bool {
+    pub fn ledger_is_failing(&self) -> bool {
         self.ledger.as_deref().is_some_and(Recorder::is_failing)
     }
 

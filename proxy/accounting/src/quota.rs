@@ -71,11 +71,17 @@ impl Used {
         })
     }
 
+    /// The requests in the bucket now.
+    fn level(&self, per_minute: f64, uptime: Duration) -> f64 {
+        let (level, then) = self.bucket;
+        let leaked = uptime.saturating_sub(then).as_secs_f64() * per_minute / 60.0;
+        (level.min(per_minute.max(1.0)) - leaked).max(0.0)
+    }
+
     /// The bucket holds a minute's requests, so that many may come at once.
     fn count_request(&mut self, per_minute: f64, uptime: Duration) -> Result<(), Error> {
-        let ((level, then), size) = (self.bucket, per_minute.max(1.0));
-        let leaked = uptime.saturating_sub(then).as_secs_f64() * per_minute / 60.0;
-        let level = (level.min(size) - leaked).max(0.0) + 1.0;
+        let (then, size) = (self.bucket.1, per_minute.max(1.0));
+        let level = self.level(per_minute, uptime) + 1.0;
         if level > size * ROUNDING {
             let wait = ((level - size) * 60.0 / per_minute).ceil() as u64;
             let problem = format!("this tenant is over its requests_per_minute of {per_minute}");
@@ -133,6 +139,15 @@ impl QuotaUsage {
         }
         used.open.insert(id, 0.0);
         Ok(())
+    }
+
+    pub fn has_spare(&self, Account { tenant, quota, .. }: &Account, uptime: Duration) -> bool {
+        let has_room = |used: f64, most: f64| used + 1.0 <= (most / 2.0).max(1.0);
+        self.lock().get(tenant).is_none_or(|used| {
+            (quota.max_concurrent).is_none_or(|most| has_room(used.open.len() as f64, most as f64))
+                && (quota.requests_per_minute)
+                    .is_none_or(|rate| has_room(used.level(rate, uptime), rate))
+        })
     }
 
     /// Makes an open request's reservation `needed` dollars in all, if every budget has room for that.

@@ -16,6 +16,7 @@ use crate::accounting::Accounting;
 use crate::books::Books;
 use crate::labels;
 use crate::outcome::Outcome;
+use crate::pending::{Deferral, PendingBooking};
 use crate::reservation::{PromptSize, Reservation};
 use crate::settings::Terms;
 use crate::traces::PendingSpan;
@@ -34,6 +35,7 @@ pub struct Origin {
     pub caller_id: Option<String>,
     /// Those of [`TRACE_HEADERS`](crate::TRACE_HEADERS) that the client sent.
     pub trace_headers: HashMap<String, String>,
+    pub deferral: Option<Deferral>,
 }
 
 /// What was done for one choice.
@@ -103,7 +105,8 @@ pub struct RequestTracker {
     refusal: Option<ErrorKind>,
     caller_id: Option<String>,
     response_id: String,
-    accounting: Arc<Accounting>,
+    deferral: Option<Deferral>,
+    pub(crate) accounting: Arc<Accounting>,
     held: Option<Box<dyn Send + Sync>>,
 }
 
@@ -141,6 +144,7 @@ impl RequestTracker {
             held: None,
             caller_id: origin.caller_id,
             response_id: origin.response_id,
+            deferral: origin.deferral,
             accounting: accounting.clone(),
         }
     }
@@ -271,10 +275,17 @@ impl RequestTracker {
     }
 
     /// Books the request. For an answer, it then waits until the ledger has the receipt or is known
-    /// not to take it.
+    /// not to take it. With a [`Deferral`], an answer is only priced here.
     pub async fn finish(mut self, outcome: Outcome, choices: &[ChoiceUsage]) -> Usage {
-        let (committed, commit) = oneshot::channel();
         self.outcome = None;
+        if let Some(deferral) = self.deferral.take().filter(|_| outcome.is_answer()) {
+            let pending = PendingBooking::new(self, outcome, choices);
+            let usage = pending.usage();
+            // If the caller has left, it is dropped here.
+            let _ = deferral.send(pending.into());
+            return usage;
+        }
+        let (committed, commit) = oneshot::channel();
         let mut bill = self.book(outcome, choices, move || committed.send(()).unwrap_or(()));
         drop(self);
         let commit = tokio::time::timeout(COMMIT_TIME_OUT, commit);
@@ -282,21 +293,22 @@ impl RequestTracker {
         Usage::from(&bill)
     }
 
-    fn book(
+    pub(crate) fn book(
         &mut self,
         outcome: Outcome,
         choices: &[ChoiceUsage],
         committed: impl FnOnce() + Send + 'static,
     ) -> Bill {
-        let (accounting, prices) = (&*self.accounting, &self.terms.prices);
-        let (step_time, time_source, model) = {
+        let bill = self.bill(outcome, choices);
+        self.record(outcome, choices, bill, committed);
+        bill
+    }
+
+    pub(crate) fn bill(&self, outcome: Outcome, choices: &[ChoiceUsage]) -> Bill {
+        let prices = &self.terms.prices;
+        let (step_time, time_source) = {
             let stats = &self.books.catch_up().stats;
-            let deployment = &stats.deployment;
-            (
-                stats.estimates.step_time,
-                deployment.time_source,
-                deployment.model.clone(),
-            )
+            (stats.estimates.step_time, stats.deployment.time_source)
         };
         let biller = Biller {
             shape: &self.shape,
@@ -320,7 +332,6 @@ impl RequestTracker {
         };
         let others = choices[1..].iter().map(bill_of);
         let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
-        let (tokens, ChoiceUsage { pace, priced, .. }) = (bill.tokens, &choices[0]);
         bill.receipt.time_source = time_source;
         bill.receipt.targets_met &= outcome.is_answer();
         // Or a caller could use the device for nothing, by leaving before each answer.
@@ -331,6 +342,19 @@ impl RequestTracker {
                 choices.iter().map(charge).sum()
             });
         }
+        bill
+    }
+
+    pub(crate) fn record(
+        &mut self,
+        outcome: Outcome,
+        choices: &[ChoiceUsage],
+        bill: Bill,
+        committed: impl FnOnce() + Send + 'static,
+    ) {
+        let (accounting, prices) = (&*self.accounting, &self.terms.prices);
+        let (tokens, ChoiceUsage { pace, priced, .. }) = (bill.tokens, &choices[0]);
+        let model = self.books.catch_up().stats.deployment.model.clone();
         tracing::info!(
             id = %self.id.simple(),
             caller_id = self.caller_id,
@@ -372,7 +396,6 @@ impl RequestTracker {
             traces.write(span, &model, (&entry, outcome), ages);
         }
         self.books.add_request(entry, outcome, pace, committed);
-        bill
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use base64::prelude::*;
-use brim_accounting::Account;
+use brim_accounting::{Account, Deferral};
 use brim_backend::{Error, ErrorKind};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -42,10 +42,21 @@ pub struct Access {
 pub struct Caller {
     pub request_id: Uuid,
     pub is_admin: bool,
+    pub deferral: Option<Deferral>,
     account: Option<Account>,
 }
 
 impl Caller {
+    /// The server itself, acting for a tenant. It books each answer once it has stored it.
+    pub fn deferring(account: Account, deferral: Deferral) -> Self {
+        Self {
+            request_id: Uuid::now_v7(),
+            is_admin: false,
+            deferral: Some(deferral),
+            account: Some(account),
+        }
+    }
+
     /// Empty for a key that is no tenant's.
     pub fn tenant(&self) -> &str {
         self.account.as_ref().map_or("", |account| &account.tenant)
@@ -87,6 +98,13 @@ impl Access {
         Ok(())
     }
 
+    pub(crate) fn account(&self, tenant: &str) -> Option<Account> {
+        match self.accounts.is_empty() {
+            true => Some(Account::default()).filter(|only| *only.tenant == *tenant),
+            false => self.accounts.get(tenant).cloned(),
+        }
+    }
+
     pub(crate) fn has_admin(&self) -> bool {
         self.keys.values().any(|role| *role == Role::Admin)
     }
@@ -120,6 +138,7 @@ impl Access {
         Ok(Caller {
             request_id: Uuid::now_v7(),
             is_admin,
+            deferral: None,
             account,
         })
     }

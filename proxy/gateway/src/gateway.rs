@@ -2,11 +2,12 @@
 //! may go to it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use axum::http::HeaderMap;
 use brim_accounting::{Accounting, Origin, Outcome, RequestTracker, TRACE_HEADERS};
 use brim_backend::{Error, Request};
+use brim_jobs::Jobs;
 use brim_workers::Workers;
 use futures::{StreamExt, stream};
 use tokio::sync::watch;
@@ -30,6 +31,7 @@ pub struct Gateway {
     pub(crate) responses: ResponseStore,
     pub(crate) started: jiff::Timestamp,
     pub(crate) wrong_keys: Arc<Mutex<WrongKeyLog>>,
+    pub(crate) jobs: OnceLock<Arc<Jobs>>,
     is_draining: AtomicBool,
 }
 
@@ -51,8 +53,14 @@ impl Gateway {
             responses: ResponseStore::default(),
             started: jiff::Timestamp::now(),
             wrong_keys: Arc::default(),
+            jobs: OnceLock::new(),
             is_draining: AtomicBool::new(false),
         })
+    }
+
+    /// Turns on files and batch jobs. Call it before serving.
+    pub fn take_jobs(&self, options: brim_jobs::Options) {
+        (self.jobs).get_or_init(|| Jobs::new(options, self.accounting.clone()).into());
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -145,7 +153,7 @@ impl Gateway {
         checks.reduce(Result::or).unwrap_or(Ok(()))
     }
 
-    fn check_taking_requests(&self) -> Result<(), Error> {
+    pub(crate) fn check_taking_requests(&self) -> Result<(), Error> {
         match self.is_draining.load(Relaxed) {
             true => Err(Error::stopping()),
             false => self.accounting.check_ledger(),
@@ -163,5 +171,6 @@ fn origin(caller: &Caller, headers: &HeaderMap, naming: Naming) -> Result<Origin
         account: caller.account()?.clone(),
         caller_id: header("x-request-id").map(|id| format!("{id:.128}")),
         trace_headers: TRACE_HEADERS.into_iter().filter_map(entry).collect(),
+        deferral: caller.deferral.clone(),
     })
 }

@@ -10,6 +10,7 @@ use futures::future::{join_all, select_all};
 use futures::{Stream, StreamExt, stream};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::access::Access;
@@ -68,6 +69,11 @@ pub async fn serve(
         )
     };
 
+    let mut runner = JoinSet::new();
+    if let Some(jobs) = gateway.jobs.get() {
+        runner.spawn(jobs.clone().run(gateway.clone()));
+    }
+
     let accounting = &gateway.accounting;
     let mut has_stopped = false;
     let life = async {
@@ -94,6 +100,9 @@ pub async fn serve(
     };
     tokio::select! { _ = apis => {}, () = life => {} }
     accounting.abandon_requests();
+    // Jobs store their last answers first. A line that the runner left would be charged as cancelled.
+    let _ = timeout(CLOSE_TIMEOUT, accounting.drained()).await;
+    runner.shutdown().await;
     accounting.drained().await;
     let accounting = accounting.clone();
     tokio::task::spawn_blocking(move || accounting.close()).await?;

@@ -80,6 +80,12 @@ impl Recorder {
         state.backlog.requests() + state.in_hand.requests()
     }
 
+    /// Whether its row is still only in memory.
+    pub fn is_unwritten(&self, id: Uuid) -> bool {
+        let state = lock(&self.committer.state);
+        (state.backlog.rows.iter().chain(&state.in_hand.rows)).any(|(_, entry)| entry.id == id)
+    }
+
     /// Each tenant's charges or costs in the file, from the start of a quarter hour.
     pub fn spent_since(
         &self,

@@ -62,6 +62,11 @@ impl Server {
         })
     }
 
+    /// Turns on files and batch jobs.
+    pub fn take_jobs(&self, options: brim_jobs::Options) {
+        self.gateway.take_jobs(options);
+    }
+
     /// Serves until it is told to stop, or until an engine fails for good.
     pub async fn serve(
         mut self,

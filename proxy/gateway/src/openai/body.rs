@@ -67,7 +67,7 @@ impl<T: FromJson> FromRequest<Arc<Gateway>> for Parsed<T> {
     }
 }
 
-fn read<T: FromJson>(mut json: Vec<u8>) -> Result<T, Error> {
+pub fn read<T: FromJson>(mut json: Vec<u8>) -> Result<T, Error> {
     let mark = "\u{feff}".as_bytes();
     json.drain(
         ..if json.starts_with(mark) {

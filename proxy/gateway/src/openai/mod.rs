@@ -1,6 +1,8 @@
 //! OpenAI's API, with vLLM's routes for tokenizing and brim's own for receipts.
 
+mod batch;
 mod body;
+mod document;
 mod error;
 mod logprobs;
 mod message;
@@ -13,6 +15,7 @@ mod structured;
 mod tools;
 mod unsupported;
 mod verbatim;
+mod whole;
 
 pub use body::{FromJson, List, Parsed, parse};
 pub use error::{ApiError, status_and_code};

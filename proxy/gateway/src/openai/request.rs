@@ -13,6 +13,7 @@ use super::body::List;
 use super::message::RawMessage;
 use super::structured;
 use super::tools::{self, RawTool, ResponseFormat, ToolChoice};
+use crate::answer::Naming;
 
 /// OpenAI's default for text completions. A chat may fill the context.
 const DEFAULT_TEXT_TOKENS: i64 = 16;
@@ -21,6 +22,14 @@ const DEFAULT_TEXT_TOKENS: i64 = 16;
 pub enum Endpoint {
     Chat,
     Text,
+}
+
+impl Endpoint {
+    pub const fn naming(self) -> Naming {
+        let is_chat = matches!(self, Self::Chat);
+        let id_prefix = if is_chat { "chatcmpl-" } else { "cmpl-" };
+        Naming { id_prefix, is_chat }
+    }
 }
 
 #[derive(Deserialize)]

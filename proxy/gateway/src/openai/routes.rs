@@ -17,13 +17,13 @@ use futures::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::body::{Parsed, Strict};
+use super::document::OPENAPI;
 use super::error::ApiError;
-use super::receipts;
 use super::request::{Body, Detokenize, Endpoint};
 use super::response::ResponseWriter;
 use super::verbatim::CompletionBody;
+use super::{batch, receipts, whole};
 use crate::access::Caller;
-use crate::answer::Naming;
 use crate::gateway::Gateway;
 use crate::models::ServedModel;
 
@@ -31,11 +31,8 @@ pub type Shared = State<Arc<Gateway>>;
 /// The last part of a route.
 pub type Name = Result<Path<String>, PathRejection>;
 
-/// About the JSON of one log-probability.
-pub const ENTRY_BYTES: usize = 100;
 /// A quiet stream gets a comment this often, so that proxies and clients don't give up on it.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(5);
-const OPENAPI: &str = include_str!("openapi.json");
 
 pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
     let generate = |endpoint| {
@@ -52,10 +49,11 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .merge(super::responses::routes())
+        .merge(batch::routes())
         .route_layer(from_fn_with_state(gateway.clone(), identify))
         .route(
             "/openapi.json",
-            get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI)),
+            get(async || ([(CONTENT_TYPE, "application/json")], OPENAPI.as_str())),
         )
 }
 
@@ -98,10 +96,7 @@ async fn complete(
         .map(|(_, options)| *options)
         .unwrap_or_default();
     let request = read.map(|(request, _)| request);
-    let is_chat = endpoint == Endpoint::Chat;
-    let id_prefix = if is_chat { "chatcmpl-" } else { "cmpl-" };
-    let naming = Naming { id_prefix, is_chat };
-    let answer = gateway.generate(&caller, &headers, naming, request, permit);
+    let answer = gateway.generate(&caller, &headers, endpoint.naming(), request, permit);
     let answer = answer.await?;
     let mut writer = ResponseWriter::new(endpoint, options, &answer);
     if options.streamed {
@@ -110,18 +105,8 @@ async fn complete(
             .map(|data| Ok(Event::default().data(data)));
         return Ok(event_stream(events));
     }
-    let (choices, usage) = answer.collect().await?;
-    let scored = choices.iter().flat_map(|choice| {
-        let of_prompt = choice.echo.iter().flat_map(|echo| &echo.logprobs);
-        choice.tokens.iter().chain(of_prompt)
-    });
-    let verbatim = choices.iter().flat_map(|choice| &choice.verbatim);
-    let bytes = (scored.map(|sampled| ENTRY_BYTES * sampled.top.len()))
-        .chain(verbatim.map(String::len))
-        .sum();
-    let write = move || Ok(Json(writer.whole(choices, &usage)).into_response());
     let workers = gateway.workers.for_tenant(caller.tenant());
-    Ok(workers.run(bytes, write).await?)
+    Ok(whole::write(workers, writer, answer, |body| Json(body).into_response()).await?)
 }
 
 fn describe(gateway: &Gateway, name: &str, model: &ServedModel) -> Value {

@@ -14,7 +14,7 @@ use super::output::{Entry, Output};
 use super::request::Asked;
 use super::store::{Stored, TenantStore};
 use crate::answer::Answer;
-use crate::openai::routes::ENTRY_BYTES;
+use crate::openai::whole::ENTRY_BYTES;
 
 pub struct Writer {
     id: Uuid,
