@@ -11,7 +11,6 @@ use memmap2::{MmapMut, MmapRaw};
 
 const SLAB_BYTES: usize = 256 << 20;
 pub const CACHE_LINE: usize = 64;
-const PAGE: usize = 4096;
 
 #[derive(Default)]
 pub struct Arena {
@@ -84,13 +83,5 @@ impl<T: Pod> Buffer<T> {
         assert!(start + len <= self.len);
         // SAFETY: the range is in bounds, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.at(start), len) }
-    }
-
-    /// Touches every page of a new buffer, which until then reads as one shared page of zeros.
-    pub fn commit(&mut self) {
-        for index in (0..self.len).step_by(PAGE / size_of::<T>()) {
-            // SAFETY: the index is in bounds, and `self` is borrowed uniquely.
-            unsafe { self.at(index).write_volatile(T::zeroed()) };
-        }
     }
 }

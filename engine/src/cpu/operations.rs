@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use brim_step::{BLOCK_TOKENS, DeviceInfo, DeviceKind, Precision, Sampled};
+use brim_step::{BLOCK_TOKENS, Ceilings, DeviceInfo, DeviceKind, Precision, Sampled};
 use candle_core::{DType, Tensor};
 use cpu_time::ProcessTime;
 
@@ -134,21 +134,26 @@ impl<S: Simd> Device for Cpu<S> {
         // The probe borrows the room that the weights and the KV pool are about to take.
         let shape = &self.setup.model.shape;
         let bytes = (shape.layer_bytes() + self.kv.bytes()).clamp(64 * MIB, 256 * MIB);
-        let mut measured = probe::ceilings(self.simd, &mut self.pool, bytes)?;
+        let bytes_per_second = probe::bandwidth(self.simd, &mut self.pool, bytes)?;
         let (threads, mut instructions) = (self.pool.threads(), S::NAME.to_owned());
-        if is_in_whole_numbers(self.setup.precision, shape) {
+        let flops_per_second = if is_in_whole_numbers(self.setup.precision, shape) {
             let kernels = self.products.integer(&mut self.pool)?;
-            measured.flops_per_second = probe::peak(&|| kernels.spin(), &mut self.pool)?;
             instructions += &format!(", int8 with {}", kernels.name());
+            probe::peak(&|| kernels.spin(), &mut self.pool)?
         } else if self.setup.precision == Precision::Bf16 {
             let kernels = self.products.bf16(&mut self.pool)?;
-            measured.flops_per_second = probe::peak(&|| kernels.spin(), &mut self.pool)?;
             instructions += &format!(", bf16 with {}", kernels.name());
-        }
+            probe::peak(&|| kernels.spin(), &mut self.pool)?
+        } else {
+            probe::arithmetic(self.simd, &mut self.pool)?
+        };
         Ok(DeviceInfo {
             name: format!("CPU ({instructions}, {threads} threads)"),
             kind: DeviceKind::Cpu { threads },
-            measured,
+            measured: Ceilings {
+                flops_per_second,
+                bytes_per_second,
+            },
             rated: None,
             execution: Default::default(),
         })

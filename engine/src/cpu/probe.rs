@@ -3,20 +3,11 @@
 use std::hint::black_box;
 
 use anyhow::Result;
-use brim_step::Ceilings;
 
 use super::memory::Arena;
 use super::pool::Pool;
 use super::simd::Simd;
 use crate::device::best_rate;
-
-/// `bytes` should be well above the last-level cache.
-pub fn ceilings<S: Simd>(simd: S, pool: &mut Pool, bytes: usize) -> Result<Ceilings> {
-    Ok(Ceilings {
-        flops_per_second: arithmetic(simd, pool)?,
-        bytes_per_second: bandwidth(simd, pool, bytes)?,
-    })
-}
 
 /// `spin` runs nothing but products for a moment, and says how many operations that was.
 pub fn peak(spin: &(dyn Fn() -> usize + Sync), pool: &mut Pool) -> Result<f64> {
@@ -27,7 +18,8 @@ pub fn peak(spin: &(dyn Fn() -> usize + Sync), pool: &mut Pool) -> Result<f64> {
     })
 }
 
-fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
+/// In f32.
+pub fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
     const LINKS: usize = 20_000;
     const NARROW: usize = 12;
     const WIDE: usize = 24;
@@ -74,14 +66,22 @@ fn arithmetic<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
     })
 }
 
-fn bandwidth<S: Simd>(s: S, pool: &mut Pool, bytes: usize) -> Result<f64> {
+/// `bytes` should be well above the last-level cache.
+pub fn bandwidth<S: Simd>(s: S, pool: &mut Pool, bytes: usize) -> Result<f64> {
     const ITEM_LEN: usize = 256 << 10;
+    const PAGE_LEN: usize = 1024;
     const LINE: usize = 16;
     const AHEAD: usize = 1536;
 
     let items = bytes.div_ceil(ITEM_LEN * size_of::<f32>());
-    let mut memory = Arena::default().zeroed::<f32>(items * ITEM_LEN)?;
-    memory.commit();
+    let memory = Arena::default().zeroed::<f32>(items * ITEM_LEN)?;
+    // Until a page is written, it reads as one shared page of zeros.
+    pool.for_each(items, 8, |_, items| {
+        for index in (items.start * ITEM_LEN..items.end * ITEM_LEN).step_by(PAGE_LEN) {
+            // SAFETY: the index is in bounds, and the pool gives each item to one thread.
+            unsafe { memory.at(index).write_volatile(0.0) };
+        }
+    });
     best_rate(memory.len() * size_of::<f32>(), || {
         pool.for_each(items, 1, |_, items| {
             let values = memory.part(items.start * ITEM_LEN, items.len() * ITEM_LEN);

@@ -112,7 +112,7 @@ fn every_family_answers_bit_for_bit_the_same_however_it_is_served() {
         random.shuffle(&mut prompt);
         prompt
     }));
-    let mut steps_saved = 0;
+    let mut accepted = 0;
     for checkpoint in CHECKPOINTS {
         let engine = &mut *load(&folder(checkpoint)).unwrap();
         let (alone, _) = Server::new(engine, serial, |_| ()).serve(&prompts, 0);
@@ -153,14 +153,22 @@ fn every_family_answers_bit_for_bit_the_same_however_it_is_served() {
             0,
         );
 
-        let server = &mut Server::new(engine, Settings::default(), |_| ());
-        let (answer, guessed) = server.serve(&prompts[..1], 0);
-        assert!(answer[0] == alone[0], "{checkpoint}, with draft tokens");
-        steps_saved += 40 - guessed.steps.min(40);
-        assert!(
-            guessed.drafts + same("with draft tokens", server, 0).drafts > 0,
-            "{checkpoint}"
-        );
+        // A draft needs a pair of tokens that the prompt has too, so answers become prompts until one does.
+        let (mut prompts, mut alone) = (prompts.clone(), alone.clone());
+        let has_drafts = (0..20).any(|_| {
+            for (prompt, answer) in prompts.iter_mut().zip(&alone) {
+                prompt.extend(answer.iter().map(|sampled| sampled.chosen.token));
+                prompt.drain(..prompt.len().saturating_sub(200));
+            }
+            let (expected, unguessed) = Server::new(engine, plain, |_| ()).serve(&prompts, 0);
+            let (found, seen) = Server::new(engine, Settings::default(), |_| ()).serve(&prompts, 0);
+            assert!(found == expected, "{checkpoint}, with draft tokens");
+            // An accepted draft takes the place of a row, and a rejected one adds to them.
+            accepted += unguessed.rows + seen.drafts - seen.rows;
+            alone = expected;
+            seen.drafts > 0
+        });
+        assert!(has_drafts, "{checkpoint}");
     }
-    assert!(steps_saved > 0, "no draft token was ever accepted");
+    assert!(accepted > 0, "no draft token was ever accepted");
 }
