@@ -196,7 +196,8 @@ async fn mixed_and_graphed_steps_give_the_cpus_answers_at_each_precision() {
         card.forget_calls();
         let found = answers(&server, &requests()).await;
         let calls = card.calls();
-        assert!(calls.contains(&"graph".into()) && calls.contains(&product.into()));
+        assert!(calls.contains(&"graph".into()));
+        assert!(calls.iter().any(|call| call.starts_with(product)));
         // A mixed step launches attention twice in a layer: for its decodes, and for its prompts.
         let attention: Vec<_> = calls
             .iter()

@@ -12,6 +12,7 @@ use crate::decoder::Decoder;
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
 use crate::self_test::{Case, KernelCheck};
 use crate::target::Target;
+use crate::weights::samples::MXFP4;
 use crate::whole_steps;
 
 /// Long enough for two samples from NVML or RAPL, and for an exporter to time out.
@@ -68,15 +69,19 @@ impl WithPlatform for Examine<'_> {
                 }
             }
         }
-        for (precision, kernel) in [
-            (Precision::Int8, "8-bit product"),
-            (Precision::Int4, "4-bit product"),
-            (Precision::Fp8, "FP8 product"),
+        let at = |precision| Case {
+            precision,
+            ..first.clone()
+        };
+        // No precision rounds to MXFP4. As at `int8`, a CPU rounds the inputs of its products.
+        let mut mxfp4 = at(Precision::Int8);
+        (mxfp4.scheme, mxfp4.shape.hidden) = (Some(MXFP4), 3 * MXFP4.span);
+        for (case, kernel) in [
+            (at(Precision::Int8), "8-bit product"),
+            (at(Precision::Int4), "4-bit product"),
+            (mxfp4, "MXFP4 product"),
+            (at(Precision::Fp8), "FP8 product"),
         ] {
-            let case = Case {
-                precision,
-                ..first.clone()
-            };
             match case.call(platform) {
                 Ok(checks) => kernels.extend(
                     (checks

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use crate::checkpoint::MAX_RECURRENT_SIZE;
 use crate::device::Setup;
 use crate::model::{Activation, DeltaNet, Experts, HeadNorms, Keys, Mixer, Model};
+use crate::weights::Scheme;
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -19,6 +20,8 @@ pub struct Case {
     pub deterministic: bool,
     /// Whether it also has what models beyond Llama need.
     pub is_mixed: bool,
+    /// If the matrices of queries, keys and values come in blocks, as from a quantised file.
+    pub scheme: Option<Scheme>,
     /// For each step, how many tokens each sequence adds.
     pub steps: Vec<Vec<usize>>,
     pub seed: u64,
@@ -58,6 +61,7 @@ impl Case {
             precision: Precision::Exact,
             deterministic: false,
             is_mixed: false,
+            scheme: None,
             steps,
             seed: 1,
         }

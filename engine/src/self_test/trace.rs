@@ -1,5 +1,7 @@
 //! Runs each operation on a device, and records what it gave.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use brim_step::{Sampled, Step};
 use candle_core::{DType, Tensor};
@@ -11,6 +13,7 @@ use crate::model::{CONVOLUTION, DeltaNet, Experts, Keys};
 use crate::validate::Validator;
 use crate::weights::ExpertWeights;
 use crate::weights::Weights::{self, Dense};
+use crate::weights::samples::Random;
 
 /// Each kernel's name and output. The logits are last.
 type Values = Vec<(&'static str, Vec<f32>)>;
@@ -63,11 +66,11 @@ impl Case {
         let table = noise.matrix(shape.vocabulary, width)?;
         let (table, head) = (d.table(table.clone())?, d.matrix(&[table])?);
         let gains = d.gains(&noise.around(1.0, width)?)?;
-        let parts = [
-            noise.matrix(queries, width)?,
-            noise.matrix(keys, width)?,
-            noise.matrix(keys, width)?,
-        ];
+        let mut part = |outputs| match self.scheme {
+            Some(scheme) => Ok(Weights::Blocks(Arc::new(Random(scheme, (outputs, width))))),
+            None => noise.matrix(outputs, width),
+        };
+        let parts = [part(queries)?, part(keys)?, part(keys)?];
         let (to_qkv, has_values) = (d.matrix(&parts)?, attention.keys == Keys::Own);
         let to_adjusted = d.matrix(&parts[..2 + usize::from(has_values)])?;
         let from_attended = d.matrix(&[noise.matrix(width, queries)?])?;

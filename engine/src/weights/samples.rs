@@ -33,7 +33,6 @@ pub const Q6_K: Scheme = Scheme {
     has_mins: false,
     ..Q4_K
 };
-#[cfg(test)]
 const TABLE: Values = Values::Table([
     -128, -90, -71, -50, -33, -20, -9, 0, 3, 11, 27, 40, 55, 70, 99, 127,
 ]);
@@ -43,7 +42,6 @@ pub const IQ4_XS: Scheme = Scheme {
     has_mins: false,
     ..Q4_K
 };
-#[cfg(test)]
 pub const MXFP4: Scheme = Scheme {
     values: TABLE,
     scales_are_f16: false,
