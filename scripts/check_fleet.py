@@ -110,11 +110,11 @@ def check_traces(bench: Bench, urls: dict[str, str], protocol: str) -> None:
 
 
 def check_schema(bench: Bench) -> None:
-    """The pool is small, so that no answer is long."""
+    """The pool is small, so that no answer is long. One worker, since Python 3.11 can't parse source on two threads."""
     with bench.server("", "--kv-cache-mib=2", bench.new_ledger()) as url:
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
         command = ["schemathesis", "run", f"{url}/openapi.json", f"--checks={checks}", "--max-examples=100", "--seed=1"]
-        subprocess.run([*command, "--request-timeout=120", "--workers=4"], check=True, cwd=bench.out)
+        subprocess.run([*command, "--request-timeout=120"], check=True, cwd=bench.out)
         assert "ok" in get(f"{url}/health") and metric(url, "requests_total", "failed") == 0
 
 
