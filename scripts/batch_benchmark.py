@@ -94,18 +94,19 @@ def measure(bench: Bench, given: Namespace) -> None:
         file = client.files.create(file=path, purpose="batch")
         created = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
         job, calls, seconds = asyncio.run(run_job(server, created.id, given.share * capacity, given))
+        answered = [call.usage["receipt"] for call in calls if call.usage]
+        show(
+            "job",
+            lines=given.lines,
+            kills=given.kills,
+            seconds=seconds,
+            interactive=len(calls),
+            attainment=sum(receipt["targets_met"] for receipt in answered) / max(len(calls), 1),
+            over_saturated=(given.lines + len(answered)) / seconds / capacity,
+            cost=job["usage"]["cost"],
+        )
         audit(bench, "brim", job, client.files.content(job["output_file_id"]).text)
-    answered = [call.usage["receipt"] for call in calls if call.usage]
-    show(
-        "job",
-        lines=given.lines,
-        kills=given.kills,
-        seconds=seconds,
-        interactive=len(calls),
-        attainment=sum(receipt["targets_met"] for receipt in answered) / max(len(calls), 1),
-        over_saturated=(given.lines + len(answered)) / seconds / capacity,
-        cost=job["usage"]["cost"],
-    )
+        show("audited", lines=given.lines)
 
 
 def main() -> None:

@@ -116,3 +116,31 @@ async fn a_file_with_no_lines_or_too_many_fails_whole() {
         );
     }
 }
+
+#[tokio::test]
+async fn an_answer_holds_no_character_that_a_reader_would_take_for_the_end_of_its_line() {
+    let (folder, ends) = (
+        tempfile::tempdir().unwrap(),
+        "\r\u{b}\u{c}\u{1c}\u{85}\u{2028}\u{2029}",
+    );
+    let server = Plan::with_ledger(folder.path()).start(&bytes(ends)).await;
+    let user = User::of(&server, "");
+    let ended = user
+        .ended(
+            &user
+                .submit(line(ends, json!({"max_tokens": 20})), TEXT, "24h")
+                .await,
+        )
+        .await;
+    assert_eq!(
+        ended.answers[0]["response"]["body"]["choices"][0]["text"],
+        ends
+    );
+    let file = user
+        .content(ended.job["output_file_id"].as_str().unwrap())
+        .await;
+    assert!(
+        !file.contains(|character| ends.contains(character)),
+        "{file}"
+    );
+}

@@ -7,6 +7,13 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+/// JSON allows these inside a string, but Python's `splitlines` would end the line there.
+const LINE_ENDS: [(char, &str); 3] = [
+    ('\u{85}', r"\u0085"),
+    ('\u{2028}', r"\u2028"),
+    ('\u{2029}', r"\u2029"),
+];
+
 #[derive(Serialize)]
 struct Output<'a> {
     id: String,
@@ -64,11 +71,14 @@ impl Subject {
     }
 
     fn write(&self, response: Option<Response>, error: Option<Value>) -> Result<String> {
-        Ok(serde_json::to_string(&Output {
+        let line = serde_json::to_string(&Output {
             id: format!("batch_req_{}", Uuid::now_v7().simple()),
             custom_id: self.custom_id.as_deref(),
             response,
             error,
-        })?)
+        })?;
+        Ok(LINE_ENDS
+            .iter()
+            .fold(line, |line, (end, escaped)| line.replace(*end, escaped)))
     }
 }
