@@ -50,12 +50,8 @@ async fn main() -> Result<()> {
             head_size: 16,
             vocabulary: 1000,
             context: 8192,
-            window: None,
             weight_bytes: 2,
-            stored: None,
-            kv_int8: false,
-            kv_f32: false,
-            costs: None,
+            ..ModelShape::UNKNOWN
         },
         end_tokens: Vec::new(),
         capacity: Capacity {

@@ -1,4 +1,4 @@
-// Paged causal attention on tensor cores, for prompts and decodes alike.
+// Paged attention on tensor cores, for prompts and decodes alike.
 //
 // A thread block takes one tile: 16 queries for each of its warps, over a run of KV blocks. It
 // copies the next stage of keys and values into shared memory while its warps work on this one, so a
@@ -77,12 +77,12 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
     // A lane holds columns `column` and `column + 1` of every 8, for two of the warp's queries. A
     // short tile repeats its last query.
     const int column = lane % 4 * 2;
-    int position[2];
+    int last_seen[2];
     const unsigned* pairs[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const int query = tile.first_query + min(first_in_tile + lane / 4 + 8 * r, tile.queries - 1);
-        position[r] = rows[h.row(query)].position;
+        last_seen[r] = rows[h.row(query)].last_seen;
         const size_t head = size_t(h.row(query)) * (h.heads + 2 * h.kv_heads) + h.head(query);
         pairs[r] = reinterpret_cast<const unsigned*>(qkv + head * HEAD_SIZE + column);
     }
@@ -122,7 +122,7 @@ __device__ __forceinline__ void attend(const Row* rows, const Tile* tiles, const
 #pragma unroll
             for (int i = 0; i < 4 * STAGE_BLOCKS; i++) {
                 float& score = scores[i / 2][2 * r + i % 2];
-                const int distance = position[r] - (first * BLOCK_TOKENS + i / 2 * 8 + column + i % 2);
+                const int distance = last_seen[r] - (first * BLOCK_TOKENS + i / 2 * 8 + column + i % 2);
                 score = unsigned(distance) < unsigned(window) ? score * scale : -INFINITY;
                 top = fmaxf(top, score);
             }

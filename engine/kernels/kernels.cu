@@ -4,6 +4,7 @@
 #include "experts.cuh"
 #include "fp8.cuh"
 #include "heads.cuh"
+#include "pooling.cuh"
 #include "probe.cuh"
 #include "product.cuh"
 #include "recurrence.cuh"

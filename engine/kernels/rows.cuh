@@ -6,9 +6,14 @@
 #include "output.cuh"
 #include "step.cuh"
 
+// As Lookup in src/device.rs.
+enum { BY_TOKEN, BY_POSITION, BY_TOKEN_TYPE };
+
 // The table is row-major bf16 if `form` is zero, and bands if not. A thread takes eight columns at a time.
-extern "C" __global__ void embed(const Row* rows, const void* table, int form, int width, float* output) {
-    const int token = rows[blockIdx.x].token;
+extern "C" __global__ void embed(const Row* rows, int by, const void* table, int form, int width, int mode,
+                                 float* output) {
+    const Row row = rows[blockIdx.x];
+    const int token = by == BY_TOKEN ? row.token : by == BY_POSITION ? row.position : row.token_type;
     await_earlier_kernels();
     for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
         uint4 eight;
@@ -19,10 +24,13 @@ extern "C" __global__ void embed(const Row* rows, const void* table, int form, i
             eight = static_cast<const uint4*>(table)[(size_t(token) * width + column) / 8];
         }
         float2* to = reinterpret_cast<float2*>(output + size_t(blockIdx.x) * width + column);
-        to[0] = unpack_bf16(eight.x);
-        to[1] = unpack_bf16(eight.y);
-        to[2] = unpack_bf16(eight.z);
-        to[3] = unpack_bf16(eight.w);
+        const unsigned pairs[4] = {eight.x, eight.y, eight.z, eight.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float2 pair = unpack_bf16(pairs[i]);
+            if (mode == ADD_F32) pair.x += to[i].x, pair.y += to[i].y;
+            to[i] = pair;
+        }
     }
 }
 

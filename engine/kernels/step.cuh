@@ -7,6 +7,8 @@ constexpr int MAX_TOP_LOGPROBS = 20;
 struct Row {
     int token;
     int position;
+    int token_type;
+    int last_seen;  // the last position that it attends to
     int blocks[2];  // hold this position's key and value, in a full layer and in a windowed one
 };
 

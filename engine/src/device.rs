@@ -66,6 +66,30 @@ pub enum Select {
     Sampled,
 }
 
+/// What a row is looked up by, in a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    Token,
+    Position,
+    TokenType,
+}
+
+/// What follows the bias in [`Device::activated_linear`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Function {
+    /// The exact form, with erf.
+    Gelu,
+    Tanh,
+}
+
+/// The vectors of a layer norm.
+pub struct LayerNorm<G> {
+    /// Added before it: the bias of the last product.
+    pub shift: G,
+    pub gains: G,
+    pub biases: G,
+}
+
 /// What a product does to its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {
@@ -154,7 +178,27 @@ pub trait Device: Sized + Send + 'static {
         None
     }
 
-    fn embed(&mut self, table: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
+    /// The table must have a row for each token, for each position of the context or for both token types.
+    fn embed(
+        &mut self,
+        by: Lookup,
+        table: &Self::Matrix,
+        write: Write,
+        output: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Norms the rows in place, and copies them.
+    fn layer_norm(
+        &mut self,
+        norm: &LayerNorm<Self::Gains>,
+        rows: &mut Self::Rows,
+        output: &mut Self::Operand,
+    ) -> Result<()>;
+    /// One row for each sampled row: the mean of the rows that the model pools. Both outputs get the same.
+    fn pool(
+        &mut self,
+        input: &Self::Rows,
+        outputs: (&mut Self::Rows, &mut Self::Operand),
+    ) -> Result<()>;
     /// RMS norm.
     fn norm(
         &mut self,
@@ -202,6 +246,14 @@ pub trait Device: Sized + Send + 'static {
         matrix: &Self::Matrix,
         output: &mut Self::Operand,
     ) -> Result<()>;
+    /// `function(input × matrix + bias)`.
+    fn activated_linear(
+        &mut self,
+        input: &Self::Operand,
+        weights: (&Self::Matrix, &Self::Gains),
+        function: Function,
+        output: &mut Self::Operand,
+    ) -> Result<()>;
     /// Sends each row to the experts that `scores` picks for it, and sums their weighted outputs, best first.
     fn mix_experts(
         &mut self,
@@ -222,7 +274,7 @@ pub trait Device: Sized + Send + 'static {
     ) -> Result<()>;
     /// Rotates and scales the queries in place, and stores the rotated keys and the values in the KV blocks.
     fn rotate_and_store(&mut self, layer: usize, qkv: &mut Self::Rows) -> Result<()>;
-    /// Causal attention of each row's queries over its sequence's KV blocks.
+    /// Attention of each row's queries over its sequence's KV blocks. It is causal, but in an encoder.
     fn attend(
         &mut self,
         layer: usize,

@@ -1,6 +1,6 @@
 //! The engine: loads a checkpoint and runs the steps that the proxy plans.
 //!
-//! The model ([`decoder`]) is written once over a few operations ([`device`]), which each device
+//! A model ([`decoder`] or [`encoder`]) is written once over a few operations ([`device`]), which each device
 //! implements. The engine knows tokens and blocks, and nothing of requests, queues or money.
 
 mod candle;
@@ -11,16 +11,19 @@ mod cpu;
 mod decoder;
 mod device;
 mod draw;
+mod encoder;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod load;
 mod logits;
 mod memory;
 mod model;
+mod pooler;
 mod precision;
 mod quality;
 mod rotary;
 mod routing;
+mod runner;
 mod sampling;
 mod self_test;
 mod target;

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use brim_step::{Engine, ModelShape, Precision};
 
 use crate::checkpoint::{Checkpoint, Formats, describe};
-use crate::decoder::{Decoder, Inspected};
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
-use crate::memory::{CPU_KV_BYTES, capacity};
+use crate::memory::{CPU_KV_BYTES, capacity, step_capacity, useful_pool_bytes};
 use crate::model::Model;
+use crate::runner::{Inspected, ModelRunner};
 use crate::self_test::Case;
 use crate::target::Target;
 use crate::whole_steps;
@@ -79,8 +79,10 @@ pub fn footprint(path: &Path, options: &Options) -> Result<usize> {
     let (model, formats) = describe(path)?;
     let held = Held(&model, &formats, options.precision);
     let shape = crate::cpu::with_platform(options.target.instruction_set, 1, &held)?;
-    let pool = options.kv_cache_mib.map_or(CPU_KV_BYTES, |mib| mib << 20);
-    let buffers = shape.bytes_of_buffers(options.max_step_tokens, options.max_sequences);
+    let steps = step_capacity(&shape, options);
+    let usual = CPU_KV_BYTES.min(useful_pool_bytes(&shape, steps));
+    let pool = options.kv_cache_mib.map_or(usual, |mib| mib << 20);
+    let buffers = shape.bytes_of_buffers(steps.step_tokens, steps.step_sequences);
     Ok(shape.bytes_of_weights(model.tied_embeddings) + buffers + pool)
 }
 
@@ -110,13 +112,15 @@ impl WithPlatform for Fit<'_> {
             && model.shape.stored.is_none()
             && !options.kv_cache_int8
             && platform.has_f32_cache();
+        // A graph is for decodes.
+        let graphs = options.target.graphs && model.shape.pooling.is_none();
         Ok(Setup {
             capacity: capacity(&model, options, platform.free_memory(&model.shape))?,
             model,
             precision: options.precision,
             kv_cache_int8: options.kv_cache_int8,
             deterministic: options.target.deterministic,
-            graphs: options.target.graphs,
+            graphs,
         })
     }
 }
@@ -131,18 +135,18 @@ impl WithPlatform for Load<'_> {
         let setup = Fit(&checkpoint.model, &checkpoint.formats, options).call(platform)?;
         test_kernels(platform, &setup.model.shape, options).map_err(Unusable::from)?;
         let device = platform.open(&setup).map_err(Unusable::from)?;
-        let mut decoder = Decoder::load(device, checkpoint, setup, options.dcgm_url.as_deref())?;
+        let mut runner = ModelRunner::load(device, checkpoint, setup, options.dcgm_url.as_deref())?;
 
-        if let Some(Err(why)) = whole_steps::graphs(&mut decoder).map_err(Unusable::from)? {
-            let execution = decoder.execution_mut();
+        if let Some(Err(why)) = whole_steps::graphs(&mut runner).map_err(Unusable::from)? {
+            let execution = runner.execution_mut();
             (execution.reason, execution.is_fallback) = (format!("graphs are off: {why}"), true);
         }
         ensure!(
             !options.target.deterministic
-                || whole_steps::is_batch_invariant(&mut decoder).map_err(Unusable::from)?,
+                || whole_steps::is_batch_invariant(&mut runner).map_err(Unusable::from)?,
             Unusable("engine.deterministic is set, but a row's result depends on its batch".into())
         );
-        Ok(Box::new(decoder))
+        Ok(Box::new(runner))
     }
 }
 
@@ -153,7 +157,8 @@ fn test_kernels(platform: &impl Platform, shape: &ModelShape, options: &Options)
         ..Case::with_heads(2 * shape.heads / shape.kv_heads, 2, shape.head_size)
     };
     case.shape.window = shape.window.map(|_| 21);
-    case.is_mixed = shape.costs.is_some();
+    case.is_mixed = shape.costs.is_some() && !shape.is_bidirectional();
+    case.shape.pooling = shape.pooling;
     (case.shape.kv_int8, case.shape.kv_f32) = (shape.kv_int8, shape.kv_f32);
     for check in case.call(platform)? {
         ensure!(

@@ -1,7 +1,7 @@
 //! Whether a model fits, and how large a KV pool that leaves room for.
 
 use anyhow::{Result, ensure};
-use brim_step::{BLOCK_TOKENS, Capacity, Precision, RatedCard};
+use brim_step::{BLOCK_TOKENS, Capacity, ModelShape, Precision, RatedCard};
 
 use crate::MIB;
 use crate::device::Free;
@@ -11,6 +11,30 @@ use crate::model::Model;
 pub const CPU_KV_BYTES: usize = 1024 * MIB;
 /// Left free on a host, for the gateway and for a tensor before it is packed.
 const HOST_RESERVE: usize = 128 * MIB;
+
+/// With no pools yet.
+pub fn step_capacity(shape: &ModelShape, options: &Options) -> Capacity {
+    let longest_chunk = if shape.needs_whole_prompts() {
+        shape.context
+    } else {
+        1
+    };
+    Capacity {
+        step_tokens: options.max_step_tokens.max(longest_chunk),
+        step_sequences: options.max_sequences.min(options.max_step_tokens),
+        ..Capacity::default()
+    }
+}
+
+/// A model that takes whole prompts keeps no blocks from step to step. It needs them for one step and for
+/// the one that is planned ahead, and leaves the rest of the memory to other models.
+pub fn useful_pool_bytes(shape: &ModelShape, steps: Capacity) -> usize {
+    let positions = 2 * (steps.step_tokens + BLOCK_TOKENS * steps.step_sequences);
+    match shape.needs_whole_prompts() {
+        true => positions * shape.kv_bytes_per_position(),
+        false => usize::MAX,
+    }
+}
 
 pub fn capacity(model: &Model, options: &Options, free: Free) -> Result<Capacity> {
     let block_bytes =
@@ -25,7 +49,9 @@ pub fn capacity(model: &Model, options: &Options, free: Free) -> Result<Capacity
         ),
         Free::Host(free) => ("this machine", free, HOST_RESERVE, CPU_KV_BYTES),
     };
-    let buffers = (model.shape).bytes_of_buffers(options.max_step_tokens, options.max_sequences);
+    let steps = step_capacity(&model.shape, options);
+    let most = most.min(useful_pool_bytes(&model.shape, steps));
+    let buffers = (model.shape).bytes_of_buffers(steps.step_tokens, options.max_sequences);
     let needed = model.shape.bytes_of_weights(model.tied_embeddings) + buffers + reserve;
     ensure!(
         free >= needed + block_bytes,
@@ -52,10 +78,5 @@ pub fn capacity(model: &Model, options: &Options, free: Free) -> Result<Capacity
         bytes / MIB,
         (free - needed) / MIB
     );
-    let steps = Capacity {
-        step_tokens: options.max_step_tokens,
-        step_sequences: options.max_sequences.min(options.max_step_tokens),
-        ..Capacity::default()
-    };
     Ok(steps.with_pools(&model.shape, bytes))
 }

@@ -39,6 +39,10 @@ pub fn quality_against(
 ) -> Result<Quality> {
     let open_for_one_window = |(path, options): (&Path, &Options)| {
         let shape = read_shape(path)?;
+        anyhow::ensure!(
+            shape.pooling.is_none(),
+            "this model pools, so it has no tokens to judge"
+        );
         // Windows and states may have only half of the pool, and keys may take twice their usual bytes.
         let pool_bytes =
             2 * (2 * WINDOW * shape.kv_bytes_per_position() + shape.costs().state_bytes);

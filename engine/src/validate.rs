@@ -260,6 +260,11 @@ fn check_bounds(step: &Step, shape: &ModelShape, capacity: &Capacity) -> Result<
             chunk.drafts < chunk.tokens.len(),
             "a chunk has nothing but drafts"
         );
+        ensure!(
+            chunk.start == 0 || !shape.needs_whole_prompts(),
+            "a chunk starts at {}, but the model takes only whole prompts",
+            chunk.start
+        );
         next_row = chunk.tokens.end;
         samples += chunk.sampling.map_or(0, |_| 1 + chunk.drafts);
         let table = (step.blocks.get(chunk.blocks.clone()))

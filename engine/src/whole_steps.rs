@@ -5,8 +5,8 @@
 use anyhow::{Result, anyhow};
 use brim_step::{BLOCK_TOKENS, BlockId, Engine, Sampling, Step, StepResult, TokenId};
 
-use crate::decoder::{Decoder, Inspected};
 use crate::device::Device;
+use crate::runner::{Inspected, ModelRunner};
 
 /// Rows that go before the ones under test: the same tile of a product, another, and another product.
 const ROWS_BEFORE: [usize; 3] = [1, 70, 127];
@@ -17,17 +17,17 @@ fn tokens(engine: &dyn Engine, count: usize) -> Vec<TokenId> {
 }
 
 /// Whether graphs work, or why not. `None` on a device that uses none.
-pub fn graphs<D: Device>(decoder: &mut Decoder<D>) -> Result<Option<Result<(), String>>> {
-    if decoder.device.graphs().is_some() {
+pub fn graphs<D: Device>(runner: &mut ModelRunner<D>) -> Result<Option<Result<(), String>>> {
+    if runner.device.graphs().is_some() {
         // The second step of a size is captured, and its replay is held to a direct run.
-        for token in tokens(decoder, 2) {
+        for token in tokens(runner, 2) {
             let mut step = Step::default();
             step.push(0, &[token], &[0], Some(Sampling::GREEDY));
-            step.set_own_caches(&decoder.handshake.shape, 0);
-            (decoder.run(&step, &mut StepResult::default())).map_err(|error| anyhow!(error))?;
+            step.set_own_caches(&runner.handshake.shape, 0);
+            (runner.run(&step, &mut StepResult::default())).map_err(|error| anyhow!(error))?;
         }
     }
-    Ok(decoder.device.graphs())
+    Ok(runner.device.graphs())
 }
 
 /// Whether a few tokens give the same logits, bit for bit, one by one as they do together, behind other rows.
@@ -36,9 +36,14 @@ pub fn is_batch_invariant(engine: &mut dyn Inspected) -> Result<bool> {
     let context = shape.context;
     let own = tokens(engine, 3.min(capacity.step_tokens).min(context));
     let mut alone = Vec::new();
-    for (position, &token) in own.iter().enumerate() {
+    let piece = if shape.needs_whole_prompts() {
+        own.len()
+    } else {
+        1
+    };
+    for (position, tokens) in own.chunks(piece).enumerate() {
         let mut step = Step::default();
-        step.push(position, &[token], &[0], Some(Sampling::GREEDY));
+        step.push(position, tokens, &[0], Some(Sampling::GREEDY));
         step.set_own_caches(&shape, 0);
         alone = engine.logits(&step)?;
     }

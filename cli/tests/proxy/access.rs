@@ -78,6 +78,11 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         ("/", admin),
         ("/metrics", [200, 401, 403, 200, 403]),
         ("/profile", admin),
+        // The model generates, so a key that gets past the door is told so.
+        ("/v1/embeddings", [401, 401, 400, 403, 403]),
+        ("/v1/rerank", [401, 401, 400, 403, 403]),
+        ("/v2/rerank", [401, 401, 400, 403, 403]),
+        ("/rerank", [401, 401, 400, 403, 403]),
         ("/v1/files", [401, 401, 400, 403, 403]),
         ("/v1/files/{id}", [401, 401, 404, 403, 403]),
         ("/v1/files/{id}/content", [401, 401, 404, 403, 403]),

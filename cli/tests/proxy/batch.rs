@@ -1,6 +1,6 @@
 //! Files and batch jobs.
 
-mod client;
+pub mod client;
 mod crashes;
 mod files;
 mod fuzz;

@@ -17,6 +17,7 @@ mod load;
 mod messages;
 mod metrics;
 mod models;
+mod pooling;
 mod receipts;
 mod requests;
 mod responses;

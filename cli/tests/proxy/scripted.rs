@@ -20,12 +20,8 @@ pub const SHAPE: ModelShape = ModelShape {
     head_size: 16,
     vocabulary: VOCABULARY,
     context: 100_000,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 #[derive(Default)]

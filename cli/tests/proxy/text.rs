@@ -184,13 +184,13 @@ async fn there_is_exactly_one_start_token_and_no_prompt_is_cut() {
 
 #[test]
 fn a_broken_tokenizer_file_is_named() {
-    let word_piece = merged(
+    let ctc = merged(
         byte_level(),
-        &json!({"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true}}),
+        &json!({"decoder": {"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true}}),
     );
     let error =
         |folder: &tempfile::TempDir| format!("{:#}", Tokenizer::load(folder.path()).err().unwrap());
-    assert!(error(&folder(&word_piece, &config())).contains("WordPiece"));
+    assert!(error(&folder(&ctc, &config())).contains("CTC"));
     for file in ["tokenizer.json", "tokenizer_config.json"] {
         let folder = tokenizers::folder(&byte_level(), &config());
         std::fs::write(folder.path().join(file), "{\"cut").unwrap();

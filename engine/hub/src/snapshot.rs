@@ -14,12 +14,19 @@ use crate::{Hub, hash};
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const CHECK: &str = "check the name and the revision, and that it is a transformers model";
-const OPTIONAL: [&str; 5] = [
+const OPTIONAL: [&str; 6] = [
     "chat_template.jinja",
     "tokenizer_config.json",
     "generation_config.json",
     "special_tokens_map.json",
     "additional_chat_templates/tool_use.jinja",
+    MODULES,
+];
+/// sentence-transformers lists a model's parts in the first, and keeps its settings in the others.
+const MODULES: &str = "modules.json";
+const BESIDE_MODULES: [&str; 2] = [
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ];
 /// Where some models with a vision tower keep their chat template.
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
@@ -117,7 +124,37 @@ impl<'a> Snapshot<'a> {
                 fetched => fetched.map(drop)?,
             }
         }
+        if has(MODULES) {
+            self.get_modules().await?;
+        }
         self.require(TOKENIZER).await
+    }
+
+    async fn get_modules(&self) -> Result<()> {
+        for file in BESIDE_MODULES {
+            if !self.is_cached(file)?
+                && !self.cache.is_absent(&self.commit, file)
+                && !self.hub.offline
+            {
+                self.fetch(file, true).await?;
+            }
+        }
+        // The engine says what is wrong with a list that can't be read.
+        let listed = std::fs::read(self.folder().join(MODULES))?;
+        let modules: Vec<serde_json::Value> = serde_json::from_slice(&listed).unwrap_or_default();
+        let is_pooling = |module: &&serde_json::Value| {
+            module["type"]
+                .as_str()
+                .is_some_and(|class| class.ends_with(".Pooling"))
+        };
+        match modules
+            .iter()
+            .find(is_pooling)
+            .and_then(|module| module["path"].as_str())
+        {
+            Some(folder) => self.require(&format!("{folder}/{CONFIG}")).await,
+            None => Ok(()),
+        }
     }
 
     pub async fn get_weights(&self) -> Result<()> {

@@ -139,7 +139,7 @@ impl Session {
             let DriveResponse { body, counters } = next(&mut self.answers).await?;
             match body {
                 Some(Body::Result(result)) => Ok((
-                    wire::read_result(result, step)?,
+                    wire::read_result(result, step, &self.handshake.shape)?,
                     wire::read_counters(&counters),
                 )),
                 Some(Body::InvalidStep(problem)) => Err(anyhow!(problem)),

@@ -9,7 +9,7 @@ use brim_hub::Weights;
 use brim_step::*;
 
 /// The last number goes up with any change to the messages.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/7");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/8");
 pub const VERSION_KEY: &str = "brim-seam";
 pub const TOKEN_KEY: &str = "brim-token-bin";
 /// Above the largest step that a config allows.
@@ -27,32 +27,25 @@ fn nanoseconds(time: Duration) -> u64 {
 }
 
 pub fn write_handshake(from: &Handshake, weights: Weights) -> pb::Handshake {
-    let (shape, device, execution) = (from.shape, &from.device, &from.device.execution);
+    let (device, execution) = (&from.device, &from.device.execution);
     let ceilings = |c: Ceilings| cast!(c => pb::Ceilings { flops_per_second, bytes_per_second });
     cast!(from.capacity => pb::Handshake {
-            kv_blocks, window_blocks, states, step_tokens, step_sequences;
-            shape: Some(cast!(shape => pb::ModelShape {
-                layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
-                window: shape.window.map(|window| window as u64),
-                stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, experts, head, total })),
-                kv_int8: shape.kv_int8,
-    kv_f32: shape.kv_f32,
-                costs: shape.costs.map(write_costs),
-            })),
-            end_tokens: from.end_tokens.clone(),
-            device_name: device.name.clone(),
-            device_kind: Some(match &device.kind {
-                DeviceKind::Cpu { threads } => handshake::DeviceKind::CpuThreads(*threads as u64),
-                DeviceKind::Gpu { uuid } => handshake::DeviceKind::GpuUuid(uuid.clone()),
-            }),
-            measured: Some(ceilings(device.measured)),
-            rated: device.rated.map(ceilings),
-            kernels: execution.kernels.name().into(),
-            precision: execution.precision.name().into(),
-            reason: execution.reason.clone(),
-            is_fallback: execution.is_fallback,
-            weights: Some(cast!(weights => pb::Weights { model, commit, sha256 })),
-        })
+        kv_blocks, window_blocks, states, step_tokens, step_sequences;
+        shape: Some(write_shape(from.shape)),
+        end_tokens: from.end_tokens.clone(),
+        device_name: device.name.clone(),
+        device_kind: Some(match &device.kind {
+            DeviceKind::Cpu { threads } => handshake::DeviceKind::CpuThreads(*threads as u64),
+            DeviceKind::Gpu { uuid } => handshake::DeviceKind::GpuUuid(uuid.clone()),
+        }),
+        measured: Some(ceilings(device.measured)),
+        rated: device.rated.map(ceilings),
+        kernels: execution.kernels.name().into(),
+        precision: execution.precision.name().into(),
+        reason: execution.reason.clone(),
+        is_fallback: execution.is_fallback,
+        weights: Some(cast!(weights => pb::Weights { model, commit, sha256 })),
+    })
 }
 
 /// `None` if a part is missing.
@@ -60,14 +53,7 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
     let (shape, weights) = (from.shape?, from.weights?);
     let ceilings = |c: pb::Ceilings| cast!(c => Ceilings { flops_per_second, bytes_per_second });
     let handshake = Handshake {
-        shape: cast!(shape => ModelShape {
-                    layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes;
-                    window: shape.window.map(|window| window as usize),
-                    stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, experts, head, total })),
-                    kv_int8: shape.kv_int8,
-        kv_f32: shape.kv_f32,
-                    costs: shape.costs.map(read_costs),
-                }),
+        shape: read_shape(shape)?,
         capacity: cast!(from => Capacity { kv_blocks, window_blocks, states, step_tokens, step_sequences }),
         end_tokens: from.end_tokens,
         device: DeviceInfo {
@@ -96,6 +82,33 @@ pub fn read_handshake(from: pb::Handshake) -> Option<(Handshake, Weights)> {
         handshake,
         cast!(weights => Weights { model, commit, sha256 }),
     ))
+}
+
+fn write_shape(shape: ModelShape) -> pb::ModelShape {
+    cast!(shape => pb::ModelShape {
+        layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes, kv_int8, kv_f32;
+        window: shape.window.map(|window| window as u64),
+        stored: (shape.stored).map(|bytes| cast!(bytes => pb::StoredBytes { layers, experts, head, total })),
+        costs: shape.costs.map(write_costs),
+        pooling: (shape.pooling).map(|p| cast!(p => pb::Pooling { method, is_bidirectional, has_classifier })),
+    })
+}
+
+fn read_shape(shape: pb::ModelShape) -> Option<ModelShape> {
+    let pooling = match shape.pooling {
+        Some(p) => Some(cast!(p => Pooling {
+            is_bidirectional, has_classifier;
+            method: *PoolingMethod::ALL.get(p.method as usize)?,
+        })),
+        None => None,
+    };
+    Some(cast!(shape => ModelShape {
+        layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary, context, weight_bytes, kv_int8, kv_f32;
+        window: shape.window.map(|window| window as usize),
+        stored: (shape.stored).map(|bytes| cast!(bytes => StoredBytes { layers, experts, head, total })),
+        costs: shape.costs.map(read_costs),
+        pooling,
+    }))
 }
 
 fn write_costs(costs: Costs) -> pb::Costs {
@@ -128,6 +141,7 @@ pub fn write_step(step: &Step) -> pb::Step {
             blocks: range(&chunk.blocks),
             window_blocks: range(&chunk.window_blocks),
             saves: range(&chunk.saves),
+            second_text: chunk.second_text.map(|position| position as u64),
             sampling: chunk.sampling.map(|s| cast!(s => pb::Sampling {
                 temperature, top_k, top_p, min_p, seed, may_end;
                 logprobs: s.logprobs.map(Into::into),
@@ -159,6 +173,7 @@ pub fn read_step(step: pb::Step) -> Step {
             blocks: range(chunk.blocks),
             window_blocks: range(chunk.window_blocks),
             saves: range(chunk.saves),
+            second_text: chunk.second_text.map(|position| position as usize),
             sampling: chunk.sampling.map(|s| cast!(s => Sampling {
                 temperature, top_k, top_p, min_p, seed, may_end;
                 logprobs: s.logprobs.map(|count| count.try_into().unwrap_or(u8::MAX)),
@@ -192,6 +207,7 @@ pub fn write_result(result: &StepResult) -> pb::StepResult {
     cast!(result => pb::StepResult {
         flops, padding_flops, experts;
         sampled: Vec::from_iter(result.sampled.iter().map(|s| s.as_ref().map(sampled).unwrap_or_default())),
+        pooled: result.pooled.clone(),
         elapsed_ns: nanoseconds(result.elapsed),
         stalled_ns: nanoseconds(result.stalled),
         starved_ns: nanoseconds(result.starved),
@@ -199,13 +215,19 @@ pub fn write_result(result: &StepResult) -> pb::StepResult {
 }
 
 /// Of `step`, or of no step.
-pub fn read_result(result: pb::StepResult, step: Option<&Step>) -> Result<StepResult> {
+pub fn read_result(
+    result: pb::StepResult,
+    step: Option<&Step>,
+    shape: &ModelShape,
+) -> Result<StepResult> {
     let wanted = step
         .into_iter()
         .flat_map(|step| &step.chunks)
-        .flat_map(Chunk::sampled);
+        .flat_map(Chunk::sampled)
+        .count();
+    let lengths = (shape.pooled_width()).map_or((wanted, 0), |width| (0, wanted * width));
     ensure!(
-        result.sampled.len() == wanted.count(),
+        (result.sampled.len(), result.pooled.len()) == lengths,
         "its result does not match the step"
     );
     let scored = |scored: &pb::Scored| cast!(scored => Scored { token, logprob });
@@ -227,6 +249,7 @@ pub fn read_result(result: pb::StepResult, step: Option<&Step>) -> Result<StepRe
     Ok(cast!(result => StepResult {
         flops, padding_flops, experts;
         sampled: result.sampled.iter().map(sampled).collect::<Result<_>>()?,
+        pooled: result.pooled,
         elapsed: Duration::from_nanos(result.elapsed_ns),
         stalled: Duration::from_nanos(result.stalled_ns),
         starved: Duration::from_nanos(result.starved_ns),
@@ -284,6 +307,11 @@ mod tests {
                     total: 4,
                 }),
                 kv_int8: true,
+                pooling: Some(pb::Pooling {
+                    method: 1,
+                    is_bidirectional: true,
+                    has_classifier: false,
+                }),
                 costs: Some(pb::Costs {
                     weights: 5,
                     row_flops: 6,
@@ -344,6 +372,7 @@ mod tests {
             &[u32::MAX, 1],
         );
         step.push(0, &[5], &[5], None);
+        step.set_second_text(Some(1));
         assert_eq!(read_step(write_step(&step)), step);
 
         let mut sampled = Sampled {
@@ -356,6 +385,7 @@ mod tests {
         };
         let result = StepResult {
             sampled: vec![Some(sampled), None, Some(Sampled::default())],
+            pooled: Vec::new(),
             elapsed: Duration::from_nanos(1),
             stalled: Duration::from_micros(2),
             starved: Duration::from_secs(3),
@@ -363,11 +393,27 @@ mod tests {
             padding_flops: 5,
             experts: 6,
         };
-        assert_eq!(
-            read_result(write_result(&result), Some(&step)).unwrap(),
-            result
+        let read = |result, step, shape| read_result(write_result(result), step, &shape).ok();
+        let (generator, embedder) = (
+            ModelShape::UNKNOWN,
+            ModelShape {
+                hidden: 2,
+                pooling: Some(Pooling {
+                    method: PoolingMethod::Last,
+                    is_bidirectional: false,
+                    has_classifier: false,
+                }),
+                ..ModelShape::UNKNOWN
+            },
         );
-        assert!(read_result(write_result(&result), None).is_err());
+        let pooled = StepResult {
+            pooled: vec![0.5; 6],
+            ..StepResult::default()
+        };
+        assert_eq!(read(&result, Some(&step), generator).unwrap(), result);
+        assert_eq!(read(&pooled, Some(&step), embedder).unwrap(), pooled);
+        assert_eq!(read(&result, None, generator), None);
+        assert_eq!(read(&result, Some(&step), embedder), None);
 
         let mut counters = Counters::default();
         counters[4] = Some(Reading {

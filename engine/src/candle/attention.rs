@@ -6,13 +6,14 @@
 
 use std::ops::Range;
 
-use brim_step::{BLOCK_TOKENS, BlockId, ModelShape};
+use brim_step::{BLOCK_TOKENS, BlockId, Chunk, ModelShape};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::ops::softmax_last_dim;
 use half::f16;
 use half::vec::HalfBitsVecExt;
 use rayon::prelude::*;
 
+use crate::device::Setup;
 use crate::model::Heads;
 use crate::validate::ValidStep;
 
@@ -53,6 +54,7 @@ pub fn new_cache(shape: &Heads, blocks: usize, dtype: DType, device: &Device) ->
 
 /// Consecutive rows of one sequence.
 struct Piece<'a> {
+    chunk: &'a Chunk,
     rows: Range<usize>,
     /// Of its first row.
     position: usize,
@@ -85,8 +87,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// With `rows_apart`, no operation's shape depends on another row.
-    pub fn new(step: ValidStep, shape: Heads, rows_apart: bool, device: &Device) -> Result<Self> {
+    pub fn new(step: ValidStep, shape: Heads, setup: &Setup, device: &Device) -> Result<Self> {
+        // Then no operation's shape depends on another row.
+        let (rows_apart, model) = (setup.deterministic, &setup.model.shape);
         let window = shape.window.unwrap_or(usize::MAX);
         let (mut slots, mut pieces, mut pairs) = (Vec::new(), Vec::new(), 0);
         for chunk in &step.chunks {
@@ -95,7 +98,7 @@ impl Plan {
             for position in chunk.start..end {
                 let block = table.block_of(position) as usize;
                 slots.push((block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32);
-                pairs += window.min(position + 1);
+                pairs += window.min(chunk.last_seen(position, model) + 1);
             }
             let most_rows = match rows_apart {
                 true => 1,
@@ -107,10 +110,12 @@ impl Plan {
                     most_rows.min(end - position),
                 );
                 let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
+                let last_block = chunk.last_seen(position + count - 1, model) / BLOCK_TOKENS;
                 pieces.push(Piece {
+                    chunk,
                     rows: row..row + count,
                     position,
-                    blocks: table.part(first_block..(position + count).div_ceil(BLOCK_TOKENS)),
+                    blocks: table.part(first_block..last_block + 1),
                     first_position: first_block * BLOCK_TOKENS,
                 });
             }
@@ -139,7 +144,7 @@ impl Plan {
                 });
             let group;
             (group, rest) = rest.split_at(1 + alike.count());
-            groups.push(Group::new(group, window, device)?);
+            groups.push(Group::new(group, window, model, device)?);
         }
         let slots = Tensor::from_iter(slots, device)?.unsqueeze(1)?;
         Ok(Self {
@@ -178,12 +183,12 @@ impl Plan {
 
 impl Group {
     /// The first piece has the most blocks.
-    fn new(pieces: &[Piece], window: usize, device: &Device) -> Result<Self> {
+    fn new(pieces: &[Piece], window: usize, model: &ModelShape, device: &Device) -> Result<Self> {
         let (rows, blocks) = (pieces[0].rows.len(), pieces[0].blocks.len());
         let mut mask = Vec::with_capacity(pieces.len() * rows * blocks * BLOCK_TOKENS);
         for piece in pieces {
             for own in piece.position..piece.position + rows {
-                let seen = (own + 1).saturating_sub(window)..=own;
+                let seen = (own + 1).saturating_sub(window)..=piece.chunk.last_seen(own, model);
                 let positions = (piece.first_position..).take(blocks * BLOCK_TOKENS);
                 mask.extend(positions.map(|position| match seen.contains(&position) {
                     true => 0.0,

@@ -6,16 +6,15 @@ use candle_core::{Device, Tensor};
 use candle_nn::rotary_emb::rope_thd;
 
 use super::attention::Plan;
-use crate::device::Setup;
+use crate::device::{Lookup, Setup};
 use crate::model::Attention;
 use crate::rotary::Rotary;
 use crate::validate::ValidStep;
 
 pub struct Batch {
     pub step: Step,
-    pub tokens: Tensor,
     pub sampled_rows: Option<Tensor>,
-    positions: Vec<usize>,
+    pub positions: Vec<usize>,
     /// For each kind of layer, and each layer's kind.
     turns: (Vec<Option<Turns>>, Vec<usize>),
     plans: (Vec<Plan>, Vec<usize>),
@@ -54,10 +53,9 @@ impl Batch {
         let (layouts, layout_of) = setup.model.kinds(Attention::layout);
         let plans = layouts
             .iter()
-            .map(|&each| Plan::new(step, each, setup.deterministic, device));
+            .map(|&each| Plan::new(step, each, setup, device));
         Ok(Self {
             step: Step::clone(&step),
-            tokens: Tensor::new(&step.tokens[..], device)?,
             sampled_rows: (!sampled.is_empty())
                 .then(|| Tensor::new(sampled, device))
                 .transpose()?,
@@ -65,6 +63,18 @@ impl Batch {
             plans: (plans.collect::<Result<_, _>>()?, layout_of),
             positions,
         })
+    }
+
+    /// For each row.
+    pub fn indices(&self, by: Lookup, device: &Device) -> Result<Tensor> {
+        let rows = (self.step.chunks.iter())
+            .flat_map(|chunk| chunk.tokens.clone().map(move |row| (chunk, row)));
+        let index = |(chunk, row): (&Chunk, usize)| match by {
+            Lookup::Token => self.step.tokens[row],
+            Lookup::Position => self.positions[row] as u32,
+            Lookup::TokenType => chunk.token_type(self.positions[row]) as u32,
+        };
+        Ok(Tensor::from_iter(rows.map(index), device)?)
     }
 
     pub fn plan(&self, layer: usize) -> &Plan {

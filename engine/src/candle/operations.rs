@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use brim_step::{DeviceInfo, Precision, RatedCard, Sampled};
+use brim_step::{Chunk, DeviceInfo, Precision, RatedCard, Sampled};
 use candle_core::{DType, Tensor};
-use candle_nn::ops::{rms_norm, sigmoid};
+use candle_nn::ops::{layer_norm_slow, rms_norm, sigmoid};
 
 use super::attention::new_cache;
 use super::batch::Batch;
@@ -15,7 +15,10 @@ use super::experts::{Experts, activate};
 use super::matrix::Matrix;
 use super::recurrence::States;
 use super::{CandlePlatform, probe};
-use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Setup, Unusable, Write};
+use crate::device::{
+    Device, Executed, Function, Gate, LayerNorm, Lookup, Pass, Recurrence, Select, Setup, Unusable,
+    Write,
+};
 use crate::model::{Attention, Keys};
 use crate::sampling::sample_step;
 use crate::validate::ValidStep;
@@ -218,8 +221,62 @@ impl Device for Candle {
         })
     }
 
-    fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        *output = Some(table.look_up(&self.batch()?.tokens)?);
+    fn embed(&mut self, by: Lookup, table: &Matrix, write: Write, output: &mut Rows) -> Result<()> {
+        let indices = self.batch()?.indices(by, &self.platform.device)?;
+        write_rows(table.look_up(&indices)?, write, output)
+    }
+
+    fn layer_norm(
+        &mut self,
+        norm: &LayerNorm<Tensor>,
+        rows: &mut Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let shifted = filled(rows)?.broadcast_add(&norm.shift)?;
+        *rows = Some(layer_norm_slow(
+            &shifted,
+            &norm.gains,
+            &norm.biases,
+            self.setup.model.norm_epsilon,
+        )?);
+        output.clone_from(rows);
+        Ok(())
+    }
+
+    fn pool(&mut self, input: &Rows, (rows, operand): (&mut Rows, &mut Rows)) -> Result<()> {
+        let (input, batch) = (filled(input)?, self.batch()?);
+        let pooling = self
+            .setup
+            .model
+            .shape
+            .pooling
+            .context("the model does not pool")?;
+        let means = batch
+            .step
+            .chunks
+            .iter()
+            .flat_map(Chunk::sampled)
+            .map(|(row, ..)| {
+                let own = pooling.method.rows(row, batch.positions[row]);
+                input.narrow(0, own.start, own.len())?.mean_keepdim(0)
+            });
+        *rows = Some(Tensor::cat(&means.collect::<Result<Vec<_>, _>>()?, 0)?);
+        operand.clone_from(rows);
+        Ok(())
+    }
+
+    fn activated_linear(
+        &mut self,
+        input: &Rows,
+        (matrix, bias): (&Matrix, &Tensor),
+        function: Function,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let sums = self.multiply(filled(input)?, matrix)?.broadcast_add(bias)?;
+        *output = Some(match function {
+            Function::Gelu => sums.gelu_erf()?,
+            Function::Tanh => sums.tanh()?,
+        });
         Ok(())
     }
 

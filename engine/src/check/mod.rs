@@ -5,11 +5,11 @@ mod report;
 use std::time::Duration;
 
 use anyhow::Result;
-use brim_step::{Counter, DeviceInfo, Engine, Precision};
+use brim_step::{Counter, DeviceInfo, Engine, Pooling, PoolingMethod, Precision};
 
 use crate::checkpoint::Checkpoint;
-use crate::decoder::Decoder;
 use crate::device::{Platform, Setup, Unusable, WithPlatform};
+use crate::runner::ModelRunner;
 use crate::self_test::{Case, KernelCheck};
 use crate::target::Target;
 use crate::weights::samples::MXFP4;
@@ -58,7 +58,16 @@ impl WithPlatform for Examine<'_> {
             seed,
             ..Case::with_heads(2, 1, 64 * seed as usize)
         });
-        for case in sized.chain([large]).chain(mixed) {
+        let pooling = PoolingMethod::ALL.map(|method| {
+            let mut case = Case::with_heads(2, 2, 32);
+            case.shape.pooling = Some(Pooling {
+                method,
+                is_bidirectional: method != PoolingMethod::Last,
+                has_classifier: false,
+            });
+            case
+        });
+        for case in sized.chain([large]).chain(mixed).chain(pooling) {
             for check in case.call(platform)? {
                 match kernels
                     .iter_mut()
@@ -103,24 +112,25 @@ impl WithPlatform for Examine<'_> {
         // The CPU's memory probe is as large as the pool, which here is 256 MiB.
         setup.capacity.kv_blocks = 1 << 14;
         let checkpoint = Checkpoint::made_up(setup.model.clone());
-        let mut decoder = Decoder::load(platform.open(&setup)?, &checkpoint, setup, self.dcgm_url)?;
+        let mut runner =
+            ModelRunner::load(platform.open(&setup)?, &checkpoint, setup, self.dcgm_url)?;
         let verdict = |kernel, passed| KernelCheck {
             kernel,
             error: if passed { 0.0 } else { f32::INFINITY },
             tolerance: 0.0,
         };
-        let graphs = whole_steps::graphs(&mut decoder)?;
+        let graphs = whole_steps::graphs(&mut runner)?;
         kernels.extend(graphs.map(|works| verdict("graphs", works.is_ok())));
         if self.target.deterministic {
-            let is_invariant = whole_steps::is_batch_invariant(&mut decoder)?;
+            let is_invariant = whole_steps::is_batch_invariant(&mut runner)?;
             kernels.push(verdict("batch invariance", is_invariant));
         }
 
         std::thread::sleep(LISTENING + self.dcgm_url.map_or(Duration::ZERO, |_| EXPORTER_TIME_OUT));
         Ok(Check {
-            device: decoder.handshake().device.clone(),
+            device: runner.handshake().device.clone(),
             kernels,
-            counters: decoder.monitor.explain(),
+            counters: runner.monitor.explain(),
         })
     }
 }

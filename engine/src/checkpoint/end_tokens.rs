@@ -9,10 +9,9 @@ use std::path::Path;
 use anyhow::Result;
 use brim_step::TokenId;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::read_json;
+use super::read_json_if_present;
 
 #[derive(Deserialize)]
 #[serde(
@@ -50,18 +49,11 @@ struct AddedToken {
     content: String,
 }
 
-fn read_if_present<T: Default + DeserializeOwned>(path: &Path) -> Result<T> {
-    match path.exists() {
-        true => read_json(path),
-        false => Ok(T::default()),
-    }
-}
-
 /// Those that the folder's files name, in order.
 pub fn read(folder: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
     let mut tokens = BTreeSet::<TokenId>::new();
     for file in ["config.json", "generation_config.json"] {
-        let config = read_if_present::<ModelConfig>(&folder.join(file))?;
+        let config = read_json_if_present::<ModelConfig>(&folder.join(file))?;
         for ids in [
             config.eos_token_id,
             config.text_config.and_then(|text| text.eos_token_id),
@@ -75,7 +67,7 @@ pub fn read(folder: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
     }
     let mut texts = BTreeSet::new();
     for file in ["tokenizer_config.json", "special_tokens_map.json"] {
-        let token = read_if_present::<TokenizerConfig>(&folder.join(file))?.eos_token;
+        let token = read_json_if_present::<TokenizerConfig>(&folder.join(file))?.eos_token;
         texts.extend((token.as_str().or(token["content"].as_str())).map(str::to_owned));
     }
     for text in texts {
@@ -93,11 +85,11 @@ pub fn read(folder: &Path, vocabulary: usize) -> Result<Vec<TokenId>> {
 }
 
 fn id_of(text: &str, tokenizer: &Path) -> Result<Option<TokenId>> {
-    let added = read_if_present::<AddedTokens>(tokenizer)?.added_tokens;
+    let added = read_json_if_present::<AddedTokens>(tokenizer)?.added_tokens;
     if let Some(token) = added.iter().find(|token| token.content == text) {
         return Ok(Some(token.id));
     }
-    let id = match &read_if_present::<Value>(tokenizer)?["model"]["vocab"] {
+    let id = match &read_json_if_present::<Value>(tokenizer)?["model"]["vocab"] {
         // A unigram model lists each piece with its score.
         Value::Array(pieces) => {
             (0..)

@@ -107,7 +107,7 @@ impl Formats {
         let is_in_blocks = matches!(self.embedding, Format::Blocks(_));
         let embedding = match model.shares_table(is_in_blocks, precision) {
             true => 0,
-            false => bytes(shape.head_weights(), self.embedding, Precision::Exact),
+            false => bytes(shape.embedding_weights(), self.embedding, Precision::Exact),
         };
         let tables = bytes(
             shape.costs().table_weights,

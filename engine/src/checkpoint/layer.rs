@@ -23,6 +23,11 @@ pub struct Saved<'a> {
     listed: Tensors,
 }
 
+/// For a tensor that the model must list.
+pub fn listed(tensor: Option<Tensor>) -> Result<Tensor> {
+    tensor.context("the model's list of tensors lacks one that its layers need")
+}
+
 impl Checkpoint {
     pub fn layer(&self, index: usize) -> Saved<'_> {
         Saved {

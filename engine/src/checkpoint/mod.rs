@@ -24,7 +24,7 @@ pub use config::{MAX_HEAD_SIZE, MAX_RECURRENT_SIZE};
 use formats::Format;
 pub use formats::Formats;
 use gguf::Gguf;
-pub use layer::Saved;
+pub use layer::{Saved, listed};
 use quantised::Quantisation;
 use random::RandomWeights;
 use tensors::TensorFiles;
@@ -80,7 +80,7 @@ impl Checkpoint {
             true => Self::open_gguf(path)?,
             false => Self::open_folder(path)?,
         };
-        if checkpoint.model.end_tokens.is_empty() {
+        if checkpoint.model.end_tokens.is_empty() && checkpoint.model.shape.pooling.is_none() {
             tracing::warn!("this model names no end token, so answers run to their limit");
         }
         Ok(checkpoint)
@@ -127,7 +127,7 @@ impl Checkpoint {
 
         let vocabulary = model.shape.vocabulary;
         model.end_tokens = end_tokens::read(folder, vocabulary)?;
-        if model.end_tokens.is_empty() {
+        if model.end_tokens.is_empty() && model.shape.pooling.is_none() {
             let default = config::default_end_token(folder)?;
             model.end_tokens = Vec::from_iter(default.filter(|&t| (t as usize) < vocabulary));
         }
@@ -234,4 +234,11 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("can't read {name}; {FETCH_AGAIN}"))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .with_context(|| format!("{name} is cut off or not valid; mend it, or {FETCH_AGAIN}"))
+}
+
+fn read_json_if_present<T: Default + DeserializeOwned>(path: &Path) -> Result<T> {
+    match path.exists() {
+        true => read_json(path),
+        false => Ok(T::default()),
+    }
 }

@@ -1,4 +1,4 @@
-//! Paged causal attention, the same code for prompts and decodes.
+//! Paged attention, the same code for prompts and decodes.
 //!
 //! A tile is a few queries that share one KV head, so each key and value is read once for all of
 //! them. A score is one chain over dimensions; softmax sums lanes fixed by absolute position; an
@@ -23,7 +23,7 @@ const BLOCKS_AHEAD: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
     pub values: &'a [f32],
-    /// The positions of the tile's table that it attends to. The last is its own.
+    /// The positions of the tile's table that it attends to.
     pub from: usize,
     pub reach: usize,
     /// A score that has no value. Minus infinity for none.

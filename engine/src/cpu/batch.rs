@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use brim_step::{Adjustment, BLOCK_TOKENS, BlockId, Rules, Sampling, TokenId};
+use brim_step::{Adjustment, BLOCK_TOKENS, BlockId, ModelShape, Rules, Sampling, TokenId};
 
 use super::attention::TILE_QUERIES;
 use super::recurrence::Segment;
@@ -13,7 +13,10 @@ use crate::validate::ValidStep;
 
 pub struct Row {
     pub token: TokenId,
+    pub token_type: usize,
     pub position: usize,
+    /// The last position that it attends to.
+    pub last_seen: usize,
     /// That hold its position, in each pool.
     pub blocks: [BlockId; 2],
 }
@@ -60,7 +63,7 @@ pub struct Batch {
     pub segments: Vec<Segment>,
     /// Each chunk's range of `segments`.
     pub chunks: Vec<Range<usize>>,
-    window: Option<usize>,
+    shape: ModelShape,
     /// For each kind of layer, and each layer's kind.
     tilings: (Vec<Tiling>, Vec<usize>),
     turns: (Vec<Turns>, Vec<usize>),
@@ -95,7 +98,7 @@ impl Batch {
             masks: Vec::new(),
             segments: Vec::with_capacity(capacity.states),
             chunks: Vec::with_capacity(sequences),
-            window: model.shape.window,
+            shape: model.shape,
             tilings: (tilings.collect(), layout_of),
             turns: (turns.collect(), rotary_of),
         }
@@ -119,11 +122,13 @@ impl Batch {
         self.adjustments.clone_from(&step.adjustments);
         self.masks.clone_from(&step.masks);
         for chunk in &step.chunks {
-            let tables = [None, self.window].map(|window| step.table(chunk, window));
+            let tables = [None, self.shape.window].map(|window| step.table(chunk, window));
             let tokens = (chunk.start..).zip(&step.tokens[chunk.tokens.clone()]);
             self.rows.extend(tokens.map(|(position, &token)| Row {
                 token,
+                token_type: chunk.token_type(position),
                 position,
+                last_seen: chunk.last_seen(position, &self.shape),
                 blocks: tables.map(|table| table.block_of(position)),
             }));
             self.sampled
@@ -176,7 +181,7 @@ impl Tiling {
             ..
         } = self.heads;
         let (sharing, reach) = (heads / kv_heads, window.unwrap_or(usize::MAX));
-        self.pairs = rows.iter().map(|row| reach.min(row.position + 1)).sum();
+        self.pairs = rows.iter().map(|row| reach.min(row.last_seen + 1)).sum();
         self.blocks.clear();
         self.blocks.extend(
             step.chunks

@@ -8,12 +8,13 @@ use std::ops::Range;
 
 use candle_core::DType;
 
-use super::activation::Gating;
+use super::activation::{self, Gating};
 use super::matrix::{Panels, Weight};
 use super::memory::CACHE_LINE;
 use super::pool::Pool;
 use super::rows::{Operand, Rows, STRIP};
 use super::simd::Simd;
+use crate::device::Function;
 
 /// How far ahead a lone tile asks for its weights. Of 0.5 to 16 KiB, this measured best.
 pub const PREFETCH_BYTES: usize = 6 << 10;
@@ -42,6 +43,8 @@ pub enum Output<'a> {
     Add(&'a Rows, usize),
     /// Stores the second vector of each panel, gated by the first.
     Gated(&'a Operand, &'a Gating<'a>),
+    /// Adds these biases, and then applies the function.
+    Activated(&'a Operand, &'a Vec<f32>, Function),
 }
 
 impl Output<'_> {
@@ -50,7 +53,7 @@ impl Output<'_> {
         match self {
             Self::Replace(rows, first) => Self::Replace(rows, first + columns),
             Self::Add(rows, first) => Self::Add(rows, first + columns),
-            Self::Gated(..) => self,
+            Self::Gated(..) | Self::Activated(..) => self,
         }
     }
 
@@ -62,6 +65,9 @@ impl Output<'_> {
             ),
             Self::Gated(operand, _) => {
                 assert!(panels * S::LANES == operand.width && count == operand.rows)
+            }
+            Self::Activated(operand, ..) => {
+                assert!(panels == operand.width.div_ceil(2 * S::LANES) && count == operand.rows)
             }
         }
     }
@@ -92,6 +98,15 @@ impl Output<'_> {
                             operand.row(row).at(panel * S::LANES),
                             gating.apply(s, panel * S::LANES, first, second),
                         );
+                    }
+                    Self::Activated(operand, biases, function) => {
+                        let (to, left) = (operand.row(row), 2 * panel * S::LANES);
+                        for (column, sum) in [(left, first), (left + S::LANES, second)] {
+                            if column < operand.width {
+                                let biased = s.add(sum, s.read(&biases[column..]));
+                                s.store(to.at(column), activation::apply(s, function, biased));
+                            }
+                        }
                     }
                 }
             }

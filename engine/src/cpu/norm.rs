@@ -1,7 +1,7 @@
-//! RMS norms.
+//! RMS norms, and the layer norm.
 
 use super::simd::Simd;
-use crate::device::Write;
+use crate::device::{LayerNorm, Write};
 use crate::model::{Attention, Keys};
 
 /// What brings the values' mean square to 1.
@@ -75,5 +75,25 @@ pub fn norm_groups<S: Simd>(
         for ((to, from), gain) in to.iter_mut().zip(from).zip(gains) {
             *to += from * scale * gain;
         }
+    }
+}
+
+/// One row of [`crate::device::Device::layer_norm`].
+#[inline(always)]
+pub fn layer_norm<S: Simd>(s: S, norm: &LayerNorm<Vec<f32>>, epsilon: f32, row: &mut [f32]) {
+    let mut sums = s.splat(0.0);
+    for (values, shift) in row
+        .chunks_exact_mut(S::LANES)
+        .zip(norm.shift.chunks_exact(S::LANES))
+    {
+        let shifted = s.add(s.read(values), s.read(shift));
+        sums = s.add(sums, shifted);
+        s.write(values, shifted);
+    }
+    let mean = s.sum_lanes(sums) / row.len() as f32;
+    row.iter_mut().for_each(|value| *value -= mean);
+    let scale = scale(s, row, epsilon);
+    for ((value, gain), bias) in row.iter_mut().zip(&norm.gains).zip(&norm.biases) {
+        *value = *value * scale * gain + bias;
     }
 }

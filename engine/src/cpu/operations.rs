@@ -20,12 +20,15 @@ use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::products::{Matrix, Products, Room};
 use super::recurrence::{Scan, States};
-use super::rows::{Operand, Rows, STRIP, padded};
+use super::rows::{Operand, Rows, padded};
 use super::simd::Simd;
 use super::starvation::Starvation;
 use super::{InstructionSet, is_in_whole_numbers, norm, probe, sample};
 use crate::MIB;
-use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Setup, Unusable, Write};
+use crate::device::{
+    Device, Executed, Function, Gate, LayerNorm, Lookup, Pass, Recurrence, Select, Setup, Unusable,
+    Write,
+};
 use crate::logits::LogitsProcessor;
 use crate::validate::ValidStep;
 use crate::weights::{ExpertWeights, Weights};
@@ -44,7 +47,7 @@ pub struct Cpu<S> {
     states: Option<States>,
     mixture: Option<Mixture>,
     batch: Batch,
-    /// For each thread, room for a tile's scores or a row's sampling weights.
+    /// For each thread, room for a tile's scores, a row's sampling weights or a row of a table.
     scratch: Vec<Buffer<f32>>,
     sampled: Vec<Mutex<Option<Sampled>>>,
     flops: u64,
@@ -83,7 +86,8 @@ impl<S: Simd> Cpu<S> {
         let pool = Pool::new(threads)?;
         let mut arena = Arena::default();
         let longest = shape.context.min(capacity.kv_blocks * BLOCK_TOKENS);
-        let scratch_len = (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary));
+        let scratch_len =
+            (TILE_QUERIES * padded(longest)).max(padded(shape.vocabulary.max(shape.hidden)));
         let mixture = (setup.model.experts())
             .map(|sizes| Mixture::new::<S>(sizes, setup, pool.threads(), &mut arena));
         Ok(Self {
@@ -219,12 +223,103 @@ impl<S: Simd> Device for Cpu<S> {
         })
     }
 
-    fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        let rows = &self.batch.rows;
-        each_row(self.simd, &mut self.pool, rows.len(), output, |row, to| {
-            table.read_output::<S>(rows[row].token as usize, to);
-        });
+    fn embed(&mut self, by: Lookup, table: &Matrix, write: Write, output: &mut Rows) -> Result<()> {
+        let (rows, output) = (&self.batch.rows, &*output);
+        self.pool
+            .for_each(rows.len(), ROW_GRAIN, |thread, claimed| {
+                for row in claimed {
+                    let index = match by {
+                        Lookup::Token => rows[row].token as usize,
+                        Lookup::Position => rows[row].position,
+                        Lookup::TokenType => rows[row].token_type,
+                    };
+                    // SAFETY: the rows are borrowed uniquely, and the pool gives each to one thread.
+                    let to = unsafe { output.padded_row_mut(row) };
+                    if write == Write::Replace {
+                        table.read_output::<S>(index, to);
+                        continue;
+                    }
+                    // SAFETY: each thread has its own scratch.
+                    let found = unsafe { self.scratch[thread].part_mut(0, to.len()) };
+                    table.read_output::<S>(index, found);
+                    (to.iter_mut().zip(&found[..output.width]))
+                        .for_each(|(to, found)| *to += found);
+                }
+            });
         Ok(())
+    }
+
+    fn layer_norm(
+        &mut self,
+        weights: &LayerNorm<Vec<f32>>,
+        rows: &mut Rows,
+        output: &mut Operand,
+    ) -> Result<()> {
+        let (s, count, epsilon) = (
+            self.simd,
+            self.batch.rows.len(),
+            self.setup.model.norm_epsilon,
+        );
+        assert!(rows.width == output.width);
+        output.reshape(count, tile_rows::<S>(count));
+        each_row(
+            s,
+            &mut self.pool,
+            count,
+            rows,
+            #[inline(always)]
+            |row, values| {
+                let values = &mut values[..output.width];
+                norm::layer_norm(s, weights, epsilon, values);
+                // SAFETY: the widths match, and the pool gives each row to one thread.
+                unsafe { output.row(row).copy_from(values) };
+            },
+        );
+        Ok(())
+    }
+
+    fn pool(&mut self, input: &Rows, (rows, operand): (&mut Rows, &mut Operand)) -> Result<()> {
+        let (batch, count) = (&self.batch, self.batch.sampled.len());
+        let pooling = self
+            .setup
+            .model
+            .shape
+            .pooling
+            .context("the model does not pool")?;
+        assert!(input.width == operand.width);
+        operand.reshape(count, tile_rows::<S>(count));
+        each_row(
+            self.simd,
+            &mut self.pool,
+            count,
+            rows,
+            #[inline(always)]
+            |index, mean| {
+                let (last, mean) = (batch.sampled[index].row, &mut mean[..input.width]);
+                let own = pooling.method.rows(last, batch.rows[last].position);
+                let share = (own.len() as f32).recip();
+                mean.fill(0.0);
+                for row in own {
+                    (mean.iter_mut().zip(input.row(row)))
+                        .for_each(|(mean, value)| *mean += share * value);
+                }
+                // SAFETY: the widths match, and the pool gives each row to one thread.
+                unsafe { operand.row(index).copy_from(mean) };
+            },
+        );
+        Ok(())
+    }
+
+    fn activated_linear(
+        &mut self,
+        input: &Operand,
+        (matrix, bias): (&Matrix, &Vec<f32>),
+        function: Function,
+        output: &mut Operand,
+    ) -> Result<()> {
+        output.reshape(input.rows, tile_rows::<S>(input.rows));
+        // SAFETY: the output is borrowed uniquely.
+        unsafe { self.multiply(input, matrix, Output::Activated(output, bias, function)) }
     }
 
     fn norm(
@@ -322,15 +417,8 @@ impl<S: Simd> Device for Cpu<S> {
         output.reshape(count, tile_rows::<S>(count));
         self.pool.for_each(count, ROW_GRAIN, |_, claimed| {
             for row in claimed {
-                for (index, strip) in input.row(row)[columns.clone()]
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .enumerate()
-                {
-                    // SAFETY: the widths match, and the pool gives each row to one thread.
-                    unsafe { *output.row(row).strip(index * STRIP) = *strip };
-                }
+                // SAFETY: the widths match, and the pool gives each row to one thread.
+                unsafe { output.row(row).copy_from(&input.row(row)[columns.clone()]) };
             }
         });
         Ok(())
@@ -487,7 +575,7 @@ impl<S: Simd> Device for Cpu<S> {
                         let query = group.queries.start + index;
                         let (row, head) =
                             (query / sharing, group.kv_head * sharing + query % sharing);
-                        let reach = rows[row].position + 1 - group.first_position;
+                        let reach = rows[row].last_seen + 1 - group.first_position;
                         Query {
                             values: &qkv.row(row)[head * size..][..size],
                             from: reach.saturating_sub(attention.window.unwrap_or(reach)),

@@ -101,6 +101,16 @@ pub struct OperandRow {
 }
 
 impl OperandRow {
+    /// # Safety
+    /// `values` must be no wider than the row, and nothing else may use the row meanwhile.
+    #[inline(always)]
+    pub unsafe fn copy_from(self, values: &[f32]) {
+        for (index, strip) in values.as_chunks().0.iter().enumerate() {
+            // SAFETY: passed on to the caller.
+            unsafe { *self.strip(index * STRIP) = *strip };
+        }
+    }
+
     /// The strip that starts at this column.
     #[inline(always)]
     pub fn strip(self, column: usize) -> *mut [f32; STRIP] {

@@ -6,10 +6,11 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use anyhow::{Context, Result};
 use brim_step::Capacity;
 
+use super::Decoder;
 use super::weights::{
     Attention, Branch, DeltaNet, Experts, Layer, LayerEmbeddings, Mixer, Mlp, Weights,
 };
-use crate::device::{Device, Gate, Select, Write};
+use crate::device::{Device, Gate, Lookup, Select, Write};
 use crate::model::{self, Model};
 
 /// A buffer for each width that some layer needs.
@@ -48,7 +49,8 @@ pub struct Buffers<D: Device> {
     /// The input to a branch's last product.
     inner: ByWidth<D::Operand>,
     layer_embeddings: ByWidth<D::Rows>,
-    pub logits: D::Rows,
+    /// The sampled rows' logits. In a model that pools, every row after the final norm.
+    output: D::Rows,
 }
 
 impl<D: Device> Buffers<D> {
@@ -90,18 +92,23 @@ impl<D: Device> Buffers<D> {
             controls: ByWidth::new(controls, |width| device.rows(tokens, width))?,
             inner: ByWidth::new(inner, |width| device.operand(width))?,
             layer_embeddings: ByWidth::new(embeddings, |width| device.rows(tokens, width))?,
-            logits: device.rows(capacity.step_sequences, model.shape.vocabulary)?,
+            output: match model.shape.pooling {
+                Some(_) => device.rows(tokens, hidden)?,
+                None => device.rows(capacity.step_sequences, model.shape.vocabulary)?,
+            },
         })
     }
+}
 
-    /// Runs the model from the step's tokens to logits, without sampling.
-    pub fn forward(&mut self, device: &mut D, model: &Model, weights: &Weights<D>) -> Result<()> {
-        Forward {
-            device,
-            model,
-            b: self,
-        }
-        .run(weights)
+impl<D: Device> Decoder<D> {
+    /// Runs the model from the step's tokens to [`Self::output`].
+    pub fn forward(&mut self, device: &mut D, model: &Model) -> Result<()> {
+        let b = &mut self.buffers;
+        Forward { device, model, b }.run(&self.weights)
+    }
+
+    pub fn output(&mut self) -> &mut D::Rows {
+        &mut self.buffers.output
     }
 }
 
@@ -113,7 +120,12 @@ struct Forward<'a, D: Device> {
 
 impl<D: Device> Forward<'_, D> {
     fn run(&mut self, weights: &Weights<D>) -> Result<()> {
-        self.device.embed(&weights.embedding, &mut self.b.hidden)?;
+        self.device.embed(
+            Lookup::Token,
+            &weights.embedding,
+            Write::Replace,
+            &mut self.b.hidden,
+        )?;
         self.scale(self.model.embedding_scale)?;
         if let Some(embeddings) = &weights.layer_embeddings {
             self.embed_for_layers(embeddings)?;
@@ -133,6 +145,10 @@ impl<D: Device> Forward<'_, D> {
             self.scale(layer.scale.unwrap_or(1.0))?;
         }
         let Self { device, model, b } = self;
+        if model.shape.pooling.is_some() {
+            let gains = (&weights.final_norm, model.shape.hidden);
+            return device.norm_rows(&b.hidden, gains, Write::Replace, &mut b.output);
+        }
         device.norm(
             Select::Sampled,
             &b.hidden,
@@ -140,10 +156,10 @@ impl<D: Device> Forward<'_, D> {
             &mut b.normed,
         )?;
         let head = weights.head.as_ref().unwrap_or(&weights.embedding);
-        device.linear(&b.normed, head, Write::Replace, &mut b.logits)?;
+        device.linear(&b.normed, head, Write::Replace, &mut b.output)?;
         model
             .logit_cap
-            .map_or(Ok(()), |cap| device.cap(cap, &mut b.logits))
+            .map_or(Ok(()), |cap| device.cap(cap, &mut b.output))
     }
 
     fn norm(&mut self, gains: &D::Gains) -> Result<()> {
@@ -217,7 +233,7 @@ impl<D: Device> Forward<'_, D> {
         device.take(&b.hidden, 0..model.shape.hidden, &mut b.normed)?;
         device.linear(&b.normed, &weights.projection, Write::Replace, projected)?;
         device.scale_and_bias((model.shape.hidden as f32).sqrt().recip(), None, projected)?;
-        device.embed(&weights.table, sum)?;
+        device.embed(Lookup::Token, &weights.table, Write::Replace, sum)?;
         device.scale_and_bias((each as f32).sqrt(), None, sum)?;
         device.norm_rows(projected, (&weights.norm, each), Write::Add, sum)?;
         device.scale_and_bias(FRAC_1_SQRT_2, None, sum)

@@ -1,10 +1,10 @@
 //! A model's weights on a device. What a model lacks is `None`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use brim_step::Precision;
 use candle_core::{DType, Tensor};
 
-use crate::checkpoint::{Checkpoint, Saved};
+use crate::checkpoint::{Checkpoint, Saved, listed};
 use crate::device::{Device, Recurrence};
 use crate::model::{self, Model};
 use crate::weights::Weights::Dense;
@@ -12,7 +12,7 @@ use crate::weights::as_head;
 
 pub struct Weights<D: Device> {
     pub embedding: D::Matrix,
-    /// `None` where the embedding serves as the output head.
+    /// `None` where the embedding serves as the output head, and in a model that pools.
     pub head: Option<D::Matrix>,
     pub layer_embeddings: Option<LayerEmbeddings<D>>,
     pub layers: Vec<Layer<D>>,
@@ -92,10 +92,6 @@ fn optional<D: Device>(device: &mut D, tensor: Option<Tensor>) -> Result<Option<
     tensor.map(|tensor| device.gains(&tensor)).transpose()
 }
 
-fn listed(tensor: Option<Tensor>) -> Result<Tensor> {
-    tensor.context("the model's list of tensors lacks one that its layers need")
-}
-
 fn norm<D: Device>(device: &mut D, saved: &Saved, module: &str) -> Result<D::Gains> {
     device.gains(&listed(saved.gains(module)?)?)
 }
@@ -116,7 +112,7 @@ impl<D: Device> Weights<D> {
         let is_shared = model.shares_table(embedding.scheme().is_some(), precision);
         let embedding = device.table(embedding)?;
         let head = match model.tied_embeddings {
-            _ if is_shared => None,
+            _ if is_shared || model.shape.pooling.is_some() => None,
             true => Some(saved.matrix("model.embed_tokens")?),
             false => Some(saved.matrix("lm_head")?),
         };
@@ -200,7 +196,7 @@ impl<D: Device> Branch<D> {
 }
 
 impl<D: Device> Attention<D> {
-    fn load(device: &mut D, attention: &model::Attention, saved: &Saved) -> Result<Self> {
+    pub fn load(device: &mut D, attention: &model::Attention, saved: &Saved) -> Result<Self> {
         const QKV: [&str; 3] = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
         let (mut qkv, mut gate, size) = (saved.matrices(&QKV)?, None, attention.head_size);
         if attention.has_gate {

@@ -75,7 +75,8 @@ impl Attention {
                 .div_ceil(shape.kv_heads * output_parts);
             // Where a context is split depends on the rest of the batch.
             let slots = if setup.deterministic { 0 } else { slots };
-            let tiling = Tiling::new(warps, slots, shape.heads / shape.kv_heads, window);
+            let mut tiling = Tiling::new(warps, slots, shape.heads / shape.kv_heads, window);
+            tiling.is_bidirectional = setup.model.shape.is_bidirectional();
             let (tiles, merges) = tiling.bounds(setup.capacity.step_tokens);
             parts.push(Part {
                 launch,

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 use brim_step::{
-    BLOCK_TOKENS, BlockId, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, Rules, Sampled, Sampling, Scored,
-    TokenId,
+    BLOCK_TOKENS, BlockId, Chunk, MAX_ADJUSTMENTS, MAX_TOP_LOGPROBS, ModelShape, Rules, Sampled,
+    Sampling, Scored, TokenId,
 };
 use bytemuck::{Pod, Zeroable};
 
@@ -23,6 +23,8 @@ use crate::validate::{Table, ValidStep};
 pub struct Row {
     token: TokenId,
     position: u32,
+    token_type: u32,
+    last_seen: u32,
     blocks: [BlockId; 2],
 }
 
@@ -104,12 +106,11 @@ pub struct Batch {
     pub adjustments: Mirrored<Adjustment>,
     pub masks: Mirrored<u32>,
     pub choices: Mirrored<Choice>,
-    window: Option<usize>,
+    shape: ModelShape,
     /// Rows at the end that only fill a graph's size.
     pub padding: usize,
     /// Positions attended by the rows that are not padding, in a full layer and in a windowed one.
     pub pairs: [usize; 2],
-    vocabulary: usize,
     /// One past each pool, for padding to write to.
     spare_blocks: [BlockId; 2],
 }
@@ -138,11 +139,10 @@ impl Batch {
             blocks: Mirrored::new(cuda, tables * longest_table)?,
             adjustments: Mirrored::new(cuda, sequences * MAX_ADJUSTMENTS.min(shape.vocabulary))?,
             masks: Mirrored::new(cuda, sequences * shape.mask_words())?,
-            window: shape.window,
+            shape: *shape,
             choices: Mirrored::new(cuda, sequences)?,
             padding: 0,
             pairs: [0; 2],
-            vocabulary: shape.vocabulary,
             spare_blocks: [capacity.kv_blocks, capacity.window_blocks]
                 .map(|blocks| blocks as BlockId),
         })
@@ -175,25 +175,25 @@ impl Batch {
         self.padding = graph_size.map_or(0, |size| size - step.tokens.len());
         for chunk in &step.chunks {
             self.push(
-                chunk.start,
+                Some(chunk),
                 &step.tokens[chunk.tokens.clone()],
-                [None, self.window].map(|window| step.table(chunk, window)),
+                [None, self.shape.window].map(|window| step.table(chunk, window)),
                 chunk.sampled().map(|(row, position, sampling)| {
                     (row, position, sampling, step.rules(chunk, row))
                 }),
             );
         }
-        self.pairs = [usize::MAX, self.window.unwrap_or(0)].map(|window| {
+        self.pairs = [usize::MAX, self.shape.window.unwrap_or(0)].map(|window| {
             self.rows
                 .list
                 .iter()
-                .map(|row| window.min(row.position as usize + 1))
+                .map(|row| window.min(row.last_seen as usize + 1))
                 .sum()
         });
         let spare_blocks = self.spare_blocks;
         for _ in 0..self.padding {
             self.push(
-                0,
+                None,
                 &[0],
                 spare_blocks.each_ref().map(|block| Table {
                     first: 0,
@@ -210,13 +210,15 @@ impl Batch {
             .for_each(|states| states.lay_out(step, graph_size));
     }
 
+    /// With no chunk, it is a row of padding.
     fn push(
         &mut self,
-        start: usize,
+        chunk: Option<&Chunk>,
         tokens: &[TokenId],
         tables: [Table; 2],
         sampled: impl IntoIterator<Item = (usize, usize, Sampling, Rules)>,
     ) {
+        let start = chunk.map_or(0, |chunk| chunk.start);
         let mut span = Span {
             rows: self.rows.list.len()..self.rows.list.len() + tokens.len(),
             position: start,
@@ -225,7 +227,7 @@ impl Batch {
         for (pool, table) in tables
             .iter()
             .enumerate()
-            .take(1 + usize::from(self.window.is_some()))
+            .take(1 + usize::from(self.shape.window.is_some()))
         {
             span.tables[pool] = self.blocks.list.len() as isize - table.first as isize;
             self.blocks.list.extend(table.blocks);
@@ -236,36 +238,41 @@ impl Batch {
             .extend((start..).zip(tokens).map(|(position, &token)| Row {
                 token,
                 position: position as u32,
+                token_type: chunk.map_or(0, |chunk| chunk.token_type(position)) as u32,
+                last_seen: chunk.map_or(0, |chunk| chunk.last_seen(position, &self.shape)) as u32,
                 blocks: tables.map(|table| table.block_of(position)),
             }));
 
         self.samplers
             .list
-            .extend(sampled.into_iter().map(|(row, position, sampling, rules)| {
-                Sampler {
-                    row: row as u32,
-                    sharpness: sampling.temperature.recip(),
-                    top_k: if (sampling.top_k as usize) < self.vocabulary {
-                        sampling.top_k
-                    } else {
-                        0
-                    },
-                    top_p: sampling.top_p,
-                    draw: draw(&sampling, position).unwrap_or(-1.0),
-                    logprobs: (sampling.logprobs)
-                        .map_or(-1, |count| usize::from(count).min(self.vocabulary) as i32),
-                    may_end: sampling.may_end.into(),
-                    min_p: sampling.min_p,
-                    forced: rules.forced.map_or(-1, |token| token as i32),
-                    first_adjustment: rules.adjustments.start as u32,
-                    adjustment_count: rules.adjustments.len() as u32,
-                    mask: if rules.mask.is_empty() {
-                        -1
-                    } else {
-                        rules.mask.start as i32
-                    },
-                }
-            }));
+            .extend(
+                sampled
+                    .into_iter()
+                    .map(|(row, position, sampling, rules)| Sampler {
+                        row: row as u32,
+                        sharpness: sampling.temperature.recip(),
+                        top_k: if (sampling.top_k as usize) < self.shape.vocabulary {
+                            sampling.top_k
+                        } else {
+                            0
+                        },
+                        top_p: sampling.top_p,
+                        draw: draw(&sampling, position).unwrap_or(-1.0),
+                        logprobs: (sampling.logprobs).map_or(-1, |count| {
+                            usize::from(count).min(self.shape.vocabulary) as i32
+                        }),
+                        may_end: sampling.may_end.into(),
+                        min_p: sampling.min_p,
+                        forced: rules.forced.map_or(-1, |token| token as i32),
+                        first_adjustment: rules.adjustments.start as u32,
+                        adjustment_count: rules.adjustments.len() as u32,
+                        mask: if rules.mask.is_empty() {
+                            -1
+                        } else {
+                            rules.mask.start as i32
+                        },
+                    }),
+            );
     }
 
     pub fn upload(&self, cuda: &mut Cuda) -> Result<()> {

@@ -10,7 +10,7 @@ use half::bf16;
 use super::CudaPlatform;
 use super::blocks::{Layout, bits_per_weight};
 use super::buffers::Gpu;
-use crate::device::{Device, Platform, Write};
+use crate::device::{Device, Lookup, Platform, Write};
 use crate::self_test::Case;
 use crate::validate::Validator;
 use crate::weights::samples::*;
@@ -140,8 +140,10 @@ fn an_embedding_in_blocks_gives_the_cpus_rows() {
         );
         let mut validator = Validator::new(case.shape, setup.capacity);
         let step = validator.check(&steps[0]).unwrap();
-        gpu.run(step, |gpu: &mut Gpu| gpu.embed(&table, &mut rows))
-            .unwrap();
+        gpu.run(step, |gpu: &mut Gpu| {
+            gpu.embed(Lookup::Token, &table, Write::Replace, &mut rows)
+        })
+        .unwrap();
         let expected = steps[0]
             .tokens
             .iter()

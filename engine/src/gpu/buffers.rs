@@ -78,7 +78,7 @@ pub struct Gpu {
     pub batch: Batch,
     pub caches: Vec<LayerCache>,
     pub mixture: Option<Mixture>,
-    /// A gated product's two halves, before the activation. It has room for the widest.
+    /// A product before its activation: a gated one's two halves, or any other in f32. It has room for the widest.
     pub gates: Rows,
     pub staging: Staging,
     pub end_tokens: Address,
@@ -123,7 +123,7 @@ impl Gpu {
             gates: Rows::new(
                 &mut cuda,
                 capacity.step_tokens,
-                2 * shape.intermediate,
+                2 * shape.intermediate.max(shape.hidden),
                 Format::Bf16,
             )?,
             staging: Staging::new(&mut cuda, setup)?,

@@ -20,6 +20,7 @@ mod graphs;
 mod heads;
 mod matrix;
 mod operations;
+mod pooling;
 mod probe;
 mod product;
 mod recurrence;

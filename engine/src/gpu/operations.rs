@@ -16,7 +16,9 @@ use super::graphs::Graphs;
 use super::matrix::{Matrix, Part, Storage};
 use super::probe;
 use super::product::mode;
-use crate::device::{Device, Executed, Gate, Pass, Recurrence, Select, Write};
+use crate::device::{
+    Device, Executed, Function, Gate, LayerNorm, Lookup, Pass, Recurrence, Select, Write,
+};
 use crate::validate::ValidStep;
 use crate::weights::{ExpertWeights, Weights};
 
@@ -68,7 +70,7 @@ impl Gpu {
         })
     }
 
-    fn row_count(&self) -> usize {
+    pub(super) fn row_count(&self) -> usize {
         self.batch.rows.list.len()
     }
 
@@ -177,11 +179,13 @@ impl Device for Gpu {
         }
     }
 
-    fn embed(&mut self, table: &Matrix, output: &mut Rows) -> Result<()> {
-        ensure!(
-            table.outputs == self.setup.model.shape.vocabulary,
-            "an embedding must have a row for each token"
-        );
+    fn embed(&mut self, by: Lookup, table: &Matrix, write: Write, output: &mut Rows) -> Result<()> {
+        let needed = match by {
+            Lookup::Token => self.setup.model.shape.vocabulary,
+            Lookup::Position => self.setup.model.shape.context,
+            Lookup::TokenType => 2,
+        };
+        ensure!(table.outputs >= needed, "a table has too few rows");
         let (address, form) = match table.parts[..] {
             [
                 Part {
@@ -201,13 +205,38 @@ impl Device for Gpu {
         };
         let arguments = [
             self.batch.rows.address.into(),
+            (by as usize).into(),
             address.into(),
             form,
             table.inputs.into(),
+            mode(write, Format::F32).into(),
             output.expect(Format::F32, table.inputs)?.into(),
         ];
-        // SAFETY: the step's tokens are in the vocabulary, and the widths match.
+        // SAFETY: the table has a row for every index that a valid step has, and the widths match.
         unsafe { (self.cuda).launch(by_row("embed", self.row_count(), 1), &arguments) }
+    }
+
+    fn layer_norm(
+        &mut self,
+        norm: &LayerNorm<Address>,
+        rows: &mut Rows,
+        output: &mut Operand,
+    ) -> Result<()> {
+        self.launch_layer_norm(norm, rows, output)
+    }
+
+    fn pool(&mut self, input: &Rows, (rows, operand): (&mut Rows, &mut Operand)) -> Result<()> {
+        self.launch_pooling(input, rows, operand)
+    }
+
+    fn activated_linear(
+        &mut self,
+        input: &Operand,
+        weights: (&Matrix, &Address),
+        function: Function,
+        output: &mut Operand,
+    ) -> Result<()> {
+        self.multiply_and_activate(input, weights, function, output)
     }
 
     fn norm(

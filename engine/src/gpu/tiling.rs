@@ -51,6 +51,8 @@ pub struct Tiling {
     /// Query heads for each KV head.
     sharing: usize,
     window: usize,
+    /// Whether each query attends to all of its chunk.
+    pub is_bidirectional: bool,
     pub tiles: Vec<Tile>,
     pub merges: Vec<Merge>,
 }
@@ -62,6 +64,7 @@ impl Tiling {
             slots,
             sharing,
             window,
+            is_bidirectional: false,
             tiles: Vec::new(),
             merges: Vec::new(),
         }
@@ -93,12 +96,17 @@ impl Tiling {
         for first in (rows.start * self.sharing..end).step_by(most) {
             let queries = most.min(end - first);
             let first_seen = (position_of(first) + 1).saturating_sub(self.window);
+            let last_query = if self.is_bidirectional {
+                end
+            } else {
+                first + queries
+            } - 1;
             self.tiles.push(Tile {
                 first_query: first as u32,
                 queries: queries as u32,
                 table: table as i32,
                 first_block: (first_seen / BLOCK_TOKENS) as u32,
-                end_block: (position_of(first + queries - 1) / BLOCK_TOKENS + 1) as u32,
+                end_block: (position_of(last_query) / BLOCK_TOKENS + 1) as u32,
                 partial: -1,
             });
         }

@@ -42,10 +42,12 @@ impl Model {
 
     fn costs(&self) -> Costs {
         let (hidden, embeddings) = (self.shape.hidden, self.layer_embeddings_width());
+        let other_rows =
+            (self.encoder).map_or(0, |encoder| encoder.positions + encoder.token_types);
         let mut costs = Costs {
             weights: embeddings * hidden,
             row_flops: 2 * embeddings * hidden,
-            table_weights: embeddings * self.shape.vocabulary,
+            table_weights: embeddings * self.shape.vocabulary + other_rows * hidden,
             experts: self.experts().map(|experts| ExpertCosts {
                 layers: (self.layers.iter().filter(|layer| layer.experts.is_some())).count(),
                 count: experts.count,

@@ -34,6 +34,20 @@ pub struct Model {
     pub logit_cap: Option<f32>,
     pub tied_embeddings: bool,
     pub end_tokens: Vec<TokenId>,
+    /// `None` for a decoder.
+    pub encoder: Option<Encoder>,
+    /// Whether a pooled vector is scaled to length 1, or a score goes through a sigmoid.
+    pub normalises: bool,
+}
+
+/// BERT and its kin. Positions and token types have tables, each branch ends in a layer norm, and
+/// the MLP has no gate.
+#[derive(Clone, Copy, Debug)]
+pub struct Encoder {
+    pub positions: usize,
+    /// The row of that table for position zero.
+    pub first_position: usize,
+    pub token_types: usize,
 }
 
 /// Every gated activation is `g * sigmoid(g * (linear + cubic * g²)) * (up + offset)`. First `g`, the
@@ -87,6 +101,8 @@ impl Model {
             logit_cap: None,
             tied_embeddings: false,
             end_tokens: Vec::new(),
+            encoder: None,
+            normalises: false,
         }
     }
 

@@ -46,7 +46,7 @@ impl Model {
             }
         };
         all.extend(layer.mlp.iter().flat_map(|mlp| listed(&[
-            (true, "mlp.gate_proj", &[mlp.inner, hidden]),
+            (self.encoder.is_none(), "mlp.gate_proj", &[mlp.inner, hidden]),
             (true, "mlp.up_proj", &[mlp.inner, hidden]),
             (true, "mlp.down_proj", &[hidden, mlp.inner]),
             (mlp.has_gate, "mlp.shared_expert_gate", &[1, hidden]),
@@ -68,13 +68,20 @@ impl Model {
     pub fn vectors(&self, layer: usize) -> Tensors {
         let (hidden, layer) = (&[self.shape.hidden], &self.layers[layer]);
         let mut all = listed(&[
-            (true, "input_layernorm.weight", hidden),
+            (self.encoder.is_none(), "input_layernorm.weight", hidden),
             (true, "post_attention_layernorm.weight", hidden),
             (self.has_post_norms, "pre_feedforward_layernorm.weight", hidden),
             (self.has_post_norms, "post_feedforward_layernorm.weight", hidden),
             (self.layer_embedding.is_some(), "post_per_layer_input_norm.weight", hidden),
             (self.has_layer_scales, "layer_scalar", &[1]),
         ]);
+        all.extend(self.encoder.and(layer.mlp).iter().flat_map(|mlp| listed(&[
+            (true, "post_attention_layernorm.bias", hidden),
+            (true, "mlp.up_proj.bias", &[mlp.inner]),
+            (true, "mlp.down_proj.bias", hidden),
+            (true, "post_feedforward_layernorm.weight", hidden),
+            (true, "post_feedforward_layernorm.bias", hidden),
+        ])));
         all.extend(match &layer.mixer {
             Mixer::Attention(a) => listed(&[
                 (a.has_bias, "self_attn.q_proj.bias", &[a.width()]),
@@ -111,9 +118,14 @@ impl Model {
     pub fn outer_matrices(&self) -> Tensors {
         let (vocabulary, hidden) = (self.shape.vocabulary, self.shape.hidden);
         let width = self.layer_embeddings_width();
+        let [positions, types] = self.encoder.map_or([0; 2], |e| [e.positions, e.token_types]);
         listed(&[
             (true, "model.embed_tokens", &[vocabulary, hidden]),
-            (!self.tied_embeddings, "lm_head", &[vocabulary, hidden]),
+            (positions > 0, "model.embed_positions", &[positions, hidden]),
+            (types > 0, "model.embed_token_types", &[types, hidden]),
+            (!self.tied_embeddings && self.shape.pooling.is_none(), "lm_head", &[vocabulary, hidden]),
+            (self.has_classifier(), "classifier.dense", &[hidden, hidden]),
+            (self.has_classifier(), "classifier.out_proj", &[1, hidden]),
             (width > 0, "model.embed_tokens_per_layer", &[vocabulary, width]),
             (width > 0, "model.per_layer_model_projection", &[width, hidden]),
         ])
@@ -122,9 +134,17 @@ impl Model {
     pub fn outer_vectors(&self) -> Tensors {
         let width = self.layer_embedding.unwrap_or(0);
         listed(&[
+            // An encoder's follows the embeddings, and a decoder's the last layer.
             (true, "model.norm.weight", &[self.shape.hidden]),
+            (self.encoder.is_some(), "model.norm.bias", &[self.shape.hidden]),
+            (self.has_classifier(), "classifier.dense.bias", &[self.shape.hidden]),
+            (self.has_classifier(), "classifier.out_proj.bias", &[1]),
             (width > 0, "model.per_layer_projection_norm.weight", &[width]),
         ])
+    }
+
+    pub fn has_classifier(&self) -> bool {
+        self.shape.pooling.is_some_and(|pooling| pooling.has_classifier)
     }
 
     /// Of all layers' own embeddings of one token, side by side.

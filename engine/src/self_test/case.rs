@@ -50,12 +50,8 @@ impl Case {
                 head_size,
                 vocabulary: 203,
                 context: 4096,
-                window: None,
                 weight_bytes: 2,
-                stored: None,
-                kv_int8: false,
-                kv_f32: false,
-                costs: None,
+                ..ModelShape::UNKNOWN
             },
             dtype: DType::BF16,
             precision: Precision::Exact,
@@ -80,7 +76,9 @@ impl Case {
         random.shuffle(&mut blocks);
 
         let (model, mut starts) = (self.model(), vec![0; sequences]);
-        let mut steps = vec![Step::default(); self.steps.len()];
+        let pools = self.shape.pooling.is_some();
+        // The later steps go on with the first one's prompts.
+        let mut steps = vec![Step::default(); if pools { 1 } else { self.steps.len() }];
         for (step, counts) in steps.iter_mut().zip(&self.steps) {
             for (((&count, start), table), state) in counts
                 .iter()
@@ -91,10 +89,11 @@ impl Case {
                 if count > 0 {
                     let vocabulary = self.shape.vocabulary as u32;
                     let tokens: Vec<_> = (0..count).map(|_| random.u32(..vocabulary)).collect();
-                    let sampling =
-                        (count == 1 || random.bool()).then(|| random_sampling(&mut random));
+                    let sampling = (count == 1 || pools || random.bool())
+                        .then(|| random_sampling(&mut random));
                     step.push(*start, &tokens, table, sampling);
                     step.set_own_caches(&self.shape, state);
+                    step.set_second_text(pools.then_some(count / 3));
                     if self.is_mixed {
                         // The chunk passes through the sequence's other state on its way.
                         let saves = [(count / 2, state + 1), (count, state)]

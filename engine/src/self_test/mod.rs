@@ -4,6 +4,7 @@
 //! after each operation, so the first check that fails names the kernel at fault.
 
 mod case;
+mod pooling;
 #[cfg(test)]
 pub mod tests;
 mod trace;

@@ -8,7 +8,8 @@ use candle_core::{DType, Tensor};
 use fastrand::Rng;
 
 use super::Case;
-use crate::device::{Device, Gate, Recurrence, Select, Setup, Write};
+use super::pooling::Pooled;
+use crate::device::{Device, Gate, Lookup, Recurrence, Select, Setup, Write};
 use crate::model::{CONVOLUTION, DeltaNet, Experts, Keys};
 use crate::validate::Validator;
 use crate::weights::ExpertWeights;
@@ -16,7 +17,7 @@ use crate::weights::Weights::{self, Dense};
 use crate::weights::samples::Random;
 
 /// Each kernel's name and output. The logits are last.
-type Values = Vec<(&'static str, Vec<f32>)>;
+pub type Values = Vec<(&'static str, Vec<f32>)>;
 
 /// What a device computed in one step.
 pub struct Trace {
@@ -24,7 +25,7 @@ pub struct Trace {
     pub sampled: Vec<Option<Sampled>>,
 }
 
-struct Noise(Rng, DType);
+pub struct Noise(Rng, DType);
 
 impl Noise {
     /// Large enough that attention is peaked: an average would hide a wrong position.
@@ -35,11 +36,11 @@ impl Noise {
         Ok(values.reshape((outputs, inputs))?.to_dtype(self.1)?)
     }
 
-    fn matrix(&mut self, outputs: usize, inputs: usize) -> Result<Weights> {
+    pub fn matrix(&mut self, outputs: usize, inputs: usize) -> Result<Weights> {
         self.tensor(outputs, inputs).map(Dense)
     }
 
-    fn around(&mut self, middle: f64, len: usize) -> Result<Tensor> {
+    pub fn around(&mut self, middle: f64, len: usize) -> Result<Tensor> {
         Ok((self.tensor(1, len)?.squeeze(0)? + middle)?)
     }
 
@@ -94,12 +95,14 @@ impl Case {
             .map(|sizes| Mixed::new(d, setup, sizes, &mut noise))
             .transpose()?;
 
+        let mut pooled = (shape.pooling.map(|_| Pooled::new(d, setup, &mut noise))).transpose()?;
+
         let (mut validator, mut traces) = (Validator::new(shape, capacity), Vec::new());
         for step in steps {
             let wanted = step.chunks.iter().filter(|c| c.sampling.is_some()).count();
             let (rows, mut values) = (step.tokens.len(), Values::new());
             d.run(validator.check(step)?, |d: &mut D| {
-                d.embed(&table, &mut hidden)?;
+                d.embed(Lookup::Token, &table, Write::Replace, &mut hidden)?;
                 values.push(("embedding", d.read(&hidden, rows)?));
                 d.norm(Select::All, &hidden, &gains, &mut normed)?;
                 d.linear(&normed, &unchanged, Write::Replace, &mut shown)?;
@@ -128,6 +131,9 @@ impl Case {
                 values.push(("gated product", d.read(&hidden, rows)?));
                 if let Some(mixed) = &mut mixed {
                     mixed.run(d, rows, &normed, &mut shown, &mut values)?;
+                }
+                if let Some(pooled) = &mut pooled {
+                    pooled.run(d, [rows, wanted], &unchanged, &mut values)?;
                 }
                 d.norm(Select::Sampled, &hidden, &gains, &mut normed)?;
                 d.linear(&normed, &head, Write::Replace, &mut logits)?;
@@ -228,7 +234,12 @@ impl<D: Device> Mixed<D> {
         shown: &mut D::Rows,
         values: &mut Values,
     ) -> Result<()> {
-        d.embed(&self.score_table, &mut self.scores)?;
+        d.embed(
+            Lookup::Token,
+            &self.score_table,
+            Write::Replace,
+            &mut self.scores,
+        )?;
         d.mix_experts(normed, &self.scores, &self.experts, Write::Replace, shown)?;
         values.push(("experts", d.read(shown, rows)?));
 

@@ -47,7 +47,13 @@ fn deterministic_output_does_not_depend_on_the_batch() {
 }
 
 #[test]
-fn nor_does_it_with_experts_windows_and_states() {
+fn embeddings_and_scores_match_sentence_transformers_to_the_rounding_of_bf16() {
+    crate::pooling::assert_all_match(FAST, 0.05);
+    crate::pooling::assert_independent_of_the_batch(DETERMINISTIC, Precision::Exact);
+}
+
+#[test]
+fn deterministic_output_holds_with_experts_windows_and_states() {
     for folder in ["gemma4-moe", "gpt-oss-mxfp4", "qwen3.5-moe"].map(folder) {
         assert_eq!(
             differences(&folder, Precision::Exact, DETERMINISTIC, DETERMINISTIC, 2),

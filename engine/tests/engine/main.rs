@@ -12,6 +12,7 @@ mod gguf;
 mod gguf_families;
 mod gguf_writer;
 mod model_files;
+mod pooling;
 mod quantised;
 mod rig;
 mod served;

@@ -82,7 +82,7 @@ impl<'a> Server<'a> {
                 .apply(&step, &result, self.now, |id, event| match event {
                     Event::Token { sampled, .. } => answers[id as usize].push(sampled),
                     Event::Ended { usage, .. } => seen.cached_tokens += usage.cached_tokens,
-                    Event::Scored(_) => {}
+                    Event::Scored(_) | Event::Pooled { .. } => {}
                 });
             if seen.steps.is_multiple_of(restarts) {
                 self.batcher.forget_blocks();

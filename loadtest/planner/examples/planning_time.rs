@@ -18,12 +18,8 @@ const LLAMA_8B: ModelShape = ModelShape {
     head_size: 128,
     vocabulary: 128_256,
     context: 8192,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 fn main() -> Result<()> {

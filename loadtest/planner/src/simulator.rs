@@ -218,7 +218,7 @@ impl World<'_> {
     fn take(&mut self, id: RequestId, event: Event) {
         match event {
             Event::Scored(_) => {}
-            Event::Token { at, .. } => {
+            Event::Token { at, .. } | Event::Pooled { at, .. } => {
                 if let Some(request) = self.in_flight.get_mut(&id) {
                     request.pace.token(at);
                     request.tokens.output += 1;

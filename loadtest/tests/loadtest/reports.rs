@@ -14,12 +14,8 @@ async fn a_price_and_a_shape_give_cost_and_mfu_for_a_server_with_no_receipts() {
         head_size: 1,
         vocabulary: 5,
         context: 100,
-        window: None,
         weight_bytes: 2,
-        stored: None,
-        kv_int8: false,
-        kv_f32: false,
-        costs: None,
+        ..brim_step::ModelShape::UNKNOWN
     };
     let valuation = Valuation {
         usd_per_hour: Some(3.6),

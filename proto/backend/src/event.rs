@@ -37,6 +37,12 @@ pub enum Event {
         /// For the whole request. Only the last choice to finish has it.
         usage: Option<Box<Usage>>,
     },
+    /// The only event of a [`Task`](crate::Task) that generates nothing. A score is a vector of one number.
+    Pooled {
+        /// One for each input.
+        vectors: Vec<Box<[f32]>>,
+        usage: Box<Usage>,
+    },
     /// In place of the others, from a backend that passed [`Verbatim`](crate::Verbatim) on: a chunk of
     /// the stream, or else the whole response.
     Verbatim {

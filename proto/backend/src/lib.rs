@@ -22,8 +22,8 @@ pub use event::{
 pub use format::{Constraint, MAX_SCHEMA_BYTES, OutputFormat, Schema, Tool};
 pub use receipt::Usage;
 pub use request::{
-    Chat, ChatEnding, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
-    MAX_TOP_LOGPROBS, Message, Request, SamplingParams, TokenId, Truncation, Verbatim,
+    Chat, ChatEnding, Input, MAX_CHOICES, MAX_INPUTS, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
+    MAX_TOP_LOGPROBS, Message, Request, SamplingParams, Task, TokenId, Truncation, Verbatim,
     check_top_logprobs,
 };
 

@@ -10,6 +10,8 @@ use crate::format::OutputFormat;
 
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 128;
+/// To embed or to score, in one request. OpenAI has the same limit.
+pub const MAX_INPUTS: usize = 2048;
 pub const MAX_MESSAGES: usize = 10_000;
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_TOOLS: usize = 512;
@@ -21,6 +23,7 @@ pub type TokenId = u32;
 pub struct Request {
     /// If absent or empty, the server's first model.
     pub model: Option<String>,
+    pub task: Task,
     /// One chat, or one or more prompts.
     pub inputs: Vec<Input>,
     /// The number of choices for each input.
@@ -51,6 +54,21 @@ pub struct Request {
     /// Whether tokens reach the client as they come. If not, a client that leaves early got none.
     pub streamed: bool,
     pub verbatim: Option<Verbatim>,
+}
+
+/// What is wanted for each input.
+#[derive(Clone, Default)]
+pub enum Task {
+    #[default]
+    Generate,
+    /// Its embedding, or the first `dimensions` of it.
+    Embed { dimensions: Option<usize> },
+    /// How well it answers the query.
+    Score {
+        query: String,
+        /// Each input is cut to this many tokens first.
+        most_tokens: Option<usize>,
+    },
 }
 
 /// The body of a request to OpenAI's chat or text completions, which an upstream takes as it is.

@@ -24,9 +24,10 @@ impl ModelShape {
         let tables = self.costs().table_weights;
         match self.weight_bytes {
             // With their scales, and the embedding and tables in 16 bits.
-            1 => matrices + matrices / 16 + 2 * (self.head_weights() + tables),
+            1 => matrices + matrices / 16 + 2 * (self.embedding_weights() + tables),
             bytes => {
-                (matrices + tables + usize::from(!tied_embeddings) * self.head_weights()) * bytes
+                (matrices + tables + usize::from(!tied_embeddings) * self.embedding_weights())
+                    * bytes
             }
         }
     }

@@ -9,6 +9,7 @@ mod cards;
 mod costs;
 mod counters;
 mod execution;
+mod pooling;
 mod sampling;
 mod shape;
 
@@ -22,6 +23,7 @@ pub use cards::{CARDS, RatedCard};
 pub use costs::{AttentionCosts, Costs, ExpertCosts};
 pub use counters::{Counter, Counters, Reading};
 pub use execution::{Execution, Kernels, Precision};
+pub use pooling::{Pooling, PoolingMethod, normalise};
 pub use sampling::{Adjustment, MAX_ADJUSTMENTS, Rules, Sampling};
 pub use shape::{ModelShape, StoredBytes};
 
@@ -167,7 +169,10 @@ pub struct Chunk {
     /// A range of [`Step::saves`], in order of rows. The last is after the chunk's last row. Empty in
     /// a model with no recurrent layer.
     pub saves: Range<usize>,
-    /// How to choose the token that follows the chunk, if one is wanted.
+    /// In a pair of texts, the position at which the second starts.
+    pub second_text: Option<usize>,
+    /// How to choose the token that follows the chunk, if one is wanted. A model that pools gives a
+    /// vector in the token's place.
     pub sampling: Option<Sampling>,
     /// This many of its last tokens are guesses. A token is chosen in place of each, and after them.
     pub drafts: usize,
@@ -186,6 +191,19 @@ pub struct Save {
 }
 
 impl Chunk {
+    /// BERT's token type: 1 in the second text of a pair, and else 0.
+    pub fn token_type(&self, position: usize) -> usize {
+        (self.second_text.is_some_and(|first| position >= first)).into()
+    }
+
+    /// The last position that the one at `position` attends to.
+    pub fn last_seen(&self, position: usize, shape: &ModelShape) -> usize {
+        match shape.is_bidirectional() {
+            true => self.start + self.tokens.len() - 1,
+            false => position,
+        }
+    }
+
     /// The step's rows that a token is chosen after, with that token's position.
     pub fn sampled(&self) -> impl Iterator<Item = (usize, usize, Sampling)> {
         let rows = self.tokens.end - 1 - self.drafts..self.tokens.end;
@@ -252,6 +270,7 @@ impl Step {
             window_blocks: 0..0,
             state: 0,
             saves: 0..0,
+            second_text: None,
             sampling,
             drafts: 0,
             scores: false,
@@ -259,6 +278,13 @@ impl Step {
         });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
+    }
+
+    /// Of the last chunk.
+    pub fn set_second_text(&mut self, position: Option<usize>) {
+        if let Some(chunk) = self.chunks.last_mut() {
+            chunk.second_text = position;
+        }
     }
 
     /// Of the last chunk.
@@ -309,6 +335,8 @@ pub struct StepResult {
     /// One for each sampled row, in order. `None` fails that sequence alone: its logits were
     /// not finite.
     pub sampled: Vec<Option<Sampled>>,
+    /// In place of `sampled`, from a model that pools: [`ModelShape::pooled_width`] numbers for each.
+    pub pooled: Vec<f32>,
     /// By the device's own clock.
     pub elapsed: Duration,
     /// What the engine spent on the host before that clock started.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AttentionCosts, Costs};
+use crate::{AttentionCosts, Costs, Pooling, PoolingMethod};
 
 /// Where layers differ, `intermediate` and the heads are the largest layer's. Count with [`Self::costs`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +33,9 @@ pub struct ModelShape {
     /// `None` if every layer is the same attention and gated MLP, so that the dimensions say it all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub costs: Option<Costs>,
+    /// `None` for a model that generates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooling: Option<Pooling>,
 }
 
 /// Of matrices on the device, scales included.
@@ -64,7 +67,26 @@ impl ModelShape {
         kv_int8: false,
         kv_f32: false,
         costs: None,
+        pooling: None,
     };
+
+    pub fn is_bidirectional(&self) -> bool {
+        self.pooling.is_some_and(|pooling| pooling.is_bidirectional)
+    }
+
+    /// Whether a prompt must be one chunk, and so can have no part from the prefix cache.
+    pub fn needs_whole_prompts(&self) -> bool {
+        let needs_every_row = |pooling: Pooling| pooling.method != PoolingMethod::Last;
+        self.is_bidirectional() || self.pooling.is_some_and(needs_every_row)
+    }
+
+    /// The numbers in a prompt's vector. `None` for a model that generates.
+    pub fn pooled_width(&self) -> Option<usize> {
+        (self.pooling).map(|pooling| match pooling.has_classifier {
+            true => 1,
+            false => self.hidden,
+        })
+    }
 
     pub fn is_known(&self) -> bool {
         self.layers > 0
@@ -126,9 +148,15 @@ impl ModelShape {
         self.costs().weights
     }
 
-    /// In the output head, and again in the embeddings unless the two are tied.
-    pub fn head_weights(&self) -> usize {
+    pub fn embedding_weights(&self) -> usize {
         self.hidden * self.vocabulary
+    }
+
+    /// In the output head, which may be tied to the embeddings, or else in a classifier.
+    pub fn head_weights(&self) -> usize {
+        (self.pooling).map_or(self.embedding_weights(), |pooling| {
+            usize::from(pooling.has_classifier) * self.hidden * (self.hidden + 1)
+        })
     }
 
     pub fn stored_in(self, bytes: StoredBytes) -> Self {

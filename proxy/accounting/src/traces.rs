@@ -14,6 +14,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use serde_json::Value;
 
+use crate::operation::Operation;
 use crate::outcome::Outcome;
 
 /// The headers that tie a request's trace to the client's own.
@@ -35,11 +36,15 @@ pub struct PendingSpan {
 }
 
 impl PendingSpan {
-    pub fn new(headers: &HashMap<String, String>, is_chat: bool, response_id: String) -> Self {
+    pub fn new(
+        headers: &HashMap<String, String>,
+        operation: Operation,
+        response_id: String,
+    ) -> Self {
         Self {
             finish_reasons: Vec::new(),
             parent: TraceContextPropagator::new().extract(headers),
-            operation: if is_chat { "chat" } else { "text_completion" },
+            operation: operation.name(),
             is_streamed: false,
             attributes: vec![KeyValue::new("gen_ai.response.id", response_id)],
         }
@@ -159,7 +164,7 @@ impl Traces {
         for (name, start, end) in [
             ("queue", starts[0], starts[1]),
             ("prefill", starts[1], starts[2]),
-            ("decode", starts[2], None),
+            ("decode", starts[2].filter(|_| !bill.is_pooled), None),
         ] {
             if let Some(start) = start {
                 let phase = self.tracer.span_builder(name).with_start_time(start);

@@ -15,6 +15,7 @@ use crate::account::{Account, ServiceTier};
 use crate::accounting::Accounting;
 use crate::books::Books;
 use crate::labels;
+use crate::operation::Operation;
 use crate::outcome::Outcome;
 use crate::pending::{Deferral, PendingBooking};
 use crate::reservation::{PromptSize, Reservation};
@@ -29,7 +30,7 @@ pub struct Origin {
     pub id: Uuid,
     /// The id as its API writes it in a response.
     pub response_id: String,
-    pub is_chat: bool,
+    pub operation: Operation,
     pub account: Account,
     /// The client's own id for the request, for the log.
     pub caller_id: Option<String>,
@@ -41,7 +42,7 @@ pub struct Origin {
 /// What was done for one choice.
 #[derive(Clone)]
 pub struct ChoiceUsage {
-    /// `output` counts only what was delivered.
+    /// `output` counts only what was delivered. A vector counts as one token here, but not in the bill.
     pub tokens: Tokens,
     pub pace: Pace,
     pub priced: PricedUsage,
@@ -85,6 +86,7 @@ pub struct RequestTracker {
     /// What its FLOPs are counted by.
     pub shape: ModelShape,
     id: Uuid,
+    operation: Operation,
     account: Account,
     service_tier: ServiceTier,
     labels: Labels,
@@ -116,7 +118,7 @@ impl RequestTracker {
         let span = (accounting.traces.as_ref()).map(|_| {
             PendingSpan::new(
                 &origin.trace_headers,
-                origin.is_chat,
+                origin.operation,
                 origin.response_id.clone(),
             )
         });
@@ -125,6 +127,7 @@ impl RequestTracker {
             shape,
             prompt_tokens: 0,
             id: origin.id,
+            operation: origin.operation,
             service_tier: ServiceTier::Default,
             labels: Labels {
                 tenant: origin.account.tenant.clone(),
@@ -334,11 +337,19 @@ impl RequestTracker {
         let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
         bill.receipt.time_source = time_source;
         bill.receipt.targets_met &= outcome.is_answer();
+        let (class, pools) = (&self.labels.class, self.operation.pools());
+        if pools {
+            bill = bill.pooled();
+            bill.receipt.charge =
+                (prices.rates).map(|rates| rates.charge(bill.charged_tokens(), class));
+        }
         // Or a caller could use the device for nothing, by leaving before each answer.
         if outcome.is_callers_doing() {
             bill.receipt.charge = prices.rates.map(|rates| {
-                let charge =
-                    |one: &ChoiceUsage| rates.charge(one.computed_tokens(), &self.labels.class);
+                let charge = |one: &ChoiceUsage| {
+                    let [prompt, cached, output] = one.computed_tokens();
+                    rates.charge([prompt, cached, if pools { 0.0 } else { output }], class)
+                };
                 choices.iter().map(charge).sum()
             });
         }

@@ -149,6 +149,9 @@ impl Batch {
             return false;
         }
         let wanted = sequence.tokens.len() - sequence.kv.computed;
+        if sequence.params.is_whole {
+            return self.try_add_whole(sequence, wanted);
+        }
         let mut rows = wanted.min(self.rows.0 - self.work.rows as usize);
         if !sequence.unscored.is_empty() {
             rows = rows.min(self.max_samples - self.work.samples as usize);
@@ -209,6 +212,17 @@ impl Batch {
             }
             queues.running.last_mut().map(|newest| self.try_add(newest));
         }
+    }
+
+    /// A prompt that is over a budget gets a step to itself. The engine has room for the longest.
+    fn try_add_whole(&mut self, sequence: &mut Sequence, rows: usize) -> bool {
+        let fits = self.chunks == 0
+            || ((self.work.rows as usize + rows <= self.rows.0 || self.stopped_by(self.rows.1))
+                && (self.fits(sequence.chunk(rows)) || self.stopped_by(self.seconds.1)));
+        if fits {
+            self.add(sequence, rows);
+        }
+        fits
     }
 
     fn add(&mut self, sequence: &mut Sequence, rows: usize) {

@@ -54,8 +54,14 @@ pub fn calibrate(engine: &mut dyn Engine) -> Result<StepTimeModel, EngineError> 
     // These tell sampled rows, KV reads and attention pairs apart.
     let some = (rows / 4).max(1);
     measure(dummy(some, 1, 0))?;
-    measure(dummy(some, 1, LONG_CONTEXT / 4))?;
-    measure(dummy(1, some, LONG_CONTEXT))?;
+    if shape.needs_whole_prompts() {
+        let long = (LONG_CONTEXT / 4).min(shape.context);
+        measure(dummy(1, long, 0))?;
+        measure(dummy(long.div_ceil(BLOCK_TOKENS), BLOCK_TOKENS, 0))?;
+    } else {
+        measure(dummy(some, 1, LONG_CONTEXT / 4))?;
+        measure(dummy(1, some, LONG_CONTEXT))?;
+    }
     if shape.costs().experts.is_some() {
         // Rows of one token go to the same experts, which tells experts and rows apart.
         let mut step = dummy(1, FEW_ROWS.min(rows), 0);
@@ -84,7 +90,7 @@ fn dummy_step(engine: &Handshake, sequences: usize, rows: usize, context: usize)
         .min(blocks)
         .min(states);
     let room = (blocks / sequences * BLOCK_TOKENS).min(shape.context);
-    let rows = rows.min(room);
+    let rows = rows.min(room).min(capacity.step_tokens / sequences);
     let start = context.min(room - rows);
     let table_len = (start + rows).div_ceil(BLOCK_TOKENS);
 

@@ -86,6 +86,8 @@ pub struct Extras {
     pub stop_tokens: Vec<TokenId>,
     /// Requests with different salts share no cached blocks.
     pub cache_salt: u64,
+    /// If the prompt is a pair of texts, the position at which the second starts.
+    pub second_text: Option<usize>,
 }
 
 impl Request {
@@ -96,7 +98,7 @@ impl Request {
         let vocabulary = engine.shape.vocabulary;
         if tokens == 0 {
             Err(Refusal::Empty)
-        } else if tokens >= context {
+        } else if tokens + usize::from(engine.shape.pooling.is_none()) > context {
             Err(Refusal::PastContext { tokens, context })
         } else if tokens > pool {
             Err(Refusal::PastPool { tokens, pool })
@@ -136,6 +138,8 @@ pub enum Ending {
     EndToken,
     /// It reached `max_tokens`, the context or the size of the KV pool.
     Length,
+    /// Its model pools, and has given its vector.
+    Pooled,
     Cancelled,
     /// It had no token after `max_queue_time`.
     Expired,
@@ -147,8 +151,12 @@ pub enum Ending {
     Crashed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    Pooled {
+        vector: Box<[f32]>,
+        at: Duration,
+    },
     Scored(Sampled),
     Token {
         sampled: Sampled,

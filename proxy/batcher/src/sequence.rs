@@ -44,6 +44,9 @@ pub struct Params {
     sampling: Sampling,
     window: Option<usize>,
     shares_prompt: bool,
+    second_text: Option<usize>,
+    /// Whether its prompt must be one chunk.
+    pub is_whole: bool,
     pub is_admitted: bool,
 }
 
@@ -105,6 +108,8 @@ impl Sequence {
                 sampling: request.sampling,
                 window: engine.shape.window,
                 shares_prompt: extras.shares_prompt,
+                second_text: extras.second_text,
+                is_whole: engine.shape.needs_whole_prompts(),
                 is_admitted: extras.is_admitted,
                 stop_tokens: extras.stop_tokens,
             },
@@ -260,7 +265,7 @@ impl Sequence {
 
     /// Whether what it computes next goes into the prefix cache.
     pub fn is_cached(&self, prefix_cache: bool) -> bool {
-        prefix_cache || (self.params.shares_prompt && !self.has_output())
+        !self.params.is_whole && (prefix_cache || (self.params.shares_prompt && !self.has_output()))
     }
 
     /// Cuts its scheduled chunk to the memory that is free. Returns whether the chunk is whole.
@@ -291,6 +296,7 @@ impl Sequence {
         });
         let blocks = self.kv.tables.blocks_until(end + drafts.len());
         step.push(start, &self.tokens[start..end], blocks, sampling);
+        step.set_second_text(self.params.second_text);
         step.add_drafts(drafts);
         self.kv.tables.write(step, start..end + drafts.len());
         if scored > 0 {

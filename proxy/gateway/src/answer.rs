@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use brim_accounting::ServiceTier;
+use brim_accounting::{Operation, ServiceTier};
 use brim_backend::{Delta, Echo, Error, Event, FinishReason, Generation, SampledToken, Usage};
 use futures::StreamExt;
 
@@ -15,7 +15,7 @@ pub fn new_call_id() -> String {
 #[derive(Clone, Copy)]
 pub struct Naming {
     pub id_prefix: &'static str,
-    pub is_chat: bool,
+    pub operation: Operation,
 }
 
 /// Dropping it cancels the request.
@@ -33,6 +33,8 @@ pub struct Completion {
     pub tokens: Vec<SampledToken>,
     pub output: Delta,
     pub finish_reason: Option<FinishReason>,
+    /// From a model that pools, one for each input.
+    pub vectors: Vec<Box<[f32]>>,
     /// In place of the rest: the whole response, as an upstream wrote it.
     pub verbatim: Option<String>,
 }
@@ -55,6 +57,10 @@ impl Completion {
                 self.output.append(delta);
                 self.finish_reason = Some(reason);
                 return usage.map(|usage| *usage);
+            }
+            Event::Pooled { vectors, usage } => {
+                self.vectors = vectors;
+                return Some(*usage);
             }
             Event::Verbatim { json, usage } => {
                 self.verbatim = Some(json);

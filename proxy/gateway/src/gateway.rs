@@ -167,7 +167,7 @@ fn origin(caller: &Caller, headers: &HeaderMap, naming: Naming) -> Result<Origin
     Ok(Origin {
         id: caller.request_id,
         response_id: format!("{}{}", naming.id_prefix, caller.request_id.simple()),
-        is_chat: naming.is_chat,
+        operation: naming.operation,
         account: caller.account()?.clone(),
         caller_id: header("x-request-id").map(|id| format!("{id:.128}")),
         trace_headers: TRACE_HEADERS.into_iter().filter_map(entry).collect(),

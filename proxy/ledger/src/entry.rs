@@ -229,6 +229,8 @@ impl Entry {
             targets_met: row.get("targets_met")?,
             recorded: true,
         };
+        let (outcome, output): (String, usize) =
+            (row.get("outcome")?, row.get("completion_tokens")?);
         Ok(Self {
             id: Uuid::from_bytes(row.get("id")?),
             arrived_ms: row.get("arrived_ms")?,
@@ -239,13 +241,13 @@ impl Entry {
                 user: row.get("user")?,
                 tags: row.get("tags")?,
             },
-            outcome: row.get("outcome")?,
             prices,
             bill: Bill {
+                is_pooled: outcome == "stop" && output == 0,
                 tokens: Tokens {
                     prompt: row.get("prompt_tokens")?,
                     cached: row.get("cached_tokens")?,
-                    output: row.get("completion_tokens")?,
+                    output,
                 },
                 cost: row.get("cost")?,
                 receipt,
@@ -253,6 +255,7 @@ impl Entry {
                 full_batch_seconds: row.get("full_batch_seconds")?,
                 saved_seconds: row.get("saved_seconds")?,
             },
+            outcome,
         })
     }
 }

@@ -75,6 +75,8 @@ pub struct Waste {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Bill {
     pub tokens: Tokens,
+    /// Whether it was answered with vectors or scores, and so with no token.
+    pub is_pooled: bool,
     pub cost: f64,
     pub receipt: Receipt,
     /// The times behind the receipt's three estimates, from which they can be priced again.
@@ -134,6 +136,16 @@ impl Bill {
         self
     }
 
+    /// For a bill that counted each of its vectors as one token of output.
+    pub fn pooled(mut self) -> Self {
+        self.is_pooled = std::mem::take(&mut self.tokens.output) > 0;
+        self
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.tokens.output > 0 || self.is_pooled
+    }
+
     /// Prompt, cached and output. A request that got nothing is charged for nothing.
     pub fn charged_tokens(&self) -> [f64; 3] {
         let Tokens {
@@ -141,7 +153,13 @@ impl Bill {
             cached,
             output,
         } = self.tokens;
-        [prompt, cached, output].map(|count| if output > 0 { count as f64 } else { 0.0 })
+        [prompt, cached, output].map(|count| {
+            if self.is_answered() {
+                count as f64
+            } else {
+                0.0
+            }
+        })
     }
 }
 
@@ -271,6 +289,7 @@ impl Biller<'_> {
         };
         let mut bill = Bill {
             tokens,
+            is_pooled: false,
             cost: priced.cost,
             receipt,
             serial_seconds,

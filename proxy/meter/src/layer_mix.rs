@@ -12,6 +12,7 @@ use crate::work::{Work, read_bytes};
 pub struct LayerMix {
     pub window: Option<usize>,
     pub routing: Option<Routing>,
+    pub needs_whole_prompts: bool,
     /// The windowed layers' shares of a pair's FLOPs, and of a position's bytes.
     windowed_pairs: f64,
     windowed_reads: f64,
@@ -29,6 +30,7 @@ impl LayerMix {
         Self {
             window: shape.window,
             routing: costs.experts.map(Routing::of),
+            needs_whole_prompts: shape.needs_whole_prompts(),
             windowed_pairs: windowed_share(kinds.map(|layers| layers.pair_flops as f64)),
             windowed_reads: windowed_share(reads),
             state_reads: costs.state_bytes as f64 / (reads[0] + reads[1]).max(1.0),

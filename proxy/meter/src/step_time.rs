@@ -183,8 +183,13 @@ impl StepTime {
         if tokens.output == 0 {
             return 0.0;
         }
+        let most_rows = if self.mix.needs_whole_prompts {
+            tokens.prompt.max(1)
+        } else {
+            limits.step_tokens
+        };
         let chunk = |start: usize| {
-            let end = tokens.prompt.min(start + limits.step_tokens);
+            let end = tokens.prompt.min(start + most_rows);
             self.predict(
                 Work {
                     samples: (end == tokens.prompt).into(),
@@ -193,7 +198,7 @@ impl StepTime {
                 .within(self.mix.window),
             )
         };
-        let starts = (tokens.cached..tokens.prompt).step_by(limits.step_tokens);
+        let starts = (tokens.cached..tokens.prompt).step_by(most_rows);
         let decodes = Work::of_decodes(tokens).within(self.mix.window);
         starts.map(chunk).sum::<f64>() + self.seconds_in_steps(decodes, decodes.rows as f64)
     }

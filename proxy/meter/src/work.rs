@@ -175,8 +175,13 @@ impl Work {
     /// Matrix products, attention and recurrences. Norms, activations and softmax are not counted.
     pub fn flops(self, shape: &ModelShape) -> u64 {
         let costs = shape.costs();
+        // In an encoder, each pair of two positions counts in both directions.
+        let pairs = match shape.is_bidirectional() {
+            true => (2 * self.pairs).saturating_sub(self.rows),
+            false => self.pairs,
+        };
         self.rows * costs.row_flops as u64
-            + self.pairs * costs.full.pair_flops as u64
+            + pairs * costs.full.pair_flops as u64
             + (self.pairs - self.pairs_past_window) * costs.windowed.pair_flops as u64
             + 2 * self.samples * shape.head_weights() as u64
     }

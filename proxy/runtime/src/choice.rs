@@ -6,10 +6,8 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use brim_accounting::{ChoiceUsage, Outcome};
-use brim_backend::{
-    ChoiceEvent, Delta, Echo, Error, ErrorKind, Event, FinishReason, Logprob, SampledToken,
-};
-use brim_batcher::{Class, Ending, Refusal, RequestId};
+use brim_backend::{ChoiceEvent, Delta, Echo, Error, Event, FinishReason, Logprob, SampledToken};
+use brim_batcher::{Ending, Refusal, RequestId};
 use brim_step::{Scored, TokenId};
 use brim_text::{Detokenizer, GrammarMatcher, OutputParser, Tokenizer};
 use brim_workers::Workers;
@@ -17,11 +15,8 @@ use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{self, error::SendTimeoutError};
 
 use crate::handle::{Command, Output, READ_AHEAD, Sample, StepLoopHandle};
+use crate::outcome::{self, Failure};
 use crate::prepare::{Job, Prompt};
-use crate::refusal;
-
-/// A short `max_queue_time` is meant to refuse early, not to cut off answers that have begun.
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// What a request's choices share.
 pub struct Relay {
@@ -35,7 +30,7 @@ pub struct Relay {
     /// How many choices have not ended.
     pub open: AtomicUsize,
     /// The first failure, which ends every choice.
-    pub failure: SetOnce<(Outcome, Error)>,
+    pub failure: SetOnce<Failure>,
 }
 
 /// Why a choice wants no more tokens.
@@ -149,7 +144,7 @@ impl<'a> Choice<'a> {
         request.extras.is_admitted = self.index > 0;
         let (sender, outputs) = mpsc::channel(READ_AHEAD);
         self.outputs = Some(outputs);
-        (self.relay.step_loop).send(Command::Submit(request.into(), sender));
+        (self.relay.step_loop).send(Command::Submit(vec![(request, sender)]));
         id
     }
 
@@ -321,13 +316,8 @@ impl Relay {
         (self.job.progressed.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// How long an answer that has begun may go with no token.
     fn longest_pause(&self) -> Duration {
-        let in_queue = self.step_loop.settings().batching.max_queue_time;
-        match self.job.prompts[0].request.class {
-            Class::Flex => in_queue,
-            Class::Priority | Class::Default => in_queue.max(LONGEST_PAUSE),
-        }
+        outcome::longest_pause(self.job.prompts[0].request.class, &self.step_loop)
     }
 
     async fn starved(&self) {
@@ -358,44 +348,22 @@ impl Relay {
         &self,
         abort: Option<Abort>,
         ending: Result<Ending, Refusal>,
-    ) -> Result<Outcome, (Outcome, Error)> {
+    ) -> Result<Outcome, Failure> {
         let abort = if self.events.is_closed() {
             Some(Abort::ClientLeft)
         } else {
             abort
         };
-        let failed =
-            |outcome, message: &str| Err((outcome, Error::new(ErrorKind::Failed, message)));
-        let refused = |refusal| Err((Outcome::Refused, refusal::refused("prompt", refusal)));
         match (abort, ending) {
-            (_, Err(refusal)) => refused(refusal),
-            (Some(Abort::ClientLeft), _) => failed(Outcome::Cancelled, "the client left"),
+            (None, _) | (_, Err(_)) => outcome::of_ending(ending, &self.step_loop),
+            (Some(Abort::ClientLeft), _) => Err(outcome::client_left()),
             (Some(Abort::ClientStalled), _) => {
                 Err((Outcome::Stalled, Error::stalled(self.reader_timeout)))
             }
-            (Some(Abort::Starved), _) => {
-                let pause = self.longest_pause();
-                let message = format!(
-                    "other requests held the answer up for {pause:?} (batching.max_queue_ms); try again later"
-                );
-                Err((Outcome::Expired, Error::new(ErrorKind::Expired, message)))
-            }
+            (Some(Abort::Starved), _) => Err(outcome::starved(self.longest_pause())),
             (Some(Abort::Failed(error)), _) => Err((Outcome::Failed, error)),
-            (Some(Abort::Complete), _) | (None, Ok(Ending::EndToken)) => Ok(Outcome::Stop),
-            (Some(Abort::OutOfBudget), _) | (None, Ok(Ending::Length)) => Ok(Outcome::Length),
-            (None, Ok(Ending::Cancelled)) => Err((Outcome::Failed, Error::stopping())),
-            (None, Ok(Ending::Displaced)) => refused(Refusal::QueueFull {
-                max_queue: self.step_loop.settings().batching.max_queue,
-            }),
-            (None, Ok(Ending::Expired)) => Err((Outcome::Expired, Error::expired())),
-            (None, Ok(Ending::Crashed)) => failed(
-                Outcome::Failed,
-                "the engine crashed twice on this request alone; see the server's log",
-            ),
-            (None, Ok(Ending::Failed)) => failed(
-                Outcome::Failed,
-                "the engine failed, or the model's output was not finite; see the server's log",
-            ),
+            (Some(Abort::Complete), _) => Ok(Outcome::Stop),
+            (Some(Abort::OutOfBudget), _) => Ok(Outcome::Length),
         }
     }
 }

@@ -39,7 +39,8 @@ pub struct Settings {
 }
 
 pub enum Command {
-    Submit(Box<Request>, Sender<Output>),
+    /// If one is refused, those after it are dropped.
+    Submit(Vec<(Request, Sender<Output>)>),
     Cancel(RequestId),
     /// The tokens that a request's grammar allows next.
     SetMask(RequestId, Mask),
@@ -56,6 +57,11 @@ pub enum Output {
         sample: Sample,
         at: Duration,
         is_end: bool,
+    },
+    /// In place of tokens, from a model that pools.
+    Pooled {
+        vector: Box<[f32]>,
+        at: Duration,
     },
     Ended {
         ending: Ending,

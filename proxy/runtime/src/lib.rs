@@ -9,6 +9,8 @@ mod bans;
 mod choice;
 mod device;
 mod handle;
+mod outcome;
+mod pooling;
 mod prepare;
 mod refusal;
 mod relay;

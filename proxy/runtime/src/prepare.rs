@@ -11,7 +11,7 @@ use brim_backend::{
     check_top_logprobs, within,
 };
 use brim_batcher::{Bans, Class, Extras, Refusal};
-use brim_step::Handshake;
+use brim_step::{Handshake, Sampling};
 use brim_text::{GrammarCompiler, GrammarMatcher, OutputParser, Reasoning, Tokenizer};
 use brim_workers::Workers;
 use tokio::sync::SetOnce;
@@ -132,25 +132,20 @@ impl Preprocessor {
         }
         logits.bans = self.bans(&workers, &mut request).await?.map(Arc::new);
         let is_new_turn = matches!(&request.inputs[..], [Input::Chat(chat)] if chat.ending != ChatEnding::ContinueFinalMessage);
+        let usual = sequence(tracker, &request);
         let common = brim_batcher::Request {
-            id: 0,
-            prompt: Vec::new(),
             max_tokens: max_tokens.max(1),
             min_tokens,
             ignore_end: request.ignore_eos,
             sampling,
-            arrived: tracker.arrived(),
-            targets: tracker.targets,
-            class: Class::ALL[tracker.service_tier() as usize],
-            tenant: stats::tenant(tracker.account()),
             extras: Extras {
                 logits,
                 scores_prompt: prompt_logprobs.is_some() || request.echo && top_logprobs.is_some(),
                 shares_prompt: n > 1,
-                is_admitted: false,
                 stop_tokens: request.stop_token_ids,
-                cache_salt: (request.cache_salt).map_or(0, |salt| SALT_HASHER.hash_one(salt)),
+                ..usual.extras
             },
+            ..usual
         };
 
         let (mut prompts, mut reasoning) = (Vec::new(), Reasoning::Never);
@@ -243,6 +238,26 @@ impl Preprocessor {
             bans.bad_words = workers.run(bytes, spell).await?;
         }
         Ok(bans)
+    }
+}
+
+/// What each of a request's sequences starts from. It has no prompt yet, and asks for one token.
+pub fn sequence(tracker: &RequestTracker, request: &Request) -> brim_batcher::Request {
+    brim_batcher::Request {
+        id: 0,
+        prompt: Vec::new(),
+        max_tokens: 1,
+        min_tokens: 0,
+        ignore_end: false,
+        sampling: Sampling::GREEDY,
+        arrived: tracker.arrived(),
+        targets: tracker.targets,
+        class: Class::ALL[tracker.service_tier() as usize],
+        tenant: stats::tenant(tracker.account()),
+        extras: Extras {
+            cache_salt: (request.cache_salt.as_ref()).map_or(0, |salt| SALT_HASHER.hash_one(salt)),
+            ..Extras::default()
+        },
     }
 }
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use brim_accounting::{Books, Deployment, Outcome, PromptSize, RequestTracker};
-use brim_backend::{Error, ErrorKind, Generation, Input, Request, TokenId};
+use brim_backend::{ChoiceEvent, Error, ErrorKind, Generation, Input, Request, Task, TokenId};
 use brim_batcher::Batcher;
 use brim_step::Handshake;
 use brim_text::GrammarCompiler;
 use brim_workers::Workers;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::{SetOnce, mpsc::Sender, watch};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::choice::Relay;
@@ -20,7 +20,7 @@ use crate::device::Device;
 use crate::handle::{Command, Health, Model, Settings, StepLoopHandle};
 use crate::prepare::{Job, Preprocessor, Prompt};
 use crate::step_loop::StepLoop;
-use crate::{relay, stats};
+use crate::{pooling, relay, stats};
 
 /// `tokenize` counts this far past the context, so that a client can learn how much to cut.
 const COUNTED_TOKENS: usize = 1 << 18;
@@ -124,18 +124,17 @@ impl Runtime {
         mut tracker: RequestTracker,
     ) -> Result<Generation, Error> {
         tracker.shape = self.preprocessor.engine.shape;
+        let checked = pooling::check_task(&request.task, &tracker.shape);
+        checked.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
+        if tracker.shape.pooling.is_some() {
+            return self.pool(request, tracker).await;
+        }
         let is_open_ended = request.max_tokens.or(request.min_tokens).is_none();
         let job = self.preprocessor.prepare(request, &mut tracker).await;
         let job = job.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
         let reserved = self.reserve(&job, is_open_ended, &mut tracker);
         reserved.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
-        let (events, receiver) = tokio::sync::mpsc::channel(1);
-        let generation = Generation {
-            fingerprint: self.fingerprint.clone(),
-            choices: job.choices(),
-            prompt_tokens: tracker.prompt_tokens,
-            events: Box::pin(ReceiverStream::new(receiver)),
-        };
+        let (generation, events) = self.generation(job.choices(), &tracker);
         let relay = Relay {
             open: job.choices().into(),
             job,
@@ -151,6 +150,45 @@ impl Runtime {
         };
         tokio::spawn(relay::run(relay, tracker));
         Ok(generation)
+    }
+
+    async fn pool(
+        &self,
+        request: Request,
+        mut tracker: RequestTracker,
+    ) -> Result<Generation, Error> {
+        let dimensions = match request.task {
+            Task::Embed { dimensions } => dimensions,
+            _ => None,
+        };
+        let prompts = pooling::prepare(&self.preprocessor, request, &mut tracker).await;
+        let prompts = prompts.inspect_err(|error| tracker.refuse(Outcome::Invalid, error))?;
+        let sizes = prompts.iter().map(|one| PromptSize {
+            prompt_tokens: one.prompt.len(),
+            choices: 1,
+            output_tokens: 1,
+        });
+        let reserved = tracker.reserve(&Vec::from_iter(sizes));
+        reserved.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
+        let (generation, events) = self.generation(1, &tracker);
+        let relay = pooling::Relay::submit(self.step_loop.clone(), prompts, dimensions, &tracker);
+        tokio::spawn(relay.run(tracker, events));
+        Ok(generation)
+    }
+
+    fn generation(
+        &self,
+        choices: usize,
+        tracker: &RequestTracker,
+    ) -> (Generation, Sender<ChoiceEvent>) {
+        let (events, receiver) = tokio::sync::mpsc::channel(1);
+        let generation = Generation {
+            fingerprint: self.fingerprint.clone(),
+            choices,
+            prompt_tokens: tracker.prompt_tokens,
+            events: Box::pin(ReceiverStream::new(receiver)),
+        };
+        (generation, events)
     }
 
     /// This and `detokenize` count against `tenant`'s share of the workers.

@@ -213,14 +213,14 @@ impl StepLoop {
 
     fn handle(&mut self, command: Command) {
         match command {
-            Command::Submit(request, sender) => {
-                let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
-                match self.batcher.submit(*request, self.books.now()) {
-                    Ok(()) => {
-                        self.outputs.insert(id, sender);
-                        self.guided.extend(is_guided.then_some(id));
+            Command::Submit(requests) => {
+                for (request, sender) in requests {
+                    let (id, is_guided) = (request.id, request.extras.logits.mask.is_some());
+                    if let Err(refusal) = self.batcher.submit(request, self.books.now()) {
+                        return drop(sender.try_send(Output::Refused(refusal)));
                     }
-                    Err(refusal) => drop(sender.try_send(Output::Refused(refusal))),
+                    self.outputs.insert(id, sender);
+                    self.guided.extend(is_guided.then_some(id));
                 }
             }
             Command::Cancel(id) => self.end(id, Ending::Cancelled),
@@ -262,6 +262,10 @@ impl StepLoop {
         for (id, event) in events.drain(..) {
             match event {
                 Event::Ended { ending, usage } => self.send_end(id, ending, usage),
+                Event::Pooled { vector, at } => {
+                    let sender = self.outputs.get(&id);
+                    drop(sender.map(|sender| sender.try_send(Output::Pooled { vector, at })));
+                }
                 Event::Scored(score) => self
                     .prompt_logprobs
                     .entry(id)

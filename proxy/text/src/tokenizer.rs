@@ -10,6 +10,7 @@ use brim_gguf::{Header, is_gguf};
 use crate::detokenizer::Detokenizer;
 use crate::gguf;
 use crate::markup::{Markup, Reasoning};
+use crate::pooling::lower_case_if_asked;
 use crate::template::Template;
 use crate::vocabulary::Vocabulary;
 
@@ -73,6 +74,7 @@ impl Tokenizer {
             .with_padding(None)
             .with_truncation(None)
             .map_err(|error| anyhow!(error))?;
+        lower_case_if_asked(model, &mut tokenizer).map_err(|error| anyhow!(error))?;
         Self::new(tokenizer, Template::load(model)?).with_context(|| format!("can't use {name}"))
     }
 

@@ -34,6 +34,8 @@ struct Spelling {
     replacements: Vec<(String, String)>,
     /// `<0x0A>` stands for that byte.
     byte_fallback: bool,
+    /// WordPiece marks the pieces that continue a word, and not those that start one.
+    continuation: Option<String>,
     drops_first_space: bool,
 }
 
@@ -96,6 +98,10 @@ impl Spelling {
             "ByteLevel" => self.alphabet = Some(byte_level_alphabet()),
             "ByteFallback" => self.byte_fallback = true,
             "Fuse" => {}
+            "WordPiece" => {
+                (self.continuation, self.drops_first_space) =
+                    (Some(text(&decoder["prefix"])), true);
+            }
             "Replace" if decoder["pattern"]["String"].is_string() => {
                 self.replacements.push((
                     text(&decoder["pattern"]["String"]),
@@ -113,7 +119,7 @@ impl Spelling {
                 self.drops_first_space = true;
             }
             other => bail!(
-                "its decoder is {other}; brim supports byte-level BPE and SentencePiece decoders"
+                "its decoder is {other}; brim supports byte-level BPE, SentencePiece and WordPiece decoders"
             ),
         }
         Ok(())
@@ -124,6 +130,10 @@ impl Spelling {
             // An added token may be spelled in plain text.
             let bytes: Option<_> = token.chars().map(|c| alphabet.get(&c).copied()).collect();
             return bytes.unwrap_or_else(|| token.into());
+        }
+        if let Some(prefix) = &self.continuation {
+            return (token.strip_prefix(prefix))
+                .map_or_else(|| format!(" {token}").into(), Into::into);
         }
         let hex = token
             .strip_prefix("<0x")

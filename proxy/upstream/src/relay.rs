@@ -213,10 +213,11 @@ impl Relay {
             .headers()
             .get(CONTENT_TYPE)
             .map_or(&[][..], |value| value.as_bytes());
-        if !content_type.starts_with(b"text/event-stream") {
+        if self.outgoing.pooling.is_some() || !content_type.starts_with(b"text/event-stream") {
             let body = timeout(LONGEST_SILENCE, server.client.read(response, MAX_BYTES)).await;
             let body = body.map_err(|_| silent())?.map_err(Failure::Lost)?;
-            self.take(replica, server, &as_chunk(&body).unwrap_or_default())
+            let chunk = self.whole(&body).map_err(Failure::Refused)?;
+            self.take(replica, server, &chunk)
                 .map_err(Failure::Refused)?;
             return self.end(true).await;
         }
@@ -262,6 +263,16 @@ impl Relay {
             response.chunk().await.is_ok()
         }));
         self.end(is_done).await
+    }
+
+    /// A response that was not streamed, as one chunk.
+    fn whole(&mut self, body: &[u8]) -> Result<Vec<u8>, Error> {
+        let Some(pooling) = self.outgoing.pooling else {
+            return Ok(as_chunk(body).unwrap_or_default());
+        };
+        let (vectors, chunk) = pooling.read(body)?;
+        self.reply.set_vectors(vectors);
+        Ok(chunk.into())
     }
 
     fn take(&mut self, replica: usize, server: &Server, json: &[u8]) -> Result<(), Error> {
@@ -368,7 +379,9 @@ impl Relay {
         } = self.tally.counted(self.prompt_tokens);
         let (by_choice, n) = (self.tally.by_choice(tokens), self.outgoing.n);
         let is_answer = matches!(outcome, Outcome::Stop | Outcome::Length);
-        let is_countable = has_counts || tokens.output == 0;
+        // An upstream gives no length for each input, which the FLOPs of attention depend on.
+        let is_pooled = self.outgoing.pooling.is_some();
+        let is_countable = !is_pooled && (has_counts || tokens.output == 0);
         let shape = self
             .shared
             .links
@@ -398,6 +411,7 @@ impl Relay {
             has_cached,
             flops: tracker.shape.is_known().then(|| flops.iter().sum()),
             is_answer,
+            is_pooled,
             has_failed: !is_answer && !matches!(outcome, Outcome::Cancelled | Outcome::Stalled),
         });
         let (replica, all) = self.used.unwrap_or_default();

@@ -14,6 +14,7 @@ enum Form {
     },
     Whole(Whole),
     Events(EventReader),
+    Vectors(Vec<Box<[f32]>>),
 }
 
 pub struct Reply {
@@ -60,6 +61,11 @@ impl Reply {
         }
     }
 
+    /// They take the place of any chunks.
+    pub fn set_vectors(&mut self, vectors: Vec<Box<[f32]>>) {
+        self.form = Form::Vectors(vectors);
+    }
+
     /// `has_ended` says that no choice is open after this chunk.
     pub fn add(&mut self, chunk: &Chunk, has_ended: bool) {
         let rewritten = |keeps_usage| chunk.rewritten(&self.id, &self.model, keeps_usage);
@@ -90,6 +96,7 @@ impl Reply {
                 let json = serde_json::from_str(&rewritten(false)).unwrap_or_default();
                 reader.read(chunk, &json, &mut self.ready);
             }
+            Form::Vectors(_) => {}
         }
     }
 
@@ -110,6 +117,15 @@ impl Reply {
     pub fn finish(self, usage: Usage) -> (usize, Event) {
         let mut last: Map<String, Value> = match self.form {
             Form::Events(reader) => return reader.finish(usage),
+            Form::Vectors(vectors) => {
+                return (
+                    0,
+                    Event::Pooled {
+                        vectors,
+                        usage: usage.into(),
+                    },
+                );
+            }
             Form::Whole(whole) => whole.finish(self.is_chat),
             Form::Chunks { with_usage, .. } => {
                 let mut last = fields(with_usage.as_deref());

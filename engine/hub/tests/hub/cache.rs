@@ -76,3 +76,12 @@ async fn a_cached_error_page_or_cut_off_file_is_replaced_and_an_edit_is_kept() {
         "{{ mine }}"
     );
 }
+
+#[tokio::test]
+async fn the_files_that_say_how_a_model_pools_are_fetched_once() {
+    let (mock, model) = (Mock::start().await, "owner/modules");
+    assert_whole(&fetch(&mock.hub(), model).await.unwrap(), model, OLD);
+    mock.state().requests.clear();
+    fetch(&mock.hub(), model).await.unwrap();
+    assert!(mock.state().requests.is_empty());
+}

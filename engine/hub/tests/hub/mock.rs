@@ -83,7 +83,7 @@ fn gguf(data: Vec<u8>) -> Vec<u8> {
     [file, data].concat()
 }
 
-/// A model whose name says so has shards, or only GGUF files.
+/// A model whose name says so has shards, modules, or only GGUF files.
 pub fn files(model: &str, commit: &str) -> Vec<(&'static str, Vec<u8>)> {
     let weights = |seed: u64| {
         let mut random = fastrand::Rng::with_seed(2 * seed + u64::from(commit == NEW));
@@ -109,6 +109,13 @@ pub fn files(model: &str, commit: &str) -> Vec<(&'static str, Vec<u8>)> {
         files.extend([("1.safetensors", weights(1)), ("2.safetensors", weights(2))]);
     } else {
         files.push((WEIGHTS, weights(0)));
+    }
+    if model.ends_with("modules") {
+        let modules = r#"[{"path": "1_Mean", "type": "sentence_transformers.models.Pooling"}]"#;
+        files.push(("modules.json", modules.into()));
+        files.extend(
+            ["1_Mean/config.json", "sentence_bert_config.json"].map(|file| (file, "{}".into())),
+        );
     }
     files
 }

@@ -88,8 +88,9 @@ impl Family {
         found.with_context(|| {
             let all = Vec::from_iter(FAMILIES.iter().filter_map(|each| each.architecture));
             format!(
-                "its architecture is {name}; brim supports {}",
-                all.join(", ")
+                "its architecture is {name}; brim supports {}, and encoders of the types {}",
+                all.join(", "),
+                super::encoder::MODEL_TYPES.join(", ")
             )
         })
     }

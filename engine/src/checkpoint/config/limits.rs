@@ -90,10 +90,14 @@ pub fn check_layers(model: &Model) -> Result<()> {
     Ok(())
 }
 
-pub fn check_epsilon(epsilon: f32) -> Result<f32> {
+pub fn check_token_types(types: usize) -> Result<usize> {
+    check("type_vocab_size", types, 1, MAX_COUNT).and(Ok(types))
+}
+
+pub fn check_epsilon(key: &str, epsilon: f32) -> Result<f32> {
     ensure!(
         (0.0..1.0).contains(&epsilon),
-        "rms_norm_eps is {epsilon}; it must be from 0 to below 1"
+        "{key} is {epsilon}; it must be from 0 to below 1"
     );
     Ok(epsilon)
 }

@@ -2,8 +2,10 @@
 //!
 //! A setting that would change the output and isn't implemented is refused by name, never ignored.
 
+mod encoder;
 mod families;
 mod limits;
+mod pooling;
 mod rope;
 mod settings;
 
@@ -42,10 +44,10 @@ pub fn read(folder: &Path) -> Result<(Model, Option<Quantisation>)> {
     let path = folder.join("config.json");
     let config = Config::read(&path)?;
     let model = || {
-        let family = Family::served(config.name().unwrap_or("not stated"))?;
+        let mut model = config.model()?;
+        pooling::apply(folder, &config, &mut model)?;
         let quantisation = config.get("quantization_config").map(Quantisation::read);
-        let quantisation = quantisation.transpose()?;
-        anyhow::Ok((config.settings(family)?.model(family)?, quantisation))
+        anyhow::Ok((model.measured(), quantisation.transpose()?))
     };
     model().with_context(|| format!("can't serve {}", path.display()))
 }
@@ -99,6 +101,21 @@ impl Config {
     fn name(&self) -> Option<&str> {
         let architecture = self.get("architectures").and_then(|all| all[0].as_str());
         architecture.or_else(|| self.get("model_type")?.as_str())
+    }
+
+    fn model(&self) -> Result<Model> {
+        let model_type = self.get("model_type").and_then(Value::as_str);
+        if model_type.is_some_and(|kind| encoder::MODEL_TYPES.contains(&kind)) {
+            return serde_path_to_error::deserialize::<_, encoder::Settings>(&self.0)?.model();
+        }
+        let name = self.name().unwrap_or("not stated");
+        // A decoder with no output head is of the same family as with one.
+        let with_head = name
+            .strip_suffix("Model")
+            .map(|stem| format!("{stem}ForCausalLM"));
+        let family = with_head.and_then(|name| Family::served(&name).ok());
+        let family = family.map_or_else(|| Family::served(name), Ok)?;
+        self.settings(family)?.model(family)
     }
 
     fn with_defaults(&self, family: &Family) -> Result<Value> {

@@ -133,7 +133,7 @@ impl Settings {
     }
 
     pub fn model(&self, family: &Family) -> Result<Model> {
-        check_epsilon(self.rms_norm_eps)?;
+        check_epsilon("rms_norm_eps", self.rms_norm_eps)?;
         let mut model = self.layers(family)?;
         let activation = self.hidden_activation.as_ref().or(self.hidden_act.as_ref());
         match activation.map_or("silu", String::as_str) {

@@ -15,12 +15,8 @@ pub const LLAMA_8B: ModelShape = ModelShape {
     head_size: 128,
     vocabulary: 128_256,
     context: 8192,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 /// Three and ten times what a short chat gets alone.

@@ -78,7 +78,7 @@ impl Histograms {
     pub fn add_request(&self, entry: &Entry, pace: &Pace) {
         let output = entry.bill.tokens.output;
         for (histogram, time) in [(&self.ttft, pace.ttft()), (&self.tpot, pace.tpot(output))] {
-            if let Some(time) = time.filter(|_| output > 0) {
+            if let Some(time) = time.filter(|_| entry.bill.is_answered()) {
                 histogram.record(time);
             }
         }

@@ -29,6 +29,8 @@ impl Batcher {
         self.model.observe(work, result.elapsed);
 
         let mut outputs = result.sampled.iter();
+        let mut vectors =
+            (shape.pooled_width().into_iter()).flat_map(|width| result.pooled.chunks(width));
         self.queues.running.retain_mut(|sequence| {
             let (id, len_before, start) =
                 (sequence.id, sequence.tokens.len(), sequence.kv.computed);
@@ -71,6 +73,14 @@ impl Batcher {
                         is_end,
                     },
                 );
+            }
+            for vector in vectors.by_ref().take(executed.samples as usize) {
+                ending = Some(Ending::Failed);
+                if vector.iter().all(|value| value.is_finite()) {
+                    ending = Some(Ending::Pooled);
+                    let vector = vector.into();
+                    emit(id, Event::Pooled { vector, at: now });
+                }
             }
             let computed = sequence.kv.computed;
             if !sequence.scheduled.drafts.is_empty() {

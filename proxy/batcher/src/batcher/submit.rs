@@ -37,11 +37,17 @@ impl Batcher {
             output: 1,
         };
         let ttft_alone = model.serial_seconds(prefill, &self.limits);
-        let tpot_alone = model.predict(sequence.decode());
+        let generates = self.engine.shape.pooling.is_none();
+        let tpot_alone = if generates {
+            model.predict(sequence.decode())
+        } else {
+            0.0
+        };
         let latest_start = (sequence.deadlines.first_token() - ttft_alone).max(1e-9);
         sequence.queueing.latest_start = Duration::from_secs_f64(latest_start);
         sequence.queueing.expires = arrived.saturating_add(self.settings.max_queue_time);
-        sequence.deadlines.adjust_tpot(tpot_alone);
+        // A prompt that is pooled has no decodes for a TPOT target to hold back.
+        (sequence.deadlines).adjust_tpot(if generates { tpot_alone } else { f64::INFINITY });
         if sequence.class != Class::Flex {
             let per_token = model.full_batch_seconds(sequence.decode(), 1, &self.limits);
             let seconds = ttft_alone + self.output_length.mean.min(max_tokens as f64) * per_token;

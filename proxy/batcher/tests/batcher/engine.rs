@@ -165,8 +165,13 @@ impl Engine for FakeEngine {
         assert!((1..=capacity.step_tokens).contains(&step.tokens.len()));
         assert!(step.chunks.len() <= capacity.step_sequences);
         result.sampled.clear();
+        result.pooled.clear();
         for chunk in &step.chunks {
             assert!(!chunk.tokens.is_empty());
+            assert!(
+                !self.handshake.shape.needs_whole_prompts()
+                    || chunk.start == 0 && chunk.sampling.is_some()
+            );
             let table = &step.blocks[chunk.blocks.clone()];
             for block in &table[chunk.start / BLOCK_TOKENS..] {
                 let holders = step.blocks.iter().filter(|&other| other == block).count();
@@ -198,6 +203,17 @@ impl Engine for FakeEngine {
         }
         assert!(result.sampled.len() <= capacity.step_sequences);
         let shape = &self.handshake.shape;
+        if let Some(width) = shape.pooled_width() {
+            // A vector is the token that would have come, over and over.
+            let number =
+                |sampled: Option<Sampled>| sampled.map_or(f32::NAN, |one| one.chosen.token as f32);
+            result.pooled.extend(
+                result
+                    .sampled
+                    .drain(..)
+                    .flat_map(|one| vec![number(one); width]),
+            );
+        }
         let work = Work::of_step(step, shape);
         result.flops = work.flops(shape);
         result.experts =

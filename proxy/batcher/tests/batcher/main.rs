@@ -7,6 +7,7 @@ mod behaviour;
 mod engine;
 mod experts;
 mod lookahead;
+mod pooling;
 mod properties;
 mod recovery;
 mod reports;

@@ -14,6 +14,7 @@ pub struct Answer {
     pub tokens: Vec<TokenId>,
     /// The prompt tokens that were scored.
     pub scores: Vec<TokenId>,
+    pub vector: Vec<f32>,
     /// The sum of the shares that were reported after each step.
     pub step_seconds: f64,
     pub end: Option<(Ending, RequestUsage)>,
@@ -28,6 +29,7 @@ fn record(answers: &mut BTreeMap<RequestId, Answer>, id: RequestId, event: Event
     match event {
         Event::Token { sampled, .. } => answer.tokens.push(sampled.chosen.token),
         Event::Ended { ending, usage } => answer.end = Some((ending, usage)),
+        Event::Pooled { vector, .. } => answer.vector.extend(vector),
         Event::Scored(score) => answer.scores.push(score.chosen.token),
     }
 }
@@ -83,12 +85,8 @@ pub const PLAIN: ModelShape = ModelShape {
     head_size: 16,
     vocabulary: 100,
     context: CONTEXT,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 /// With half its attention in a window, or with a state beside it, or both.
@@ -292,7 +290,8 @@ impl Rig {
         let tokens = Tokens {
             prompt: request.prompt.len(),
             cached: self.usage(request.id).cached_tokens,
-            output: self.answers[&request.id].tokens.len(),
+            output: self.answers[&request.id].tokens.len()
+                + self.answers[&request.id].vector.len().min(1),
         };
         let scores = Work {
             samples: (self.answers[&request.id].scores.len() * tokens.output.min(1)) as u64,

@@ -68,7 +68,7 @@ impl MessageWriter {
                 (pieces, ending)
             }
             // This API asks for neither.
-            Event::Echo(_) | Event::Verbatim { .. } => (Vec::new(), None),
+            Event::Echo(_) | Event::Pooled { .. } | Event::Verbatim { .. } => (Vec::new(), None),
         }
     }
 

@@ -10,6 +10,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Extension, Json, Router};
+use brim_accounting::Operation;
 use brim_backend::Input;
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -25,7 +26,7 @@ use crate::openai::{ApiError, KEEP_ALIVE, Parsed, identify};
 pub const MESSAGES: &str = "/v1/messages";
 const NAMING: Naming = Naming {
     id_prefix: "msg_",
-    is_chat: true,
+    operation: Operation::Chat,
 };
 
 pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {

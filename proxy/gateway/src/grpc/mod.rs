@@ -10,6 +10,7 @@ use anyhow::Result;
 use axum::Router;
 use axum::extract::State;
 use axum::middleware::{Next, from_fn_with_state};
+use brim_accounting::Operation;
 use brim_backend::{Error, ErrorKind};
 use brim_grpc as api;
 use brim_grpc::inference_server::{Inference, InferenceServer, SERVICE_NAME};
@@ -118,7 +119,10 @@ impl Api {
         );
         let naming = Naming {
             id_prefix: "",
-            is_chat: !request.messages.is_empty(),
+            operation: match request.messages.is_empty() {
+                true => Operation::TextCompletion,
+                false => Operation::Chat,
+            },
         };
         // Its schemas and its calls' arguments are JSON, which can be slow to parse.
         let request = workers

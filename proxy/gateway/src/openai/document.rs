@@ -4,7 +4,11 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-const PARTS: [&str; 2] = [include_str!("openapi.json"), super::batch::OPENAPI];
+const PARTS: [&str; 3] = [
+    include_str!("openapi.json"),
+    super::pooling::OPENAPI,
+    super::batch::OPENAPI,
+];
 
 pub static OPENAPI: LazyLock<String> = LazyLock::new(|| {
     let mut whole = Value::Null;

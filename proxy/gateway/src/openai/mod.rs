@@ -6,6 +6,7 @@ mod document;
 mod error;
 mod logprobs;
 mod message;
+mod pooling;
 mod receipts;
 mod request;
 mod response;

@@ -23,12 +23,9 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         .accounting
         .ledger()
         .ok_or_else(|| missing("this server keeps no ledger"))?;
-    let wanted = id
-        .trim_start_matches("msg_")
-        .trim_start_matches("chatcmpl-")
-        .trim_start_matches("cmpl-")
-        .trim_start_matches("resp_")
-        .parse();
+    let prefixes = ["chatcmpl-", "cmpl-", "embd-", "rerank-", "resp_", "msg_"];
+    let bare = prefixes.iter().find_map(|prefix| id.strip_prefix(prefix));
+    let wanted = bare.unwrap_or(id).parse();
     let wanted = wanted.map_err(|_| missing("give the id of a response"))?;
     let workers = gateway.workers.for_tenant(caller.tenant());
     let found = workers.run(0, move || {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use brim_accounting::Operation;
 use brim_backend::{
     Chat, ChatEnding, Error, Input, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS,
     Request, SamplingParams, TokenId, Truncation, check_top_logprobs, within,
@@ -26,9 +27,14 @@ pub enum Endpoint {
 
 impl Endpoint {
     pub const fn naming(self) -> Naming {
-        let is_chat = matches!(self, Self::Chat);
-        let id_prefix = if is_chat { "chatcmpl-" } else { "cmpl-" };
-        Naming { id_prefix, is_chat }
+        let (id_prefix, operation) = match self {
+            Self::Chat => ("chatcmpl-", Operation::Chat),
+            Self::Text => ("cmpl-", Operation::TextCompletion),
+        };
+        Naming {
+            id_prefix,
+            operation,
+        }
     }
 }
 
@@ -97,7 +103,7 @@ pub struct Body {
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
-enum Side {
+pub enum Side {
     Left,
     Right,
 }

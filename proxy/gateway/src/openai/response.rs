@@ -124,7 +124,7 @@ impl ResponseWriter {
             chunks.push(self.chunk(choice(index, role, Value::Null, None)));
         }
         match event {
-            Event::Verbatim { .. } => {}
+            Event::Pooled { .. } | Event::Verbatim { .. } => {}
             Event::Echo(echo) => {
                 let logprobs = self.logprobs(index, Some(&echo), &[]);
                 let text = ("text", echo.text.as_str().into());

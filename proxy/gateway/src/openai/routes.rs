@@ -22,7 +22,7 @@ use super::error::ApiError;
 use super::request::{Body, Detokenize, Endpoint};
 use super::response::ResponseWriter;
 use super::verbatim::CompletionBody;
-use super::{batch, receipts, whole};
+use super::{batch, pooling, receipts, whole};
 use crate::access::Caller;
 use crate::gateway::Gateway;
 use crate::models::ServedModel;
@@ -49,6 +49,7 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .merge(super::responses::routes())
+        .merge(pooling::routes())
         .merge(batch::routes())
         .route_layer(from_fn_with_state(gateway.clone(), identify))
         .route(

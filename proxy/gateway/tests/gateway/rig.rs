@@ -59,12 +59,8 @@ const SHAPE: ModelShape = ModelShape {
     head_size: 16,
     vocabulary: 16,
     context: 100,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 pub async fn start() -> Server {

@@ -12,12 +12,8 @@ pub const SMOLLM2_135M: ModelShape = ModelShape {
     head_size: 64,
     vocabulary: 49_152,
     context: 8192,
-    window: None,
     weight_bytes: 2,
-    stored: None,
-    kv_int8: false,
-    kv_f32: false,
-    costs: None,
+    ..ModelShape::UNKNOWN
 };
 
 pub const PRICES: Prices = Prices::rented(3.6, PriceSource::Configured, [5.0, 20.0]);

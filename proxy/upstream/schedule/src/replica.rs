@@ -50,6 +50,8 @@ pub struct Ending {
     /// The FLOPs of those tokens, if they are known.
     pub flops: Option<u64>,
     pub is_answer: bool,
+    /// Its one token of output stands for vectors or scores.
+    pub is_pooled: bool,
     /// The upstream refused it or broke.
     pub has_failed: bool,
 }
@@ -240,7 +242,11 @@ impl Replica {
         };
         let correction = Totals {
             prompt_tokens: computed as f64 - running.counted[0],
-            output_tokens: tokens.output as f64 - running.counted[1],
+            output_tokens: if ending.is_pooled {
+                0.0
+            } else {
+                tokens.output as f64
+            } - running.counted[1],
             flops: ending.flops.unwrap_or(0) as f64 - usage.flops as f64,
             uncounted_seconds: if ending.flops.is_none() {
                 usage.device_seconds

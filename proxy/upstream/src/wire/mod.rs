@@ -7,6 +7,7 @@ mod discovery;
 mod events;
 mod ollama;
 mod outgoing;
+mod pooling;
 mod shape;
 mod sse;
 mod tokenize;

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::discovery::Facts;
+use super::pooling::Pooling;
 use super::typed;
 
 /// Some upstream refuses each of these in a stream, or leaves its result out of one.
@@ -26,6 +27,8 @@ const IMAGE_TOKENS: usize = 1000;
 
 pub struct Outgoing {
     pub is_chat: bool,
+    /// For a request that generates nothing. It counts as one prompt.
+    pub pooling: Option<Pooling>,
     /// Whether the upstream is asked for a stream.
     pub is_streamed: bool,
     pub has_tools: bool,
@@ -44,9 +47,11 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn new(mut request: Request) -> Result<Self, Error> {
-        let (is_chat, json) = match request.verbatim.take() {
-            Some(verbatim) => (verbatim.is_chat, verbatim.json),
-            None => typed::body(&request),
+        let (pooling, to_pool) = Pooling::of(&request).unzip();
+        let (is_chat, json) = match (request.verbatim.take(), to_pool) {
+            (Some(verbatim), _) => (verbatim.is_chat, verbatim.json),
+            (None, Some(json)) => (false, json),
+            (None, None) => typed::body(&request),
         };
         let fields: BTreeMap<String, Box<RawValue>> =
             serde_json::from_slice(&json).map_err(|error| {
@@ -66,8 +71,9 @@ impl Outgoing {
                 .find_map(|name| read::<usize>(&fields, name).filter(|&count| count > 0))
         };
         let has_tools = is_set("tools");
-        let is_unstreamable =
-            UNSTREAMABLE.into_iter().any(is_set) || has_tools && is_set("logprobs");
+        let is_unstreamable = pooling.is_some()
+            || UNSTREAMABLE.into_iter().any(is_set)
+            || has_tools && is_set("logprobs");
         let list = read::<Vec<Box<RawValue>>>(&fields, "prompt")
             .filter(|_| !is_chat)
             .unwrap_or_default();
@@ -92,12 +98,14 @@ impl Outgoing {
         };
         Ok(Self {
             is_chat,
+            pooling,
             is_streamed: request.streamed || !is_unstreamable,
             has_tools,
             names_adapter: is_set("lora_path"),
             prompts,
             n,
-            max_tokens: count(&["n_predict", "max_completion_tokens", "max_tokens"]),
+            max_tokens: count(&["n_predict", "max_completion_tokens", "max_tokens"])
+                .or(pooling.map(|_| 1)),
             wants_usage: has_option("include_usage"),
             wants_running_usage: has_option("continuous_usage_stats"),
             fields,
@@ -105,10 +113,10 @@ impl Outgoing {
     }
 
     pub fn route(&self) -> &'static str {
-        if self.is_chat {
-            "/v1/chat/completions"
-        } else {
-            "/v1/completions"
+        match self.pooling {
+            Some(pooling) => pooling.route,
+            None if self.is_chat => "/v1/chat/completions",
+            None => "/v1/completions",
         }
     }
 
@@ -121,7 +129,7 @@ impl Outgoing {
 
     /// The JSON of all that makes the prompt, in the order that chat templates put it in.
     pub fn prompt(&self) -> String {
-        let parts = ["tools", "messages", "prompt"]
+        let parts = ["tools", "messages", "prompt", "input", "query", "documents"]
             .into_iter()
             .filter_map(|name| self.fields.get(name));
         parts.map(|part| part.get()).collect()

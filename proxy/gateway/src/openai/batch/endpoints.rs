@@ -6,12 +6,13 @@ use futures::future::BoxFuture;
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::answer::{Answer, Naming};
+use crate::openai::pooling::{Api, Embeddings, Rerank};
 use crate::openai::request::Endpoint::{self, Chat, Text};
 use crate::openai::response::ResponseWriter;
 use crate::openai::verbatim::CompletionBody;
 use crate::openai::{body, whole};
 
-static ROUTES: [Route; 2] = [
+static ROUTES: [Route; 4] = [
     Route {
         url: "/v1/chat/completions",
         naming: Chat.naming(),
@@ -21,6 +22,16 @@ static ROUTES: [Route; 2] = [
         url: "/v1/completions",
         naming: Text.naming(),
         read: |json| completion(Text, json),
+    },
+    Route {
+        url: "/v1/embeddings",
+        naming: Embeddings::NAMING,
+        read: pooled::<Embeddings>,
+    },
+    Route {
+        url: "/v1/rerank",
+        naming: Rerank::NAMING,
+        read: pooled::<Rerank>,
     },
 ];
 
@@ -51,4 +62,12 @@ fn completion(endpoint: Endpoint, json: Vec<u8>) -> Read {
         }))
     });
     Ok((request, write))
+}
+
+fn pooled<A: Api>(json: Vec<u8>) -> Read {
+    let (request, writer) = body::read::<A>(json)?.into_request()?;
+    Ok((
+        request,
+        Box::new(|workers, answer| Box::pin(writer.write(workers, answer))),
+    ))
 }

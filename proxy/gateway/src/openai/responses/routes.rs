@@ -9,6 +9,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use brim_accounting::Operation;
 use brim_backend::{ChoiceEvent, Error, ErrorKind, Event, Request};
 use brim_workers::{INLINE_BYTES, LARGE_BYTES, Workers};
 use futures::stream::{self, BoxStream};
@@ -32,7 +33,7 @@ use crate::openai::routes::{Name, Shared, event_stream, named};
 
 const NAMING: Naming = Naming {
     id_prefix: ID_PREFIX,
-    is_chat: true,
+    operation: Operation::Chat,
 };
 
 pub fn routes() -> Router<Arc<Gateway>> {

@@ -98,7 +98,7 @@ impl Writer {
                 self.output.add(delta, None);
                 usage.map(|usage| Ok(self.finish(reason, &usage)))
             }
-            Ok((_, Event::Echo(_) | Event::Verbatim { .. })) => None,
+            Ok((_, Event::Echo(_) | Event::Pooled { .. } | Event::Verbatim { .. })) => None,
             Err(error) => {
                 self.fail(&error);
                 Some(Err(error))
