@@ -16,6 +16,7 @@ import cohere
 import openai
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
+from openai.types.chat import ChatCompletionUserMessageParam
 
 from bench import CONFIGS, Bench, show
 
@@ -66,8 +67,9 @@ def check_langchain(url: str) -> None:
 
 def check_beside_chat(client: openai.OpenAI) -> None:
     def chat() -> str | None:
-        answer = client.completions.create(model=CHAT, prompt="Once upon a time", max_tokens=40, temperature=0)
-        return answer.choices[0].text
+        question: ChatCompletionUserMessageParam = {"role": "user", "content": "Tell a story."}
+        answer = client.chat.completions.create(model=CHAT, messages=[question], max_tokens=40, temperature=0)
+        return answer.choices[0].message.content
 
     alone = chat(), embed(client, EMBEDDER)
     with ThreadPoolExecutor(5) as pool:
@@ -77,12 +79,17 @@ def check_beside_chat(client: openai.OpenAI) -> None:
 
 def main(brim: str) -> None:
     config = "".join(f'[[models]]\nmodel = "{name}"\n' for name in [CHAT, *REFERENCE["embeddings"], RERANKER])
-    with tempfile.TemporaryDirectory() as folder, Bench(brim, Path(folder)).server(config) as url:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-        check_vectors(client)
-        check_scores(url)
-        check_langchain(url)
-        check_beside_chat(client)
+    for precision in ["exact", "int16"]:
+        show("precision", precision=precision)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Bench(brim, Path(folder)).server(config, f"--precision={precision}") as url,
+        ):
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+            check_vectors(client)
+            check_scores(url)
+            check_langchain(url)
+            check_beside_chat(client)
 
 
 if __name__ == "__main__":

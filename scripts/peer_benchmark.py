@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--openvino", action="store_true")
     parser.add_argument("--brim", default="target/release/brim")
     parser.add_argument("--model", help="another form of the same model, for brim")
-    parser.add_argument("--precision", choices=["exact", "bf16", "int8", "int4"], default="exact")
+    parser.add_argument("--precision", choices=["exact", "int16", "bf16", "int8", "int4"], default="exact")
     parser.add_argument("--instructions", default="auto", help="avx2 needs a llama.cpp that was built for it")
     parser.add_argument("--cases", nargs="+", choices=CASES, help="tokens in/out x clients")
     parser.add_argument("--threads", type=int, default=os.cpu_count())

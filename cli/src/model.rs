@@ -32,7 +32,7 @@ pub struct ModelFlags {
     random_weights: Option<bool>,
     #[command(flatten)]
     pub device: DeviceFlags,
-    /// exact, bf16, int8, int4 or fp8 [default: exact]
+    /// exact, int16, bf16, int8, int4 or fp8 [default: exact]
     #[arg(long, env = "BRIM_PRECISION")]
     precision: Option<Precision>,
     /// Where the engine runs: same, child (supervised), or the URL of a `brim engine` [default: auto, which is child on a GPU]

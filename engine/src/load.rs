@@ -40,8 +40,11 @@ pub fn load(path: &Path, options: &Options) -> Result<Box<dyn Engine>> {
     let (set, shape) = (options.target.instruction_set, &engine.handshake().shape);
     if let Some(faster) = crate::cpu::faster_precision(set, device, shape) {
         tracing::info!(
-            "this CPU has instructions for engine.precision = \"{}\", which trades a little quality for speed; `brim compare` measures both",
-            faster.name()
+            "this CPU has instructions for engine.precision = \"{}\", which trades a little quality for speed{}",
+            faster.name(),
+            shape
+                .pooling
+                .map_or("; `brim compare` measures both", |_| "")
         );
     }
     Ok(engine)

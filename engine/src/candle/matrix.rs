@@ -42,7 +42,7 @@ impl Matrix {
         let (outputs, inputs) = saved.dims2()?;
         let place = |weights: &Tensor| weights.to_dtype(dtype)?.to_device(device);
         let weights = match precision {
-            Precision::Exact | Precision::Int4 => Stored::Exact(place(saved)?),
+            Precision::Exact | Precision::Int4 | Precision::Int16 => Stored::Exact(place(saved)?),
             Precision::Bf16 => Stored::Bf16(place(&saved.to_dtype(DType::BF16)?)?),
             Precision::Int8 => Stored::Int8(QMatMul::from_qtensor(QTensor::quantize_onto(
                 &in_whole_blocks(saved)?,

@@ -80,7 +80,8 @@ impl Formats {
             .chain(&self.experts)
             .map(|(_, format)| format))
         .chain([&self.head]);
-        let has_second_table = model.tied_embeddings && precision == Precision::Bf16;
+        let has_second_table =
+            model.tied_embeddings && matches!(precision, Precision::Bf16 | Precision::Int16);
         // Where one weight's size says it all.
         if precision != Precision::Int4
             && !has_second_table

@@ -5,7 +5,6 @@
 mod activation;
 mod attention;
 mod batch;
-mod bf16;
 mod experts;
 mod integer;
 mod kv;
@@ -14,6 +13,7 @@ mod matrix;
 mod memory;
 mod norm;
 mod operations;
+mod pairs;
 mod pool;
 mod probe;
 mod products;
@@ -91,7 +91,8 @@ impl<S: Simd> Platform for CpuPlatform<S> {
         match precision {
             Precision::Int8 | Precision::Int4 => 1,
             Precision::Bf16 => 2,
-            Precision::Exact | Precision::Fp8 => saved,
+            Precision::Int16 if products::has_int16(self.1) => 2,
+            Precision::Exact | Precision::Fp8 | Precision::Int16 => saved,
         }
     }
 

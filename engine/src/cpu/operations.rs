@@ -144,9 +144,8 @@ impl<S: Simd> Device for Cpu<S> {
             let kernels = self.products.integer(&mut self.pool)?;
             instructions += &format!(", int8 with {}", kernels.name());
             probe::peak(&|| kernels.spin(), &mut self.pool)?
-        } else if self.setup.precision == Precision::Bf16 {
-            let kernels = self.products.bf16(&mut self.pool)?;
-            instructions += &format!(", bf16 with {}", kernels.name());
+        } else if let Some(kernels) = self.products.pairs(self.setup.precision, &mut self.pool)? {
+            instructions += &format!(", {} with {}", self.setup.precision.name(), kernels.name());
             probe::peak(&|| kernels.spin(), &mut self.pool)?
         } else {
             probe::arithmetic(self.simd, &mut self.pool)?

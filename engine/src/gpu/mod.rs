@@ -70,7 +70,7 @@ impl Platform for CudaPlatform {
 
     fn weight_bytes(&self, precision: Precision, _saved: usize) -> usize {
         match precision {
-            Precision::Exact | Precision::Bf16 => 2,
+            Precision::Exact | Precision::Bf16 | Precision::Int16 => 2,
             Precision::Int8 | Precision::Fp8 | Precision::Int4 => 1,
         }
     }

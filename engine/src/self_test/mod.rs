@@ -21,6 +21,8 @@ use trace::Trace;
 
 /// Set by rounding to eight bits, which peaked attention magnifies.
 const INT8_TOLERANCE: f32 = 6e-2;
+/// A head's numbers are off by up to 1e-3, which peaked attention magnifies.
+const INT16_TOLERANCE: f32 = 1e-2;
 /// Against the reference's own bf16. A last-bit difference in an input can round the other way.
 const BF16_TOLERANCE: f32 = 2e-2;
 /// Against the reference's own FP8. A last-bit difference in an input can round to the next E4M3
@@ -62,6 +64,7 @@ impl WithPlatform for Case {
                 Precision::Int4,
                 INT8_TOLERANCE.max(2.0 * platform.tolerance()),
             ),
+            Precision::Int16 => (Precision::Exact, INT16_TOLERANCE.max(platform.tolerance())),
             Precision::Bf16 => (
                 Precision::Bf16,
                 BF16_TOLERANCE.max(2.0 * platform.tolerance()),

@@ -58,10 +58,10 @@ fn every_instruction_set_matches_the_reference_in_eight_bits() {
 
 #[test]
 fn every_instruction_set_matches_the_reference_in_four_bits_and_bf16() {
-    for seed in 0..6 {
+    for seed in 0..9 {
         let case = Case {
             dtype: [DType::BF16, DType::F16, DType::F32][seed as usize % 3],
-            precision: [Precision::Int4, Precision::Bf16][seed as usize % 2],
+            precision: [Precision::Int4, Precision::Bf16, Precision::Int16][seed as usize / 3],
             ..random_case(seed, &[16, 48, 64])
         };
         assert_passes(&case, 3);

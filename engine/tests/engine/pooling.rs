@@ -160,6 +160,7 @@ fn vectors_scores_and_flops_match_sentence_transformers_on_every_cpu_device() {
 fn a_vector_is_bit_for_bit_the_same_in_any_batch_at_each_precision() {
     for (precision, tolerance) in [
         (Precision::Exact, TOLERANCE),
+        (Precision::Int16, TOLERANCE),
         (Precision::Bf16, 0.1),
         (Precision::Int8, 0.1),
     ] {

@@ -131,7 +131,12 @@ fn output_is_bit_for_bit_the_same_however_it_is_batched() {
         assert_same(checkpoint, InstructionSet::widest(), Precision::Exact, 16);
     }
     for set in InstructionSet::available() {
-        for precision in [Precision::Exact, Precision::Int8, Precision::Bf16] {
+        for precision in [
+            Precision::Exact,
+            Precision::Int8,
+            Precision::Bf16,
+            Precision::Int16,
+        ] {
             assert_same("f16-wide-heads", set, precision, 32);
             assert_same("gemma4-moe", set, precision, 8);
             assert_same("qwen3.5-moe", set, precision, 8);

@@ -187,7 +187,7 @@ impl Device {
         let (name, mut rated) = (&card.name, card.ceilings);
         // A GPU holds every checkpoint in 16 bits, and widens int8 weights to multiply them.
         let weight_bytes = match loading.precision {
-            Precision::Exact | Precision::Bf16 => 2,
+            Precision::Exact | Precision::Bf16 | Precision::Int16 => 2,
             Precision::Int8 | Precision::Int4 => 1,
             Precision::Fp8 => {
                 ensure!(

@@ -30,13 +30,22 @@ pub enum Precision {
     /// Products in bf16, with f32 sums.
     Bf16,
     Int4,
+    /// 16-bit whole numbers, with a scale for each row. A device with no quick product for them runs as at `Exact`.
+    Int16,
 }
 
 impl Precision {
-    pub const ALL: [Self; 5] = [Self::Exact, Self::Int8, Self::Fp8, Self::Bf16, Self::Int4];
+    pub const ALL: [Self; 6] = [
+        Self::Exact,
+        Self::Int8,
+        Self::Fp8,
+        Self::Bf16,
+        Self::Int4,
+        Self::Int16,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["exact", "int8", "fp8", "bf16", "int4"][self as usize]
+        ["exact", "int8", "fp8", "bf16", "int4", "int16"][self as usize]
     }
 }
 

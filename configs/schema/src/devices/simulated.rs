@@ -107,7 +107,7 @@ fn warn(config: &Config, device: Option<&Device>, also_used: &[&str]) {
         let bits = 8 * shape.layer_bytes() / shape.layer_weights();
         let gives_those_bits = |precision| match precision {
             Precision::Exact => bits >= 16 || shape.stored.is_some(),
-            Precision::Bf16 => bits == 16,
+            Precision::Bf16 | Precision::Int16 => bits == 16,
             Precision::Int8 | Precision::Fp8 => (8..16).contains(&bits),
             Precision::Int4 => bits < 8,
         };

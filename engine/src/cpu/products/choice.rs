@@ -3,8 +3,8 @@
 use brim_step::{DeviceInfo, DeviceKind, Kernels, ModelShape, Precision};
 
 use crate::cpu::InstructionSet;
-use crate::cpu::bf16::{self, Bf16Kernels, Widened};
 use crate::cpu::integer::{self, IntegerKernels, Plain};
+use crate::cpu::pairs::{self, PairKernels, Widened};
 use crate::cpu::simd::Simd;
 #[cfg(target_arch = "aarch64")]
 use crate::cpu::simd::neon::Neon;
@@ -40,25 +40,47 @@ pub fn integer_kernels(set: InstructionSet) -> Vec<Box<dyn IntegerKernels>> {
     found.into_iter().flatten().collect()
 }
 
-fn native_bf16_kernels(set: InstructionSet) -> Vec<Box<dyn Bf16Kernels>> {
+fn native_bf16_kernels(set: InstructionSet) -> Vec<Box<dyn PairKernels>> {
     let mut found = Vec::new();
     #[cfg(target_arch = "x86_64")]
     if let Some(s) = Avx512::detect().filter(|_| set == InstructionSet::Avx512) {
         #[cfg(target_os = "linux")]
-        found.push(bf16::boxed(Some(Widened(s)), Amx::detect(s)));
-        found.push(bf16::boxed(bf16::x86::Avx512Bf16::detect(s), NONE));
+        found.push(pairs::boxed(Some(Widened(s)), Amx::detect(s)));
+        found.push(pairs::boxed(pairs::x86::Avx512Bf16::detect(s), NONE));
     }
     #[cfg(target_arch = "aarch64")]
     if set == InstructionSet::Neon {
-        found.push(bf16::boxed(bf16::neon::NeonBf16::detect(Neon), NONE));
+        found.push(pairs::boxed(pairs::neon::NeonBf16::detect(Neon), NONE));
     }
     found.into_iter().flatten().collect()
 }
 
-pub fn bf16_kernels<S: Simd>(simd: S, set: InstructionSet) -> Vec<Box<dyn Bf16Kernels>> {
+pub fn bf16_kernels<S: Simd>(simd: S, set: InstructionSet) -> Vec<Box<dyn PairKernels>> {
     let mut found = native_bf16_kernels(set);
-    found.extend(bf16::boxed(Some(Widened(simd)), NONE));
+    found.extend(pairs::boxed(Some(Widened(simd)), NONE));
     found
+}
+
+/// Without VNNI, AVX-512 multiplies them no faster than it does f32.
+pub fn int16_kernels(set: InstructionSet) -> Vec<Box<dyn PairKernels>> {
+    #[cfg(target_arch = "x86_64")]
+    let found = {
+        use pairs::x86::{Avx2Int16, Avx2VnniInt16, Avx512VnniInt16};
+        let avx512 = Avx512::detect().filter(|_| set == InstructionSet::Avx512);
+        let avx2 = Avx2::detect().filter(|_| set == InstructionSet::Avx2);
+        [
+            pairs::boxed(avx512.and_then(Avx512VnniInt16::detect), NONE),
+            pairs::boxed(avx2.and_then(Avx2VnniInt16::detect), NONE),
+            pairs::boxed(avx2.and_then(Avx2Int16::detect), NONE),
+        ]
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let (found, _) = ([None], set);
+    found.into_iter().flatten().collect()
+}
+
+pub fn has_int16(set: InstructionSet) -> bool {
+    !int16_kernels(set).is_empty()
 }
 
 /// The mildest precision that this CPU has faster instructions for than the one in use, if any.
@@ -73,6 +95,10 @@ pub fn faster_precision(
         return None;
     }
     match (device.execution.precision, native_bf16_kernels(set).len()) {
+        // It saves arithmetic alone, and a model that pools has no decodes to wait for memory.
+        (Precision::Exact, _) if shape.pooling.is_some() && has_int16(set) => {
+            Some(Precision::Int16)
+        }
         (Precision::Exact, 1..) => Some(Precision::Bf16),
         // The last integer kernel is plain Rust.
         (Precision::Exact | Precision::Bf16, 0) if integer_kernels(set).len() > 1 => {

@@ -1,4 +1,4 @@
-//! Which kernels each matrix takes: exact, bf16 or whole numbers.
+//! Which kernels each matrix takes: exact, in 16-bit pairs or in blocks.
 
 mod choice;
 #[cfg(test)]
@@ -7,28 +7,26 @@ mod trial;
 
 use anyhow::{Result, bail};
 use brim_step::Precision;
-use candle_core::{DType, Tensor};
-use half::bf16;
+use candle_core::Tensor;
 
 use super::InstructionSet;
-use super::bf16::{Bf16Kernels, PairPanels};
 use super::integer::{BlockPanels, IntegerKernels};
 use super::linear::{self, Output};
 use super::matrix::{Exact, Order, with_panels};
 use super::memory::{Arena, Buffer};
+use super::pairs::{PairKernels, PairPanels};
 use super::pool::Pool;
 use super::rows::{Operand, Rows};
 use super::simd::Simd;
-use crate::device::with_values;
 use crate::weights::{Blocks, Rounded, Row, Scheme, Weights};
-pub use choice::faster_precision;
+pub use choice::{faster_precision, has_int16};
 
 /// Its parts' outputs follow one another. Neighbours that are stored alike are one part.
 pub struct Matrix(Vec<Part>);
 
 enum Part {
     Exact(Exact),
-    Bf16(PairPanels),
+    Pairs(PairPanels),
     Blocks(BlockPanels),
 }
 
@@ -36,7 +34,7 @@ impl Part {
     fn outputs(&self) -> usize {
         match self {
             Self::Exact(exact) => with_panels!(exact, |panels| panels.outputs),
-            Self::Bf16(panels) => panels.outputs,
+            Self::Pairs(panels) => panels.outputs,
             Self::Blocks(panels) => panels.outputs,
         }
     }
@@ -82,7 +80,7 @@ pub struct Products<S> {
     set: InstructionSet,
     /// Each is chosen when it is first needed.
     integer: Option<Box<dyn IntegerKernels>>,
-    bf16: Option<Box<dyn Bf16Kernels>>,
+    pairs: Option<Box<dyn PairKernels>>,
 }
 
 /// What a product works in. Its memory is touched only if it is needed.
@@ -97,7 +95,7 @@ impl Room {
     /// For up to this many rows, of inputs and of gated outputs up to this wide.
     pub fn new(rows: usize, width: usize, arena: &mut Arena) -> Result<Self> {
         let words =
-            super::integer::input_room(rows, width).max(super::bf16::input_room(rows, width));
+            super::integer::input_room(rows, width).max(super::pairs::input_room(rows, width));
         Ok(Self {
             rounded: arena.zeroed(words)?,
             ungated: Rows::new(rows, 2 * width, arena)?,
@@ -111,7 +109,7 @@ impl<S: Simd> Products<S> {
             simd,
             set,
             integer: None,
-            bf16: None,
+            pairs: None,
         }
     }
 
@@ -123,12 +121,21 @@ impl<S: Simd> Products<S> {
         Ok(&**self.integer.insert(kernels))
     }
 
-    pub fn bf16(&mut self, pool: &mut Pool) -> Result<&dyn Bf16Kernels> {
-        let kernels = match self.bf16.take() {
-            Some(kernels) => kernels,
-            None => trial::first_right(choice::bf16_kernels(self.simd, self.set), pool)?,
+    /// `None` if this CPU has none for that precision. A device has only one precision.
+    pub fn pairs(
+        &mut self,
+        precision: Precision,
+        pool: &mut Pool,
+    ) -> Result<Option<&dyn PairKernels>> {
+        let found = match precision {
+            Precision::Bf16 => choice::bf16_kernels(self.simd, self.set),
+            Precision::Int16 if has_int16(self.set) => choice::int16_kernels(self.set),
+            _ => return Ok(None),
         };
-        Ok(&**self.bf16.insert(kernels))
+        if self.pairs.is_none() {
+            self.pairs = Some(trial::first_right(found, pool)?);
+        }
+        Ok(self.pairs.as_deref())
     }
 
     /// `precision` is for the dense parts.
@@ -182,16 +189,12 @@ impl<S: Simd> Products<S> {
                 panels.favours_speed = true;
                 Part::Blocks(panels)
             }
-            Precision::Bf16 => {
-                let (lanes, inputs) = (self.bf16(pool)?.lanes(), dense[0].dim(1)?);
-                let narrow = dense.iter().map(|tensor| Ok(tensor.to_dtype(DType::BF16)?));
-                let narrow: Vec<_> = narrow.collect::<Result<_>>()?;
-                Part::Bf16(with_values(&narrow, |parts: &[&[bf16]]| {
-                    let rows: Vec<_> = parts.iter().flat_map(|part| part.chunks(inputs)).collect();
-                    PairPanels::pack(&rows, order, lanes, arena, pool)
-                })?)
+            Precision::Exact | Precision::Bf16 | Precision::Int16 => {
+                match self.pairs(precision, pool)? {
+                    Some(kernels) => Part::Pairs(kernels.pack(&dense, order, arena, pool)?),
+                    None => Part::Exact(Exact::pack::<S>(&dense, order, arena, pool)?),
+                }
             }
-            Precision::Exact => Part::Exact(Exact::pack::<S>(&dense, order, arena, pool)?),
             Precision::Fp8 => bail!("a CPU has no FP8 arithmetic"),
         })
     }
@@ -224,7 +227,7 @@ impl<S: Simd> Products<S> {
                     Part::Exact(exact) => {
                         with_panels!(exact, |all| linear::multiply(s, pool, input, all, to))
                     }
-                    Part::Bf16(panels) => (self.bf16.as_ref().expect(UNPACKED))
+                    Part::Pairs(panels) => (self.pairs.as_ref().expect(UNPACKED))
                         .multiply(pool, input, room, panels, to),
                     Part::Blocks(panels) => (self.integer.as_ref().expect(UNPACKED))
                         .multiply(pool, input, room, panels, to),

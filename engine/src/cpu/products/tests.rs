@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
-use super::choice::{bf16_kernels, integer_kernels};
+use super::choice::{bf16_kernels, int16_kernels, integer_kernels};
 use super::trial::{Trial, Tried, first_right, widen};
 use super::*;
-use crate::cpu::bf16::Widened;
+use crate::cpu::pairs::Widened;
 use crate::cpu::simd::portable::Portable;
 use crate::cpu::tiles::model::Model;
 use crate::weights::Values;
@@ -160,24 +160,30 @@ fn a_rows_product_in_whole_numbers_is_the_same_in_any_batch() {
 }
 
 #[test]
-fn every_bf16_kernel_is_right_and_the_same_in_any_batch() {
+fn every_16_bit_kernel_is_right_and_the_same_in_any_batch() {
     let (mut arena, mut pool) = (Arena::default(), Pool::new(3).unwrap());
     let mut all = bf16_kernels(Portable, InstructionSet::widest());
-    all.extend(crate::cpu::bf16::boxed(
+    all.extend(crate::cpu::pairs::boxed(
         Some(Widened(Portable)),
         Some(Model),
     ));
-    let weights = Vec::from_iter(
-        widen(&Random(BY_ROW, (70, 80)))
+    all.extend(
+        InstructionSet::available()
             .into_iter()
-            .map(bf16::from_f32),
+            .flat_map(int16_kernels),
     );
+    let weights = [Tensor::from_vec(
+        widen(&Random(BY_ROW, (70, 80))),
+        (70, 80),
+        &candle_core::Device::Cpu,
+    )
+    .unwrap()];
     for kernels in all {
         assert!(kernels.is_right(&mut pool).unwrap(), "{}", kernels.name());
-        let rows = Vec::from_iter(weights.chunks(80));
-        let matrix =
-            PairPanels::pack(&rows, IN_ORDER, kernels.lanes(), &mut arena, &mut pool).unwrap();
-        // SAFETY: the matrix is packed for these lanes, and the output is the trial's own.
+        let matrix = kernels
+            .pack(&weights, IN_ORDER, &mut arena, &mut pool)
+            .unwrap();
+        // SAFETY: these kernels packed the matrix, and the output is the trial's own.
         assert_invariant(80, kernels.name(), |input, room, output| unsafe {
             kernels.multiply(&mut pool, input, room, &matrix, output)
         });
@@ -185,15 +191,21 @@ fn every_bf16_kernel_is_right_and_the_same_in_any_batch() {
 }
 
 /// Misreads one input.
-struct Wrong(Box<dyn Bf16Kernels>);
+struct Wrong(Box<dyn PairKernels>);
 
-impl Bf16Kernels for Wrong {
+impl PairKernels for Wrong {
     fn name(&self) -> &'static str {
         "wrong"
     }
 
-    fn lanes(&self) -> usize {
-        self.0.lanes()
+    fn pack(
+        &self,
+        parts: &[Tensor],
+        order: Order,
+        arena: &mut Arena,
+        pool: &mut Pool,
+    ) -> Result<PairPanels> {
+        self.0.pack(parts, order, arena, pool)
     }
 
     unsafe fn multiply(
@@ -220,7 +232,7 @@ impl Bf16Kernels for Wrong {
 fn a_wrong_kernel_gives_way_to_the_next() {
     let mut pool = Pool::new(1).unwrap();
     let right = || bf16_kernels(Portable, InstructionSet::Portable).remove(0);
-    let wrong = || Box::new(Wrong(right())) as Box<dyn Bf16Kernels>;
+    let wrong = || Box::new(Wrong(right())) as Box<dyn PairKernels>;
     let chosen = first_right(vec![wrong(), right()], &mut pool).unwrap();
     assert_eq!(chosen.name(), right().name());
     let error = first_right(vec![wrong()], &mut pool).err().unwrap();

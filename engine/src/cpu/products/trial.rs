@@ -1,13 +1,13 @@
 //! Holds a family of kernels to widened weights before it serves, so that a wrong one gives way to the next.
 
 use anyhow::{Result, bail};
-use half::bf16;
+use candle_core::{Device, Tensor};
 
-use crate::cpu::bf16::{Bf16Kernels, PairPanels};
 use crate::cpu::integer::IntegerKernels;
 use crate::cpu::linear::Output;
 use crate::cpu::matrix::Order;
 use crate::cpu::memory::{Arena, Buffer};
+use crate::cpu::pairs::PairKernels;
 use crate::cpu::pool::Pool;
 use crate::cpu::rows::{Operand, Rows};
 use crate::device::Unusable;
@@ -56,7 +56,7 @@ impl Tried for dyn IntegerKernels {
     }
 }
 
-impl Tried for dyn Bf16Kernels {
+impl Tried for dyn PairKernels {
     fn label(&self) -> &'static str {
         self.name()
     }
@@ -65,15 +65,10 @@ impl Tried for dyn Bf16Kernels {
         // Its rows end half way through a tile.
         let (outputs, inputs) = (DIMS.0, 80);
         let (mut trial, mut random) = (Trial::new(ROWS, inputs)?, fastrand::Rng::with_seed(2));
-        let narrow =
-            Vec::from_iter((0..outputs * inputs).map(|_| bf16::from_f32(random.f32() - 0.5)));
-        let wide = Vec::from_iter(narrow.iter().map(|weight| weight.to_f32()));
-        let (rows, order) = (
-            Vec::from_iter(narrow.chunks(inputs)),
-            Order::OneAfterAnother,
-        );
-        let matrix = PairPanels::pack(&rows, order, self.lanes(), &mut trial.arena, pool)?;
-        // SAFETY: the matrix is packed for these lanes, and the output is the trial's own.
+        let wide = Vec::from_iter((0..outputs * inputs).map(|_| random.f32() - 0.5));
+        let weights = Tensor::from_slice(&wide, (outputs, inputs), &Device::Cpu)?;
+        let matrix = self.pack(&[weights], Order::OneAfterAnother, &mut trial.arena, pool)?;
+        // SAFETY: these kernels packed the matrix, and the output is the trial's own.
         trial.passes(&wide, |input, room, output| unsafe {
             self.multiply(pool, input, room, &matrix, output)
         })
@@ -104,7 +99,7 @@ impl Trial {
         let row = |_| (0..width).map(|_| random.f32() - 0.5).collect();
         Ok(Self {
             values: (0..rows).map(row).collect(),
-            room: arena.zeroed(room.max(crate::cpu::bf16::input_room(rows, width)))?,
+            room: arena.zeroed(room.max(crate::cpu::pairs::input_room(rows, width)))?,
             arena,
         })
     }

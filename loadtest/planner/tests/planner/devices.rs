@@ -36,13 +36,15 @@ fn eight_bits_speed_up_decodes_and_make_room_and_only_fp8_speeds_up_prompts() {
         precision,
         ..Loading::default()
     };
-    let [exact, int8, fp8, bf16, int4] =
+    let [exact, int8, fp8, bf16, int4, int16] =
         Precision::ALL.map(|precision| on("H100", LLAMA_8B, at(precision)).unwrap());
     let gain = |device: &Device, rows| {
         exact.step_seconds(Work::of_rows(rows)) / device.step_seconds(Work::of_rows(rows))
     };
     assert!(gain(&int8, 1) > 1.5 && gain(&int8, 4096) == 1.0 && gain(&fp8, 4096) > 1.9);
-    assert!(gain(&bf16, 1) == 1.0 && gain(&int4, 1) > 1.3 * gain(&int8, 1));
+    assert!(
+        gain(&bf16, 1) == 1.0 && gain(&int16, 1) == 1.0 && gain(&int4, 1) > 1.3 * gain(&int8, 1)
+    );
     // A file that is in blocks already keeps its size.
     let in_blocks = int4.handshake.shape;
     assert_eq!(16 * in_blocks.layer_bytes(), 9 * LLAMA_8B.layer_weights());

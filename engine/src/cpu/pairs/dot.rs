@@ -1,4 +1,4 @@
-//! Two bf16 products added to each f32 lane, for every instruction set.
+//! Two 16-bit products added to each 32-bit lane, for every instruction set.
 
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::simd::Simd;
@@ -6,10 +6,12 @@ use crate::cpu::simd::Simd;
 /// A value of a type that implements this is proof that the CPU has its instructions.
 pub trait Pairs: Copy + Send + Sync + 'static {
     type S: Simd;
-    /// A pair of bf16 in each lane.
+    /// A pair in each lane.
     type P: Copy;
 
     const NAME: &'static str;
+    /// If not, they are bf16. Until [`Self::to_floats`], sums of whole numbers only borrow the type of floats.
+    const IS_INT16: bool = false;
 
     fn simd(self) -> Self::S;
     /// As [`Simd::enter`].
@@ -19,6 +21,11 @@ pub trait Pairs: Copy + Send + Sync + 'static {
     /// # Safety
     /// The pointer must be good for a vector.
     unsafe fn load(self, from: *const u32) -> Self::P;
+
+    #[inline(always)]
+    fn to_floats(self, sums: Floats<Self>) -> Floats<Self> {
+        sums
+    }
 
     /// # Safety
     /// As for [`Pass::in_pairs`], whose bits it must give.

@@ -1,29 +1,33 @@
-//! Matrix products in bf16, with f32 sums. Inputs are rounded before each.
+//! Matrix products in 16 bits: bf16 with f32 sums, or whole numbers with a scale for each row of inputs and of
+//! weights. Inputs are rounded before each.
 //!
 //! A panel holds two vectors of output columns as `[pair of inputs][column]`, which is the form that
 //! AVX-512, AMX and Arm all take.
 
+mod dot;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
-mod pairs;
 mod product;
+mod round;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
 use std::hint::black_box;
 
 use anyhow::Result;
-use half::bf16;
+use candle_core::{DType, Tensor};
+use half::{bf16, f16};
 
 use super::linear::Output;
-use super::matrix::Order;
+use super::matrix::{Order, Weight};
 use super::memory::{Arena, Buffer};
 use super::pool::Pool;
 use super::rows::{Operand, STRIP};
 use super::simd::Simd;
 use super::tiles::{TILE_ROWS, Tiles};
-use pairs::Pairs;
-pub use pairs::Widened;
+use crate::device::with_values;
+use dot::Pairs;
+pub use dot::Widened;
 use product::Product;
 
 /// In a row of a tile. Zeros fill weights and inputs to a multiple of it.
@@ -35,6 +39,8 @@ const ROW_GRAIN: usize = 8;
 
 pub struct PairPanels {
     pairs: Buffer<u32>,
+    /// For each column of each panel.
+    scales: Buffer<f32>,
     /// Pairs in a column.
     depth: usize,
     count: usize,
@@ -47,6 +53,7 @@ fn depth(inputs: usize) -> usize {
 }
 
 /// Between rows of the input. It is padded, or they would all share a few sets of the cache.
+/// The first word of that padding holds the row's scale.
 fn stride(inputs: usize) -> usize {
     depth(inputs) + TILE_PAIRS
 }
@@ -56,33 +63,74 @@ pub fn input_room(rows: usize, width: usize) -> usize {
     rows.next_multiple_of(TILE_ROWS) * stride(width)
 }
 
+/// Gives the scale of whole numbers.
+#[inline(always)]
+fn round_row<P: Pairs>(p: P, strip: impl Fn(usize) -> [f32; STRIP], to: &mut [u16]) -> f32 {
+    p.enter(
+        #[inline(always)]
+        || {
+            if P::IS_INT16 {
+                return round::to_int16(p.simd(), strip, to);
+            }
+            round::to_bf16(strip, to);
+            1.0
+        },
+    )
+}
+
 impl PairPanels {
-    pub fn pack(
-        rows: &[&[bf16]],
+    fn pack<P: Pairs, W: Weight>(
+        p: P,
+        parts: &[Tensor],
         order: Order,
-        lanes: usize,
         arena: &mut Arena,
         pool: &mut Pool,
     ) -> Result<Self> {
-        let (inputs, outputs, columns) = (rows[0].len(), rows.len(), 2 * lanes);
+        let (inputs, columns) = (parts[0].dim(1)?, 2 * P::S::LANES);
+        let outputs = parts
+            .iter()
+            .map(|part| part.elem_count() / inputs)
+            .sum::<usize>();
         let (count, panel_len) = (outputs.div_ceil(columns), columns * depth(inputs));
-        let pairs = arena.zeroed::<u32>(count * panel_len)?;
-        pool.for_each(count, 1, |_, panels| {
-            for panel in panels {
-                // SAFETY: the pool gives each panel to one thread.
-                let packed = unsafe { pairs.part_mut(panel * panel_len, panel_len) };
-                for column in 0..columns {
-                    let Some(row) = rows.get(order.source(lanes, panel, column, outputs)) else {
-                        break;
+        let (pairs, scales) = (
+            arena.zeroed::<u32>(count * panel_len)?,
+            arena.zeroed(count * columns)?,
+        );
+        with_values(parts, |parts: &[&[W]]| {
+            let rows = Vec::from_iter(parts.iter().flat_map(|part| part.chunks(inputs)));
+            pool.for_each(count, 1, |_, panels| {
+                let mut rounded = vec![0_u32; inputs / 2];
+                for panel in panels {
+                    // SAFETY: the pool gives each panel to one thread.
+                    let (packed, scales) = unsafe {
+                        (
+                            pairs.part_mut(panel * panel_len, panel_len),
+                            scales.part_mut(panel * columns, columns),
+                        )
                     };
-                    for (line, &pair) in packed.chunks_mut(columns).zip(row.as_chunks::<2>().0) {
-                        line[column] = bytemuck::cast(pair);
+                    for (column, scale) in scales.iter_mut().enumerate() {
+                        let Some(row) = rows.get(order.source(P::S::LANES, panel, column, outputs))
+                        else {
+                            break;
+                        };
+                        let strips = row.as_chunks::<STRIP>().0;
+                        *scale = round_row(
+                            p,
+                            #[inline(always)]
+                            |index| strips[index].map(Into::into),
+                            bytemuck::cast_slice_mut(&mut rounded),
+                        );
+                        for (line, &pair) in packed.chunks_mut(columns).zip(&rounded) {
+                            line[column] = pair;
+                        }
                     }
                 }
-            }
-        });
+            });
+            Ok(())
+        })?;
         Ok(Self {
             pairs,
+            scales,
             depth: depth(inputs),
             count,
             inputs,
@@ -92,12 +140,19 @@ impl PairPanels {
 }
 
 /// The kernels of one [`Pairs`], chosen at run time apart from the float instructions.
-pub trait Bf16Kernels: Send + Sync {
+pub trait PairKernels: Send + Sync {
     fn name(&self) -> &'static str;
-    fn lanes(&self) -> usize;
+    /// The parts have one type.
+    fn pack(
+        &self,
+        parts: &[Tensor],
+        order: Order,
+        arena: &mut Arena,
+        pool: &mut Pool,
+    ) -> Result<PairPanels>;
 
     /// # Safety
-    /// The matrix must be packed for these lanes, and nothing else may use the output meanwhile.
+    /// These kernels must have packed the matrix, and nothing else may use the output meanwhile.
     unsafe fn multiply(
         &self,
         pool: &mut Pool,
@@ -107,32 +162,34 @@ pub trait Bf16Kernels: Send + Sync {
         output: Output,
     );
 
-    /// Runs nothing but bf16 products for a moment, and says how many operations that was.
+    /// Runs nothing but these products for a moment, and says how many operations that was.
     fn spin(&self) -> usize;
 }
 
 pub fn boxed<P: Pairs, T: Tiles>(
     pairs: Option<P>,
     tiles: Option<T>,
-) -> Option<Box<dyn Bf16Kernels>> {
+) -> Option<Box<dyn PairKernels>> {
     Some(Box::new((pairs?, tiles?)))
 }
 
-/// To the nearest, with ties to even. Unlike `half`'s, it has no branch, and so becomes vector code.
-#[inline(always)]
-fn round(value: f32) -> u16 {
-    let bits = value.to_bits();
-    let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    (if value.is_nan() { u32::MAX } else { nearest } >> 16) as u16
-}
-
-impl<P: Pairs, T: Tiles> Bf16Kernels for (P, T) {
+impl<P: Pairs, T: Tiles> PairKernels for (P, T) {
     fn name(&self) -> &'static str {
         if T::IS_PRESENT { "AMX" } else { P::NAME }
     }
 
-    fn lanes(&self) -> usize {
-        P::S::LANES
+    fn pack(
+        &self,
+        parts: &[Tensor],
+        order: Order,
+        arena: &mut Arena,
+        pool: &mut Pool,
+    ) -> Result<PairPanels> {
+        match parts[0].dtype() {
+            DType::BF16 => PairPanels::pack::<P, bf16>(self.0, parts, order, arena, pool),
+            DType::F16 => PairPanels::pack::<P, f16>(self.0, parts, order, arena, pool),
+            _ => PairPanels::pack::<P, f32>(self.0, parts, order, arena, pool),
+        }
     }
 
     unsafe fn multiply(
@@ -149,22 +206,19 @@ impl<P: Pairs, T: Tiles> Bf16Kernels for (P, T) {
         pool.for_each(rows, ROW_GRAIN, |_, claimed| {
             for row in claimed {
                 // SAFETY: the pool gives each row to one thread.
-                let to = unsafe { room.part_mut(row * stride, matrix.depth) };
+                let (to, after) =
+                    unsafe { room.part_mut(row * stride, stride) }.split_at_mut(matrix.depth);
                 let (to, padding) = bytemuck::cast_slice_mut(to).split_at_mut(input.width);
                 padding.fill(0_u16);
                 let from = input.row(row);
-                pairs.enter(
+                // SAFETY: `to` is as wide as the row, so each strip is within it.
+                let scale = round_row(
+                    pairs,
                     #[inline(always)]
-                    || {
-                        for (strip, to) in to.as_chunks_mut::<STRIP>().0.iter_mut().enumerate() {
-                            // SAFETY: the strip is within the row.
-                            let values = unsafe { *from.at(strip * STRIP).cast::<[f32; STRIP]>() };
-                            for (to, value) in to.iter_mut().zip(values) {
-                                *to = round(value);
-                            }
-                        }
-                    },
+                    |index| unsafe { *from.strip(index * STRIP) },
+                    to,
                 );
+                after[0] = scale.to_bits();
             }
         });
         let product = Product {
@@ -210,7 +264,13 @@ impl<P: Pairs, T: Tiles> Bf16Kernels for (P, T) {
                 }
                 for _ in 0..LINKS {
                     for sum in &mut sums {
-                        *sum = p.dot(*sum, ones, ones);
+                        // Through the sum, or a compiler would work out a product of whole numbers once.
+                        let inputs = match P::IS_INT16 {
+                            // SAFETY: a vector of sums is as large as one of pairs.
+                            true => unsafe { p.load((&raw const *sum).cast()) },
+                            false => ones,
+                        };
+                        *sum = p.dot(*sum, ones, inputs);
                     }
                 }
                 let mut total = s.splat(0.0);
@@ -221,19 +281,5 @@ impl<P: Pairs, T: Tiles> Bf16Kernels for (P, T) {
             },
         );
         LINKS * CHAINS * P::S::LANES * 2 * 2
-    }
-}
-
-#[test]
-fn inputs_are_rounded_as_half_rounds_them() {
-    let mut random = fastrand::Rng::with_seed(16);
-    for bits in (0..5000).map(|_| random.u32(..)) {
-        for value in [bits, bits & !0x7fff].map(f32::from_bits) {
-            let (found, expected) = (bf16::from_bits(round(value)), bf16::from_f32(value));
-            assert!(
-                found == expected || (found.is_nan() && value.is_nan()),
-                "{value}"
-            );
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::pairs::{Pairs, Pass};
+use super::dot::{Pairs, Pass};
 use crate::cpu::simd::neon::Neon;
 use crate::cpu::simd::{Simd, extension, intrinsics};
 

@@ -1,4 +1,4 @@
-//! The product of rows of bf16 pairs and [`PairPanels`], in vectors or in tiles.
+//! The product of rows of pairs and [`PairPanels`], in vectors or in tiles.
 //!
 //! Each output is one chain over its pairs in order, whatever the row count or the thread. Tiles round
 //! in a way of their own, so a CPU that has them uses them for one row too.
@@ -6,7 +6,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::pairs::{Floats, Pairs, Pass, Prefetch};
+use super::dot::{Floats, Pairs, Pass, Prefetch};
 use super::{PairPanels, TILE_PAIRS};
 use crate::cpu::linear::{Output, PREFETCH_BYTES};
 use crate::cpu::memory::CACHE_LINE;
@@ -86,8 +86,20 @@ impl<P: Pairs, T: Tiles> Product<'_, P, T> {
         };
         // SAFETY: the panel and each row have `depth` pairs; the output is the caller's.
         unsafe {
-            let sums = self.pairs.multiply::<ROWS>(pass);
-            (self.output).store(self.pairs.simd(), first_row, panel, &sums);
+            let (s, mut sums) = (self.pairs.simd(), self.pairs.multiply::<ROWS>(pass));
+            if P::IS_INT16 {
+                let scales = self.matrix.scales.at(panel * 2 * P::S::LANES);
+                for (row, sums) in (first_row..).zip(&mut sums) {
+                    let own = s.splat(f32::from_bits(
+                        self.input[row * self.stride + self.matrix.depth],
+                    ));
+                    for (side, sum) in sums.iter_mut().enumerate() {
+                        let scale = s.mul(own, s.load(scales.add(side * P::S::LANES)));
+                        *sum = s.mul(self.pairs.to_floats(*sum), scale);
+                    }
+                }
+            }
+            (self.output).store(s, first_row, panel, &sums);
         }
         ROWS
     }
