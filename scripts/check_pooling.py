@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cohere
+import jsonschema
 import openai
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
 from openai.types.chat import ChatCompletionUserMessageParam
 
-from bench import CONFIGS, Bench, show
+from bench import CONFIGS, Bench, get, post, show
 
 REFERENCE = json.loads((CONFIGS.parent / "cli/tests/references/pooling.json").read_text())
 TEXTS, QUERY = REFERENCE["texts"], REFERENCE["query"]
@@ -65,6 +66,16 @@ def check_langchain(url: str) -> None:
     assert store.similarity_search("How do I bake?", k=1)[0].page_content == "Bread needs flour."
 
 
+def check_document(url: str) -> None:
+    """The fuzzer's server has only a chat model, so it never sees these answers."""
+    document = json.loads(get(f"{url}/openapi.json"))
+    for route, model in [("/v1/embeddings", EMBEDDER), ("/v1/rerank", RERANKER)]:
+        operation = document["paths"][route]["post"]
+        example = operation["requestBody"]["content"]["application/json"]["example"]
+        schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
+        jsonschema.validate(post(url + route, example | {"model": model}), document | schema)
+
+
 def check_beside_chat(client: openai.OpenAI) -> None:
     def chat() -> str | None:
         question: ChatCompletionUserMessageParam = {"role": "user", "content": "Tell a story."}
@@ -89,6 +100,7 @@ def main(brim: str) -> None:
             check_vectors(client)
             check_scores(url)
             check_langchain(url)
+            check_document(url)
             check_beside_chat(client)
 
 

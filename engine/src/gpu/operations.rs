@@ -209,7 +209,7 @@ impl Device for Gpu {
             address.into(),
             form,
             table.inputs.into(),
-            mode(write, Format::F32).into(),
+            mode(write, Format::F32),
             output.expect(Format::F32, table.inputs)?.into(),
         ];
         // SAFETY: the table has a row for every index that a valid step has, and the widths match.
