@@ -78,6 +78,8 @@ impl<'a> Snapshot<'a> {
         };
         let snapshot = Self::at(hub, model, commit);
         snapshot.require(CONFIG).await?;
+        // An earlier download may have stopped between them, and the config is read with them.
+        snapshot.get_modules().await?;
         Ok(snapshot)
     }
 
@@ -124,13 +126,15 @@ impl<'a> Snapshot<'a> {
                 fetched => fetched.map(drop)?,
             }
         }
-        if has(MODULES) {
-            self.get_modules().await?;
-        }
+        self.get_modules().await?;
         self.require(TOKENIZER).await
     }
 
+    /// What `modules.json` leads to, if that is here.
     async fn get_modules(&self) -> Result<()> {
+        if !self.folder().join(MODULES).exists() {
+            return Ok(());
+        }
         for file in BESIDE_MODULES {
             if !self.is_cached(file)?
                 && !self.cache.is_absent(&self.commit, file)

@@ -58,6 +58,10 @@ impl Device {
         let Profile {
             capacity, shape, ..
         } = profile;
+        ensure!(
+            shape.pooling.is_none(),
+            "its model pools; brim simulates only models that generate text"
+        );
         let counts = [
             capacity.kv_blocks,
             capacity.window_blocks.max(1),

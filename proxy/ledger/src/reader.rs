@@ -91,11 +91,15 @@ impl Ledgers {
     }
 
     /// The period's runs of the model that a plan is for, without those that have no profile.
-    /// Of the models that ran last, it is the one with the most requests.
+    /// Of the models that generate and ran last, it is the one with the most requests.
     fn runs_to_plan(&self, period: &Period) -> Result<Vec<&Run>> {
         let (within, minutes) = (period.ms(), period.minutes());
         let mut runs: Vec<_> = (self.runs().filter(|run| !run.profile.is_empty()))
             .filter(|run| run.ms.start < within.end && run.ms.end >= within.start)
+            .filter(|run| {
+                !serde_json::from_str::<Profile>(&run.profile)
+                    .is_ok_and(|of| of.shape.pooling.is_some())
+            })
             .collect();
         let Some(&last) = runs.iter().max_by_key(|run| run.ms.end) else {
             return Ok(runs);

@@ -85,3 +85,16 @@ async fn the_files_that_say_how_a_model_pools_are_fetched_once() {
     fetch(&mock.hub(), model).await.unwrap();
     assert!(mock.state().requests.is_empty());
 }
+
+#[tokio::test]
+async fn a_download_that_stopped_after_the_list_of_modules_is_finished_before_the_config_is_judged()
+{
+    let (mock, model) = (Mock::start().await, "owner/modules");
+    let pooling = fetch(&mock.hub(), model)
+        .await
+        .unwrap()
+        .join("1_Mean/config.json");
+    fs::remove_file(&pooling).unwrap();
+    let accept = |_: &std::path::Path| Ok(fs::metadata(&pooling).map(drop)?);
+    mock.hub().folder(model, accept).await.unwrap();
+}

@@ -111,7 +111,9 @@ impl Traffic {
         let usual = answers()
             .sum::<usize>()
             .checked_div(answers().count())
-            .context("the ledger has no answered request in that period")?;
+            .context(
+                "the ledger has no answered request in that period, of a model that generates text",
+            )?;
         let first = arrivals[0].at_ms;
         let request = |a: &Arrival| {
             let output = if a.output_tokens > 0 {

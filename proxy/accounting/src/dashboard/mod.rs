@@ -143,7 +143,9 @@ fn latency(all: &Overview) -> Bars {
                 time: fn(&Receipt) -> f64| {
         let ms = |targets| 1e3 * target(targets).as_secs_f64();
         let mut shares: Vec<_> = (judged.iter())
-            .filter(|(entry, _)| entry.bill.tokens.output >= fewest_tokens)
+            .filter(|(entry, _)| {
+                entry.bill.tokens.output + usize::from(entry.bill.is_pooled) >= fewest_tokens
+            })
             .map(|(entry, (_, terms))| time(&entry.bill.receipt) / ms(terms.targets))
             .collect();
         shares.sort_by(f64::total_cmp);

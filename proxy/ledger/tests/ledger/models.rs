@@ -197,4 +197,11 @@ fn a_plan_is_for_the_busiest_of_the_last_models_that_have_a_profile() {
     }
     write(&path, about("small"), [1, 60], 2, none);
     assert_eq!(planned(), (Some(("large".into(), 2)), 3));
+
+    let mut busiest = about("embedder");
+    let pooling =
+        serde_json::json!({"method": "Mean", "is_bidirectional": true, "has_classifier": false});
+    busiest.profile.as_mut().unwrap().shape.pooling = serde_json::from_value(pooling).unwrap();
+    write(&path, busiest, [1, 60], 5, none);
+    assert_eq!(planned(), (Some(("large".into(), 2)), 3));
 }
