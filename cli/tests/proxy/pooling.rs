@@ -181,6 +181,11 @@ async fn a_bad_request_names_its_field_and_its_cause() {
     };
     for ((route, body), field, words) in [
         (
+            embed(json!({"input": [2, 9, 9, 3], "truncate_prompt_tokens": 3})),
+            "input[0]",
+            "only text can be cut",
+        ),
+        (
             embed(json!({"input": ["a", "b ".repeat(119)]})),
             "input[1]",
             "has 121 tokens",
@@ -394,4 +399,45 @@ async fn no_mutation_of_a_request_is_a_server_error() {
     }
     assert!((100..1400).contains(&answered), "{answered}");
     server.assert_empty().await;
+}
+
+#[tokio::test]
+async fn a_reranker_cuts_the_end_that_it_is_told_to() {
+    let server = with(Plan::default(), &["bert-reranker"]).start(&[]).await;
+    let score = async |document: String, side: &str| {
+        let body = json!({"model": "bert-reranker", "query": "a", "documents": [document], "truncation_side": side});
+        server.ok(RERANK, body).await["results"][0]["relevance_score"].take()
+    };
+    let [first, last] = ["b ", "c "].map(|word| word.repeat(200));
+    assert_eq!(
+        score(first.clone() + &last, "left").await,
+        score(last.clone(), "right").await
+    );
+    assert_eq!(
+        score(first.clone() + &last, "right").await,
+        score(first, "left").await
+    );
+}
+
+#[tokio::test]
+async fn requests_past_the_queue_are_refused_while_the_device_is_held() {
+    let mut plan = Plan::default();
+    (
+        plan.settings.batching.max_queue,
+        plan.settings.batching.max_sequences,
+    ) = (1, 1);
+    let server = with(plan, &["bert"]).start(&[]).await;
+    server.script.hold_at.store(1, SeqCst);
+    let _chat = server.spawn(CHAT, chat(json!({})));
+    server.until_step(1).await;
+    let sent =
+        [(); 3].map(|()| server.spawn(EMBEDDINGS, json!({"model": "bert", "input": ["a", "b"]})));
+    let (first, ..) = futures::future::select_all(sent).await;
+    server.script.hold_at.store(0, SeqCst);
+    assert!(
+        first.unwrap()["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("max_queue is 1")
+    );
 }

@@ -69,10 +69,11 @@ const ENCODER_RENAMES: [(&str, &str); 12] = [
 /// A decoder that was saved with no output head has these at the start of its names.
 const HEADLESS: [&str; 3] = ["embed_tokens.", "layers.", "norm."];
 /// Heads for other tasks, and lists of positions.
-const SPARE_IF_POOLING: [&str; 5] = [
+const SPARE_IF_POOLING: [&str; 6] = [
     "lm_head.",
     "cls.",
     "classifier.dense.",
+    "pooler.",
     "position_ids",
     "token_type_ids",
 ];
@@ -82,6 +83,10 @@ fn renamed(name: String, renames: &[(&str, &str)]) -> String {
 }
 
 fn of_encoder(saved: &str) -> Option<String> {
+    // BERT's pooler is its classifier's first product, but RoBERTa's classifier has its own.
+    if saved.starts_with("roberta.pooler.") {
+        return None;
+    }
     let inner = (["bert.", "roberta."].iter()).find_map(|outer| saved.strip_prefix(outer));
     let name = (ENCODER_MODULES.iter()).find_map(|(from, to)| {
         Some(format!(
@@ -117,4 +122,15 @@ pub fn is_spare(name: &str, model: &Model) -> bool {
         .chain(if_pooling)
         .any(|part| name.contains(part))
         || sharing.any(|(layer, _)| name.starts_with(&format!("model.layers.{layer}.self_attn.")))
+}
+
+#[test]
+fn only_berts_pooler_is_part_of_its_classifier() {
+    let is_classifier = |name| usual(name) == "classifier.dense.weight";
+    let names = [
+        "bert.pooler.dense.weight",
+        "classifier.dense.weight",
+        "roberta.pooler.dense.weight",
+    ];
+    assert_eq!(names.map(is_classifier), [true, true, false]);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use brim_accounting::{Books, Deployment, Outcome, PromptSize, RequestTracker};
 use brim_backend::{ChoiceEvent, Error, ErrorKind, Generation, Input, Request, Task, TokenId};
-use brim_batcher::Batcher;
+use brim_batcher::{Batcher, Refusal};
 use brim_step::Handshake;
 use brim_text::GrammarCompiler;
 use brim_workers::Workers;
@@ -19,6 +19,7 @@ use crate::choice::Relay;
 use crate::device::Device;
 use crate::handle::{Command, Health, Model, Settings, StepLoopHandle};
 use crate::prepare::{Job, Preprocessor, Prompt};
+use crate::refusal::refused;
 use crate::step_loop::StepLoop;
 use crate::{pooling, relay, stats};
 
@@ -33,6 +34,8 @@ pub struct Runtime {
     step_loop: Arc<StepLoopHandle>,
     health: Arc<Health>,
     books: Arc<Books>,
+    /// Each open request with several texts to pool holds a clone.
+    pooling: Arc<()>,
 }
 
 impl Runtime {
@@ -77,6 +80,7 @@ impl Runtime {
             }),
             health: Arc::default(),
             books: books.clone(),
+            pooling: Arc::default(),
         };
         (runtime.health.heartbeat_ms).store(books.now().as_millis() as u64, Relaxed);
         let finished = device.run(
@@ -168,12 +172,32 @@ impl Runtime {
             choices: 1,
             output_tokens: 1,
         });
-        let reserved = tracker.reserve(&Vec::from_iter(sizes));
+        let place = (prompts.len() > 1).then(|| self.pooling.clone());
+        let has_room = place
+            .as_ref()
+            .map_or(Ok(()), |place| self.check_room(place));
+        let reserved = has_room.and_then(|()| tracker.reserve(&Vec::from_iter(sizes)));
         reserved.inspect_err(|error| tracker.refuse(Outcome::Refused, error))?;
         let (generation, events) = self.generation(1, &tracker);
         let relay = pooling::Relay::submit(self.step_loop.clone(), prompts, dimensions, &tracker);
-        tokio::spawn(relay.run(tracker, events));
+        tokio::spawn(async move {
+            relay.run(tracker, events).await;
+            drop(place);
+        });
         Ok(generation)
+    }
+
+    /// The batcher's queue counts such a request only until its first text has run.
+    fn check_room(&self, place: &Arc<()>) -> Result<(), Error> {
+        let batching = self.step_loop.settings().batching;
+        let (max_queue, batch) = (
+            batching.max_queue,
+            batching.limits(&self.preprocessor.engine).sequences,
+        );
+        match Arc::strong_count(place) - 1 > max_queue.saturating_add(batch) {
+            true => Err(refused("input", Refusal::QueueFull { max_queue })),
+            false => Ok(()),
+        }
     }
 
     fn generation(

@@ -194,6 +194,7 @@ impl Upstream {
                     .await?
             }
         };
+        let text_bytes = text_bytes + outgoing.pooling.map_or(0, |pooling| pooling.repeated_bytes);
         let (size, account) = (
             brim_schedule::PromptSize { text_bytes, tokens },
             tracker.account(),

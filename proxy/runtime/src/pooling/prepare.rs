@@ -75,7 +75,8 @@ fn sequences(
     engine: &Handshake,
     common: &brim_batcher::Request,
 ) -> Result<Vec<brim_batcher::Request>, Error> {
-    let prompts = Prompts::new(&request, tokenizer, engine.shape.context)?;
+    let room = (engine.shape.context).min(engine.capacity.longest_sequence(&engine.shape));
+    let prompts = Prompts::new(&request, tokenizer, room)?;
     let list = if prompts.query.is_some() {
         "documents"
     } else {
@@ -109,13 +110,14 @@ struct Prompts<'a> {
     /// With the most tokens that a document keeps.
     query: Option<(Encoded, usize)>,
     context: usize,
+    /// The most tokens that the request has a text cut to.
+    cut: Option<usize>,
 }
 
 impl<'a> Prompts<'a> {
     fn new(request: &Request, tokenizer: &'a Tokenizer, context: usize) -> Result<Self, Error> {
         let cut = match request.truncation.map(|cut| (cut.tokens, cut.keeps_start)) {
-            // Clients of a reranker count on it to cut what is too long.
-            None => matches!(request.task, Task::Score { .. }).then_some((context, true)),
+            None => None,
             Some((-1, keeps_start)) => Some((context, keeps_start)),
             Some((tokens @ 1.., keeps_start)) => Some((context.min(tokens as usize), keeps_start)),
             Some((tokens, _)) => {
@@ -126,6 +128,7 @@ impl<'a> Prompts<'a> {
         let mut prompts = Self {
             framing: tokenizer.framing(request.add_special_tokens.unwrap_or(true), cut),
             query: None,
+            cut: cut.map(|(most, _)| most),
             context,
         };
         if let Task::Score { query, most_tokens } = &request.task {
@@ -149,6 +152,13 @@ impl<'a> Prompts<'a> {
         let framed = match input {
             Input::Text(text) => self.of_text(&text, field)?,
             Input::Tokens(tokens) => {
+                if let Some(most) = self.cut.filter(|&most| tokens.len() > most) {
+                    let problem = format!(
+                        "has {} token ids, and only text can be cut to {most}",
+                        tokens.len()
+                    );
+                    return Err(Error::in_field(ErrorKind::PromptTooLong, field, problem));
+                }
                 let is_framed = self
                     .framing
                     .as_ref()

@@ -70,7 +70,11 @@ impl Api for Rerank {
                 most_tokens: self.max_tokens_per_doc,
             },
             inputs: texts.into_iter().map(Input::Text).collect(),
-            truncation: truncation(self.truncate_prompt_tokens, self.truncation_side),
+            // Its clients count on a reranker to cut what is too long.
+            truncation: truncation(
+                self.truncate_prompt_tokens.or(Some(-1)),
+                self.truncation_side,
+            ),
             service_tier: self.service_tier,
             ..labelled(self.user, self.metadata)
         };
