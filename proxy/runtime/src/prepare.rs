@@ -119,9 +119,7 @@ impl Preprocessor {
             .transpose()?;
         // The engine has one count for the prompt and the answer.
         sampling.logprobs = top_logprobs.max(prompt_logprobs);
-        let room = shape
-            .context
-            .min(self.engine.capacity.longest_sequence(&self.engine.shape));
+        let room = max_model_len(&self.engine);
         let kept = (request.truncation)
             .map(|truncation| kept_tokens(truncation, room, request.max_tokens))
             .transpose()?;
@@ -239,6 +237,15 @@ impl Preprocessor {
         }
         Ok(bans)
     }
+}
+
+/// The most tokens that a prompt and its answer can have together.
+pub fn max_model_len(
+    Handshake {
+        shape, capacity, ..
+    }: &Handshake,
+) -> usize {
+    shape.context.min(capacity.longest_sequence(shape))
 }
 
 /// What each of a request's sequences starts from. It has no prompt yet, and asks for one token.

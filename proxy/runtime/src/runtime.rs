@@ -18,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::choice::Relay;
 use crate::device::Device;
 use crate::handle::{Command, Health, Model, Settings, StepLoopHandle};
-use crate::prepare::{Job, Preprocessor, Prompt};
+use crate::prepare::{Job, Preprocessor, Prompt, max_model_len};
 use crate::refusal::refused;
 use crate::step_loop::StepLoop;
 use crate::{pooling, relay, stats};
@@ -49,13 +49,9 @@ impl Runtime {
         workers: Workers,
     ) -> (Self, impl Future<Output = anyhow::Result<Model>> + use<>) {
         let (engine, tokenizer) = (model.engine.handshake().clone(), model.tokenizer.clone());
-        let (shape, pool) = (
-            engine.shape,
-            engine.capacity.longest_sequence(&engine.shape),
-        );
         let grammars = GrammarCompiler::new(
             tokenizer.clone(),
-            shape.vocabulary,
+            engine.shape.vocabulary,
             engine.end_tokens.clone(),
         );
         let batcher = Batcher::new(engine.clone(), settings.batching, model.step_time.clone());
@@ -63,7 +59,7 @@ impl Runtime {
         books.scheduler(stats::scheduler(&batcher));
         let (commands, inbox) = mpsc::channel();
         let runtime = Self {
-            max_model_len: shape.context.min(pool),
+            max_model_len: max_model_len(&engine),
             fingerprint: fingerprint(&engine, model.commit.as_deref()),
             preprocessor: Preprocessor {
                 engine,

@@ -7,7 +7,7 @@ use brim_backend::{Error, ErrorKind, Input, Request, Task, within};
 use brim_step::{Handshake, ModelShape};
 use brim_text::{Encoded, Framed, Framing, Tokenizer};
 
-use crate::prepare::{Preprocessor, sequence};
+use crate::prepare::{Preprocessor, max_model_len, sequence};
 use crate::refusal::refused;
 
 /// In all of a request's inputs. OpenAI has the same limit.
@@ -75,8 +75,7 @@ fn sequences(
     engine: &Handshake,
     common: &brim_batcher::Request,
 ) -> Result<Vec<brim_batcher::Request>, Error> {
-    let room = (engine.shape.context).min(engine.capacity.longest_sequence(&engine.shape));
-    let prompts = Prompts::new(&request, tokenizer, room)?;
+    let prompts = Prompts::new(&request, tokenizer, max_model_len(engine))?;
     let list = if prompts.query.is_some() {
         "documents"
     } else {
