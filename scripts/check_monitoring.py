@@ -1,41 +1,25 @@
-"""Checks the dashboard in Chromium, and the shipped queries and rules in a real Prometheus, under load.
+"""Checks the shipped queries and rules in a real Prometheus, under load.
 
-    python scripts/check_monitoring.py target/release/brim [--screenshot FILE]
+    python scripts/check_monitoring.py target/release/brim
 
-It needs chromium, prometheus and promtool on PATH. A screenshot is of the real model, after 100 s.
+It needs prometheus and promtool on PATH.
 """
 
-import argparse
 import json
 import re
-import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.parse
-from contextlib import ExitStack
 from pathlib import Path
 
-from playwright.sync_api import Page, expect, sync_playwright
-
 from bench import CONFIGS, Bench, beside, free_port, get, serving, tenant
+from upstream_rig import until
 
 MONITORING = CONFIGS / "monitoring"
 HOSTILE = ["=1+1", "<b>", "<img src=x onerror=console.error(1)>"]
 NEEDS_COUNTERS = re.compile("brim_sm_occupancy_ratio|brim_power_watts|brim_energy_measured")
-
-
-def check_dashboard(page: Page, names: list[str]) -> None:
-    for name in names:
-        expect(page.get_by_role("cell", name=name, exact=True).first).to_be_visible(timeout=120_000)
-    before = page.locator(".table").first.inner_text()
-    expect(page.locator(".table").first).not_to_have_text(before, use_inner_text=True, timeout=60_000)
-    expect(page.locator("svg")).to_have_count(3, timeout=60_000)
-    assert page.locator("td *").count() == 0
-    text = page.locator("main").inner_text()
-    assert "decode" in text and "prefill" in text and not re.search(r"NaN|\binf\b", text), text
-    page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def check_prometheus(bench: Bench, url: str, names: list[str]) -> None:
@@ -72,43 +56,22 @@ def check_prometheus(bench: Bench, url: str, names: list[str]) -> None:
         print(f"Prometheus has data for {sum(bool(series(query)) for query in queries)} of {len(queries)} queries")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("brim")
-    parser.add_argument("--screenshot", type=Path)
-    arguments = parser.parse_args()
-    names = ["chat", "search", "support"] if arguments.screenshot else HOSTILE
-    model = [] if arguments.screenshot else [f"--model={CONFIGS}/shapes/small", "--random-weights"]
+def main(brim: str) -> None:
     config, workload = "[rates]\nprompt = 0.03\noutput = 0.12\n", "rate = 5\nseconds = 600\n"
-    for number, name in enumerate(names, 1):
-        config += tenant(name, f"KEY{number}")
+    for number, name in enumerate(HOSTILE, 1):
+        config += tenant(name, f"KEY{number}") + "max_usd_per_month = 100\n"
         workload += f'[[traffic]]\nshare = {1 / number}\napi_key_env = "KEY{number}"\nprefix_tokens = 48\n'
         workload += "prompt_tokens = { median = 40, p90 = 120 }\noutput_tokens = { median = 40, p90 = 90 }\n"
-
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright, ExitStack() as running:
-        bench = Bench(arguments.brim, Path(folder))
-        url = f"http://127.0.0.1:{free_port()}"
-        api = running.enter_context(bench.server(config, *model, bench.new_ledger(), f"--admin={url[7:]}"))
-        load = [bench.brim, "load", f"--url={api}", f"--workload={bench.write('load.toml', workload)}"]
-        running.enter_context(beside(*load))
-        time.sleep(100 if arguments.screenshot else 0)
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        complaints: list[str] = []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.message))
-        page.on("request", lambda request: None if request.url.startswith(url) else complaints.append(request.url))
-        page.set_viewport_size({"width": 1328, "height": 900})
-        page.goto(url)
-        if arguments.screenshot:
-            page.screenshot(path=arguments.screenshot, full_page=True)
-        check_dashboard(page, names)
-        check_prometheus(bench, url, names)
-        assert not complaints, complaints
-
-        running.close()
-        expect(page.get_by_text("The server does not answer")).to_be_visible(timeout=60_000)
-    print("the dashboard works in Chromium")
+    with tempfile.TemporaryDirectory() as folder:
+        bench, url = Bench(brim, Path(folder)), f"http://127.0.0.1:{free_port()}"
+        flags = [f"--model={CONFIGS}/shapes/small", "--random-weights", bench.new_ledger(), f"--admin={url[7:]}"]
+        with (
+            bench.server(config, *flags) as api,
+            beside(brim, "load", f"--url={api}", f"--workload={bench.write('load.toml', workload)}"),
+        ):
+            until(lambda: get(f"{url}/metrics").count("brim_tenant_tpot_seconds_count") == len(HOSTILE), "all ran", 120)
+            check_prometheus(bench, url, HOSTILE)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

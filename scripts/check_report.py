@@ -1,47 +1,49 @@
-"""Checks in Chromium that a report opens with no console message and shows a hostile name as text.
+"""Checks in Chromium that HTML reports are whole on a phone and a desktop, and show a hostile name as text.
 
 python scripts/check_report.py target/release/brim
 """
 
-import os
-import re
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from playwright.sync_api import Browser, Page
+
+from bench import CONFIGS
+from browser import assert_whole, chromium, faults, opened
+
 NAME = "<script>console.error('ran')</script>"
-SHAPE = Path(__file__).resolve().parent.parent / "configs/shapes/small"
 
 
-def open_page(page: Path) -> tuple[str, list[str]]:
-    """The page as the browser built it, and its console."""
-    command = [shutil.which("chromium") or "chromium-browser", "--headless", "--disable-gpu", "--no-first-run"]
-    command += ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    command += [f"--user-data-dir={page.parent / 'profile'}", "--enable-logging=stderr", "--dump-dom"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        command.append("--no-sandbox")
-    run = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, check=True, timeout=120)
-    return run.stdout, [line for line in run.stderr.splitlines() if "CONSOLE" in line]
+def checked(browser: Browser, path: Path, *command: str) -> Page:
+    subprocess.run([*command, f"--html={path}"], check=True, capture_output=True)
+    page, complaints = opened(browser, path.as_uri())
+    assert_whole(page)
+    assert not complaints and page.locator("script").count() == 0, complaints
+    return page
 
 
 def main(brim: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        page, config = Path(folder, "report.html"), Path(folder, "brim.toml")
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+        path, config = Path(folder, "report.html"), Path(folder, "brim.toml")
         config.write_text(f'[server]\nserved_model_name = "{NAME}"')
-        workload = ["--sweep", "--rate=2000", "--requests=40", "--ttft-ms=100", "--output-tokens=16"]
-        model = [f"--model={SHAPE}", "--random-weights", f"--config={config}"]
-        subprocess.run([brim, "compare", *model, *workload, f"--html={page}"], check=True, capture_output=True)
-        built, console = open_page(page)
-        assert not console, console
-        assert "&lt;script&gt;console.error" in built and "<script" not in built
-        assert built.count("<svg") == 6 and not re.search(r'(src|href)="(?!data:)', built)
+        plan = [brim, "plan", f"--model={CONFIGS}/shapes/llama-3.1-8b", "--gpu=L4,H100", "--rate=5"]
+        assert checked(browser, path, *plan).locator(".bar").count() == 4
+        assert "comes nearest" in checked(browser, path, *plan, "--tpot-ms=1").inner_text(".verdict")
 
-        # The same check must notice a page that does complain.
-        page.write_text(page.read_text() + NAME)
-        assert open_page(page)[1]
-    print("the report opens cleanly in Chromium")
+        workload = ["--sweep", "--rate=2000", "--requests=40", "--ttft-ms=100", "--output-tokens=16"]
+        model = [f"--model={CONFIGS}/shapes/small", "--random-weights", f"--config={config}"]
+        page = checked(browser, path, brim, "compare", *model, *workload)
+        assert NAME in page.inner_text("main") and page.locator("svg").count() == 6
+
+        # The same checks must notice a page that is at fault.
+        path.write_text(
+            path.read_text() + NAME + "<style>table { min-width: 900px } polyline, circle { translate: 900px }</style>"
+        )
+        page, complaints = opened(browser, path.as_uri())
+        assert complaints and all(kind in str(faults(page)) for kind in ("clipped", "cut off"))
+    print("the reports are whole in Chromium")
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use brim_config::{Config, prices};
-use brim_ledger::{Dimension, Ledgers, Period, Question};
+use brim_ledger::{Billing, Dimension, FocusBasis, Ledgers, Period, Question};
 
 const EXAMPLES: &str = "Example:
   brim report --by tenant,day
-  brim report --ledger a.db --ledger b.db --from 2026-11 --to 2026-12 --spread --invoice 3600 --format csv";
+  brim report --ledger a.db --ledger b.db --from 2026-11 --to 2026-12 --spread --invoice 3600 --format csv
+  brim report --from 2026-11 --to 2026-12 --format focus --basis charge --provider Acme --account ml-platform";
 
 /// Reads ledgers, and says who spent what and where the money went.
 #[derive(clap::Args)]
@@ -39,6 +40,48 @@ pub struct Report {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    #[command(flatten)]
+    focus: FocusFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For --format focus")]
+struct FocusFlags {
+    /// What the cost columns hold [default: cost]
+    #[arg(long, value_enum, ignore_case = true)]
+    basis: Option<Basis>,
+    /// Who provides the service and issues the invoice
+    #[arg(long, env = "BRIM_PROVIDER", value_name = "NAME", default_value = "brim", value_parser = name)]
+    provider: String,
+    /// The billing account's id
+    #[arg(long, env = "BRIM_ACCOUNT", value_name = "ID", default_value = "brim", value_parser = name)]
+    account: String,
+    /// The billing account's name [default: its id]
+    #[arg(long, env = "BRIM_ACCOUNT_NAME", value_name = "NAME", value_parser = name)]
+    account_name: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Basis {
+    /// What the hardware cost
+    Cost,
+    /// Tokens at the price list in [rates]
+    Charge,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    let name = Some(text.trim()).filter(|name| !name.is_empty());
+    name.map(String::from).ok_or("must not be empty")
+}
+
+impl From<FocusFlags> for Billing {
+    fn from(flags: FocusFlags) -> Self {
+        Self {
+            provider: flags.provider,
+            account_name: flags.account_name.unwrap_or(flags.account.clone()),
+            account_id: flags.account,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -91,19 +134,26 @@ enum Format {
 
 impl Report {
     pub fn run(self) -> Result<()> {
+        ensure!(
+            self.focus.basis.is_none() || self.format == Format::Focus,
+            "--basis is for --format focus; the other formats have both the cost and the charge"
+        );
         let paths = self.ledgers.paths()?;
         let repriced = self.reprice.as_deref().map(prices::repriced).transpose()?;
         let (prices, rates) = repriced.unwrap_or_default();
-        // A FOCUS row lies within one billing period.
-        let day = (self.format == Format::Focus).then_some(Dimension::Day);
+        let basis = match self.focus.basis {
+            None | Some(Basis::Cost) => FocusBasis::Cost,
+            Some(Basis::Charge) => FocusBasis::Charge,
+        };
         let question = Question {
-            by: self.by.into_iter().chain(day).collect(),
+            by: self.by,
             period: self.period.period()?,
             spread: self.spread,
             invoice_usd: self.invoice,
             allows_partial: self.allow_partial,
             prices,
             rates,
+            focus: (self.format == Format::Focus).then_some(basis),
             now_ms: jiff::Timestamp::now().as_millisecond(),
         };
         let report = brim_ledger::Report::new(&Ledgers::open(&paths)?, question)?;
@@ -112,12 +162,12 @@ impl Report {
         for warning in report.warnings().iter().filter(|_| format != Format::Table) {
             tracing::warn!("{warning}");
         }
-        let mut out = BufWriter::new(std::io::stdout().lock());
+        let mut out = BufWriter::with_capacity(1 << 20, std::io::stdout().lock());
         match format {
             Format::Table => Ok(writeln!(out, "{}", report.text()?).and(out.flush())?),
-            Format::Json => report.write_json(out),
-            Format::Csv => report.write_csv(out),
-            Format::Focus => report.write_focus(out),
+            Format::Json => report.write_json(&mut out),
+            Format::Csv => report.write_csv(&mut out),
+            Format::Focus => report.write_focus(&self.focus.into(), &mut out),
         }
     }
 }

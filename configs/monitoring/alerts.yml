@@ -70,3 +70,37 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The config file has a fault, so the old one is still in use. See the server's log.
+
+      - alert: BrimTenantSlow
+        expr: |
+          histogram_quantile(0.9, sum by (instance, model, tenant, class, le) (rate(brim_tenant_ttft_seconds_bucket{class!="flex"}[5m])))
+            > on (instance, model) group_left 2 * max by (instance, model) (brim_target_seconds{kind="ttft"})
+          or
+          histogram_quantile(0.9, sum by (instance, model, tenant, class, le) (rate(brim_tenant_tpot_seconds_bucket{class!="flex"}[5m])))
+            > on (instance, model) group_left 2 * max by (instance, model) (brim_target_seconds{kind="tpot"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          # Each bucket is twice as wide as the last, so a nearer limit could fire for a tenant that is on target.
+          summary: A tenth of this tenant's answers in this class take about twice a latency target, or longer.
+
+      - alert: BrimBudgetSpent
+        expr: brim_budget_remaining_usd == 0 and brim_budget_usd > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The tenant has spent its budget, so its requests are refused until the period ends.
+
+      - alert: BrimBudgetLow
+        expr: brim_budget_remaining_usd > 0 and brim_budget_remaining_usd < 0.1 * brim_budget_usd
+        labels: {severity: warning}
+        annotations:
+          summary: Under a tenth of the tenant's budget is left.
+
+      - alert: BrimBudgetRunningOut
+        expr: |
+          predict_linear(brim_budget_remaining_usd{period="month"}[6h], 3 * 86400) < 0
+            and on () days_in_month() - day_of_month() >= 3
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: At the last six hours' pace, the tenant's budget for the month is gone within three days.

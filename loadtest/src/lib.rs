@@ -19,6 +19,6 @@ pub use prompt::{BYTES_A_TOKEN, Content};
 pub use report::{GOOD_ATTAINMENT, Report, Threshold};
 pub use run::{Progress, Record, Run};
 pub use session::{Session, Target, name_and_url};
-pub use summary::{Spread, Summary, Valuation};
+pub use summary::{Spread, Summary, Valuation, sorted_ms};
 pub use trace::{Trace, Window};
 pub use workload::{Arrivals, Extent, Group, Length, Planned, Source, Totals, Workload};

@@ -68,6 +68,7 @@ async fn every_route_and_rpc_takes_the_keys_that_it_should() {
         ("/v1/models", anyone),
         ("/v1/models/{name}", anyone),
         ("/v1/receipts/{id}", [401, 401, 200, 200, 403]),
+        ("/v1/budgets", tenant),
         ("/tokenize", anyone),
         ("/detokenize", anyone),
         ("/v1/messages", tenant),
@@ -213,8 +214,15 @@ async fn the_dashboard_shows_single_receipts_only_where_tenants_cant_look() {
             ..Plan::default()
         };
         plan.settings.access = access;
+        let folder = tempfile::tempdir().unwrap();
+        plan.settings.ledger = Plan::with_ledger(folder.path()).settings.ledger;
         let server = plan.start(&[]).await;
-        assert_eq!(page(&server.admin).await.contains("Recent receipts"), shown);
+        let (_, answer) = with(&server, "one", &[], json!({"user": "ann"})).await;
+        let id = answer["id"].as_str().unwrap();
+        let page = page(&format!("{}/?find={id}", server.admin)).await;
+        for words in ["Recent receipts", ">ann<", &id["cmpl-".len()..]] {
+            assert_eq!(page.contains(words), shown, "{words}");
+        }
         assert_eq!(
             server.get("/profile").await.status() == 404,
             has_admin_address

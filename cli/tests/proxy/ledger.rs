@@ -18,6 +18,7 @@ fn report(folder: &Path) -> Value {
         allows_partial: false,
         prices: None,
         rates: None,
+        focus: None,
         now_ms: 0,
     };
     let mut written = Vec::new();

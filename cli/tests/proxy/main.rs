@@ -6,6 +6,7 @@ mod access;
 mod admission;
 mod batch;
 mod choices;
+mod dashboard;
 mod forms;
 mod fuzz;
 mod grammars;

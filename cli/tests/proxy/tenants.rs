@@ -231,6 +231,5 @@ async fn flex_requests_are_left_out_of_attainment_whether_served_or_refused() {
     assert_eq!(server.metric("requests_with_targets_total", &[]).await, 1.0);
     assert_eq!(server.metric("requests_on_target_total", &[]).await, 1.0);
     let page = server.get("/").await.text().await.unwrap();
-    let (_, tenants) = page.split_once("Tenants since start-up").unwrap();
-    assert!(tenants.contains(">100.0%<"), "{tenants}");
+    assert!(page.contains("<b>100%</b> of answers met"), "{page}");
 }

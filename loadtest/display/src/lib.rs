@@ -4,6 +4,6 @@ mod chart;
 mod page;
 mod text;
 
-pub use chart::{Chart, colour, roofline};
-pub use page::{Bar, Bars, Drawing, Page};
-pub use text::{Table, inert, number, percent, plain, scaled, usd};
+pub use chart::{Chart, Drawing, roofline};
+pub use page::{Bar, Bars, Page, render};
+pub use text::{Table, WHOLE_BILL, count, inert, number, percent, plain, scaled, usd};

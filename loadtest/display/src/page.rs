@@ -1,10 +1,10 @@
-//! One layout for every report: a sentence, then bars, charts and tables. It needs no network.
+//! One layout for every report: a sentence, then bars, charts and tables. It needs no network, and runs no script.
 
 use anyhow::Result;
-use minijinja::{Environment, context};
+use minijinja::Environment;
 use serde::Serialize;
 
-use crate::chart::colour;
+use crate::chart::{Drawing, colour};
 use crate::text::{Table, plain};
 
 #[derive(Default, Serialize)]
@@ -15,24 +15,16 @@ pub struct Page {
     pub setting: Vec<String>,
     pub warnings: Vec<String>,
     pub panels: Vec<Bars>,
-    /// The names of the charts' lines.
-    pub legend: Vec<String>,
     pub charts: Vec<Drawing>,
     pub tables: Vec<Table>,
     pub footer: String,
-    /// Whether it fetches itself again every two seconds. No other page runs a script.
-    pub is_live: bool,
-}
-
-#[derive(Serialize)]
-pub struct Drawing {
-    pub title: String,
-    pub svg: String,
 }
 
 #[derive(Serialize)]
 pub struct Bars {
     title: String,
+    /// What its figures mean.
+    note: String,
     bars: Vec<Bar>,
     longest: f64,
 }
@@ -74,8 +66,16 @@ impl Bars {
             .fold(full.max(f64::MIN_POSITIVE), f64::max);
         Self {
             title: title.into(),
+            note: String::new(),
             bars,
             longest,
+        }
+    }
+
+    pub fn noted(self, note: impl Into<String>) -> Self {
+        Self {
+            note: note.into(),
+            ..self
         }
     }
 
@@ -89,12 +89,20 @@ impl Bars {
     }
 }
 
+/// `template` may extend `base.html`, and import `parts.html` to draw bars, charts and tables.
+pub fn render(template: &str, page: &impl Serialize) -> Result<String> {
+    let mut templates = Environment::new();
+    templates.add_template("base.html", include_str!("base.html"))?;
+    templates.add_template("parts.html", include_str!("parts.html"))?;
+    templates.add_template("style.css", include_str!("style.css"))?;
+    templates.add_function("colour", colour);
+    // The name's ending turns on escaping.
+    Ok(templates.render_named_str("page.html", template, page)?)
+}
+
 impl Page {
     pub fn html(&self) -> Result<String> {
-        let colours: Vec<_> = (0..self.legend.len()).map(colour).collect();
-        let page = context! { colours, ..minijinja::Value::from_serialize(self) };
-        // The name's ending turns on escaping.
-        Ok(Environment::new().render_named_str("page.html", include_str!("page.html"), page)?)
+        render(include_str!("page.html"), self)
     }
 
     /// For a terminal: the words and the tables.
@@ -108,7 +116,12 @@ impl Page {
             .chain(&self.setting)
             .map(|line| plain(line));
         let parts = words
-            .chain(self.tables.iter().map(Table::to_string))
+            .chain(
+                self.tables
+                    .iter()
+                    .filter(|table| table.rows.len() > 1)
+                    .map(Table::to_string),
+            )
             .chain([plain(&self.footer)])
             .chain(warnings);
         parts

@@ -1,7 +1,21 @@
 //! Numbers in words, and tables.
 
+use std::borrow::Cow;
+
 use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
+
+/// The title of one figure wherever it is shown. "A million output tokens" is only their own part of the bill.
+pub const WHOLE_BILL: &str = "Whole bill per million output tokens";
+
+/// A whole number, with commas between its thousands.
+pub fn count(value: f64) -> String {
+    let mut text = format!("{:.0}", value.max(0.0));
+    for at in (1..text.len()).rev().skip(2).step_by(3) {
+        text.insert(at, ',');
+    }
+    text
+}
 
 /// At least three significant digits.
 pub fn number(value: f64) -> String {
@@ -43,10 +57,16 @@ pub fn plain(text: &str) -> String {
 }
 
 /// For a spreadsheet, which would run a cell that starts like a formula, and may split at a semicolon.
-pub fn inert(text: &str) -> String {
-    let text = plain(text).replace(';', "；");
+#[inline]
+pub fn inert(text: &str) -> Cow<'_, str> {
+    // A large report has millions of names, nearly all of them like this.
+    let is_plain = |all: bool, byte: u8| all & (b' '..=b'~').contains(&byte) & (byte != b';');
+    let text = match text.bytes().fold(true, is_plain) {
+        true => Cow::from(text),
+        false => plain(text).replace(';', "；").into(),
+    };
     match text.trim_start().starts_with(['=', '+', '-', '@']) {
-        true => format!("'{text}"),
+        true => format!("'{text}").into(),
         false => text,
     }
 }
@@ -58,6 +78,9 @@ pub struct Table {
     pub rows: Vec<Vec<String>>,
     /// Columns of words, on the left. The others hold figures.
     pub words: usize,
+    /// These two are only for a page: what its columns mean, and where each row's first cell leads.
+    pub note: String,
+    pub links: Vec<String>,
 }
 
 impl Table {
@@ -66,6 +89,7 @@ impl Table {
             title: title.into(),
             words,
             rows: vec![header.iter().map(|&cell| cell.into()).collect()],
+            ..Self::default()
         }
     }
 
@@ -109,6 +133,10 @@ mod tests {
         assert_eq!(
             [1234.567, -0.000012345, -1e-17].map(usd),
             ["$1234.57", "-$0.0000123", "$0"]
+        );
+        assert_eq!(
+            [0.0, 999.0, 1000.0, 10_000_000.0].map(count),
+            ["0", "999", "1,000", "10,000,000"]
         );
         assert_eq!(
             [63_649_677_312.0, 0.0].map(|value| scaled(value, "FLOP")),

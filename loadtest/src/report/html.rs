@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use brim_display::{Bar, Bars, Chart, Drawing, Page, number, percent, usd};
+use brim_display::{Bar, Bars, Chart, Page, WHOLE_BILL, number, percent, usd};
 use brim_meter::percentile;
 
 use super::{Column, GOOD_ATTAINMENT, Report};
@@ -12,20 +12,15 @@ use crate::summary::{Summary, ms, sorted_ms};
 
 const TERMS: &str = "TTFT is the time to the first token, counted from when a request was due. TPOT is the mean time between \
     tokens. Attainment is the share of requests that met both their targets; a failed request is a miss. Goodput is the \
-    highest rate with 90% attainment. Cost is the device's price for the whole run, prompts and idle time included, \
-    over the output tokens. MFU is useful arithmetic as a share of the device's peak.";
+    highest rate with 90% attainment. The whole bill is the device's price for the run, prompts and idle time \
+    included. MFU is useful arithmetic as a share of the device's peak.";
 
 impl Report {
     pub fn html(&self) -> Result<String> {
         let mut page = Page {
-            verdict: (self.gains_in_words().or_else(|| self.verdict()))
+            verdict: (self.headline().or_else(|| self.verdict()))
                 .unwrap_or("No request finished.".into()),
             panels: self.bars(),
-            legend: self
-                .columns
-                .iter()
-                .map(|column| column.name.clone())
-                .collect(),
             footer: format!(
                 "{TERMS} Measured by brim {} on {}.",
                 env!("CARGO_PKG_VERSION"),
@@ -36,8 +31,14 @@ impl Report {
         // The summary comes first on a page, and last in a terminal.
         page.tables.reverse();
         for (title, chart) in self.charts() {
-            page.charts
-                .extend(chart.svg()?.map(|svg| Drawing { title, svg }));
+            if let Some(mut drawing) = chart.draw(title)? {
+                drawing.legend = self
+                    .columns
+                    .iter()
+                    .map(|column| column.name.clone())
+                    .collect();
+                page.charts.push(drawing);
+            }
         }
         page.html()
     }
@@ -67,17 +68,30 @@ impl Report {
             .zip(result.price_source.as_ref()))
         .map(|(usd, source)| {
             format!(
-                ", at ${} per million output tokens ({source} price)",
+                ", with a whole bill of ${} per million output tokens ({source} price)",
                 number(usd)
             )
         });
-        let met = percent(result.attainment?);
-        Some(format!(
-            "{} carried {speed}{}{}. {met} of its requests met the latency targets.",
-            best.name,
+        let (name, over, cost) = (
+            &best.name,
             over.unwrap_or_default(),
-            cost.unwrap_or_default()
-        ))
+            cost.unwrap_or_default(),
+        );
+        let carried = format!("carried {speed}{over}{cost}");
+        Some(
+            match result.attainment.map(|share| (share, percent(share))) {
+                Some((..GOOD_ATTAINMENT, met)) => {
+                    format!(
+                        "Only {met} of the requests to {name} met the latency targets. It {carried}."
+                    )
+                }
+                Some((_, met)) => {
+                    format!("{name} {carried}. {met} of its requests met the latency targets.")
+                }
+                None if result.failed < result.requests => format!("{name} {carried}."),
+                None => return None,
+            },
+        )
     }
 
     fn bars(&self) -> Vec<Bars> {
@@ -95,7 +109,7 @@ impl Report {
                 .find_map(value)
                 .map(|_| Bars::new(title, full, bars))
         };
-        let cost = format!("A million output tokens ({})", self.price_note());
+        let cost = format!("{WHOLE_BILL} ({})", self.price_note());
         let panels = [
             panel(
                 "Output tokens a second",
@@ -177,8 +191,8 @@ impl Report {
                     }),
                 ),
                 (
-                    format!("Cost against load ({})", self.price_note()),
-                    by_rate((offered, "$ per million output tokens"), None, |s| {
+                    format!("{WHOLE_BILL}, against load ({})", self.price_note()),
+                    by_rate((offered, "dollars"), None, |s| {
                         s.rate.zip(s.usd_per_million_output_tokens)
                     }),
                 ),

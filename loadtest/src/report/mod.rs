@@ -7,7 +7,7 @@ mod requests;
 mod rows;
 mod threshold;
 
-use brim_display::{Page, Table};
+use brim_display::{Page, Table, percent};
 use serde_json::{Value, json};
 
 use crate::run::Record;
@@ -303,11 +303,48 @@ impl Report {
         self.page().text()
     }
 
+    /// For a sweep in which no target had a goodput, or else for a comparison.
+    fn headline(&self) -> Option<String> {
+        let best = |column: &Column| {
+            column
+                .points()
+                .iter()
+                .map(Point::attainment)
+                .fold(0.0, f64::max)
+        };
+        let nearest = self
+            .columns
+            .iter()
+            .max_by(|a, b| best(a).total_cmp(&best(b)))?;
+        if !self.swept || self.columns.iter().any(|column| column.goodput().is_some()) {
+            return self.gains_in_words();
+        }
+        let (name, share) = (&nearest.name, percent(best(nearest)));
+        let (none, came) = match &self.columns[..] {
+            [_] => {
+                return Some(format!(
+                    "{name} met the targets at no rate that was tried. At best {share} of requests did."
+                ));
+            }
+            [one, other] => (format!("Neither {} nor {}", one.name, other.name), "nearer"),
+            all => (format!("None of the {}", all.len()), "nearest"),
+        };
+        let near = (self
+            .columns
+            .iter()
+            .any(|column| best(column) < best(nearest)))
+        .then(|| format!(" {name} came {came}, with {share} of requests on target."));
+        Some(format!(
+            "{none} met the targets at any rate that was tried.{}",
+            near.unwrap_or_default()
+        ))
+    }
+
     fn page(&self) -> Page {
         let tables = self.sweep_rows().into_iter().chain([self.side_by_side()]);
         Page {
             title: self.title.clone(),
-            verdict: self.gains_in_words().unwrap_or_default(),
+            verdict: self.headline().unwrap_or_default(),
             setting: self.setting(),
             warnings: self.warnings(),
             tables: tables

@@ -38,10 +38,10 @@ impl Report {
                     let (usage, failure) =
                         (record.outcome.as_ref().ok(), record.outcome.as_ref().err());
                     writer.serialize(Row {
-                        target: inert(&column.name),
+                        target: inert(&column.name).into(),
                         run,
                         rate: measured.summary.rate,
-                        group: inert(&groups[record.group].name),
+                        group: inert(&groups[record.group].name).into(),
                         due_ms: ms(record.pace.arrived()),
                         outcome: failure.map_or("answered".into(), |failure| failure.kind.name()),
                         prompt_tokens: usage
@@ -57,7 +57,7 @@ impl Report {
                             .has_targets()
                             .then(|| record.met(groups)),
                         cost: usage.and_then(|usage| usage.cost),
-                        error: failure.map(|failure| inert(&failure.message)),
+                        error: failure.map(|failure| inert(&failure.message).into()),
                     })?;
                 }
             }

@@ -1,7 +1,7 @@
 //! The report's tables as rows of text, for the terminal and the page alike. The first row is the
 //! header.
 
-use brim_display::{number, percent};
+use brim_display::{WHOLE_BILL, number, percent, usd};
 
 use super::{Column, Report};
 use crate::summary::{Attainment, Bill, Spread, Summary};
@@ -130,16 +130,15 @@ impl Report {
             Some(amount(column.result().bill.as_ref()?) / column.result().completion_tokens as f64)
         };
         // Receipts are at the server's own price, which may not be the one in the heading.
-        let repriced = |column: &Column, usd: fn(&Bill) -> f64| {
+        let repriced = |column: &Column, cost: fn(&Bill) -> f64| {
             let result = column.result();
             let bill = result.bill.as_ref().filter(|bill| bill.cost > 0.0)?;
-            let seconds = per_token(column, usd)? * bill.device_seconds / bill.cost;
-            Some(number(seconds * result.usd_per_hour? / 3600.0 * 1e6))
+            let seconds = per_token(column, cost)? * bill.device_seconds / bill.cost;
+            Some(usd(seconds * result.usd_per_hour? / 3600.0 * 1e6))
         };
-        sheet.add(
-            &format!("$ per million output tokens ({})", self.price_note()),
-            |c| c.result().usd_per_million_output_tokens.map(number),
-        );
+        sheet.add(&format!("{WHOLE_BILL} ({})", self.price_note()), |c| {
+            c.result().usd_per_million_output_tokens.map(usd)
+        });
         sheet.add("  by the receipts, without idle time", |c| {
             repriced(c, |b| b.cost)
         });
@@ -171,7 +170,7 @@ impl Report {
     }
 
     pub(super) fn sweep_rows(&self) -> Option<Vec<Vec<String>>> {
-        let cost = format!("$/M out ({})", self.price_note().trim());
+        let cost = format!("Whole bill, $/M out ({})", self.price_note().trim());
         let header = [
             "",
             "Requests/s",

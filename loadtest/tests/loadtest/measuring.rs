@@ -226,7 +226,12 @@ async fn a_sweep_finds_the_rate_that_the_server_can_carry() {
         report.text()
     );
     assert_eq!(target["result"]["rate"], target["goodput"]);
-    assert!(report.html().unwrap().contains("Cost against load"));
+    assert!(
+        report
+            .html()
+            .unwrap()
+            .contains("per million output tokens, against load")
+    );
     assert_eq!(report.breaches(&"goodput>=30".parse().unwrap()).len(), 1);
 }
 

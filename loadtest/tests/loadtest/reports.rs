@@ -141,3 +141,31 @@ async fn attainment_is_given_by_prompt_length() {
     ]);
     assert_eq!(result["attainment_by_prompt_tokens"], expected);
 }
+
+#[tokio::test]
+async fn a_sweep_in_which_no_server_meets_the_targets_names_no_winner() {
+    let mock = Mock::start(9, |_| one_token_after(5)).await;
+    let mut group = group();
+    group.targets.ttft = std::time::Duration::from_millis(1);
+    let workload = Workload {
+        source: Source::Synthetic(vec![group]),
+        arrivals: Arrivals::Random {
+            rate: 2000.0,
+            burstiness: 0.0,
+        },
+        clients: None,
+        ..one_by_one(2)
+    };
+    let targets = [mock.target("a").await, mock.target("b").await];
+    let mut report = Report::new("Test", &workload, true);
+    session(workload)
+        .sweep(&targets, &mut report)
+        .await
+        .unwrap();
+    for page in [report.text(), report.html().unwrap()] {
+        assert!(
+            page.contains("Neither a nor b met the targets") && !page.contains("carried"),
+            "{page}"
+        );
+    }
+}

@@ -1,6 +1,5 @@
 //! What a server's models have in common: the clock, the quotas, the ledger and the traces.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -8,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use brim_backend::{Error, ErrorKind};
 use brim_ledger::Recorder;
+use brim_meter::Recent;
 use tokio::sync::watch;
 
 use crate::account::Account;
 use crate::books::Books;
 use crate::metrics;
-use crate::quota::QuotaUsage;
+use crate::quota::{Budget, QuotaUsage};
 use crate::settings::{Deployment, Settings, Terms};
 use crate::traces::Traces;
 
@@ -25,9 +25,10 @@ pub struct Accounting {
     pub(crate) traces: Option<Traces>,
     /// True once open requests must give up. Each request's tracker holds a receiver.
     pub(crate) closing: watch::Sender<bool>,
-    /// Requests with no valid key, which belong to no tenant.
-    pub(crate) unauthorized: AtomicU64,
-    pub(crate) reload_failed: AtomicBool,
+    /// Requests with no valid key, which belong to no tenant: ever, and recently.
+    pub(crate) unauthorized: watch::Sender<(u64, Recent<f64>)>,
+    /// Why the config file is not the one in use.
+    pub(crate) rejected_config: watch::Sender<Option<String>>,
     settings: watch::Sender<Settings>,
     /// In the order in which they were opened. Their backends own them.
     books: watch::Sender<Vec<Weak<Books>>>,
@@ -53,8 +54,8 @@ impl Accounting {
             quotas,
             traces: Traces::from_environment()?,
             closing: watch::Sender::new(false),
-            unauthorized: 0.into(),
-            reload_failed: false.into(),
+            unauthorized: watch::Sender::default(),
+            rejected_config: watch::Sender::default(),
             settings: watch::Sender::new(settings),
             books: watch::Sender::default(),
             ledger: ledger.map(Arc::new),
@@ -93,15 +94,18 @@ impl Accounting {
             books.catch_up().stats.add_tenants(&settings.tenants);
         }
         self.settings.send_replace(settings);
-        self.reload_failed.store(false, Relaxed);
+        self.rejected_config.send_replace(None);
     }
 
-    pub fn count_failed_reload(&self) {
-        self.reload_failed.store(true, Relaxed);
+    pub fn reject_config(&self, cause: String) {
+        self.rejected_config.send_replace(Some(cause));
     }
 
     pub fn count_unauthorized(&self) {
-        self.unauthorized.fetch_add(1, Relaxed);
+        self.unauthorized.send_modify(|(ever, recent)| {
+            *ever += 1;
+            recent.add(self.now(), 1.0);
+        });
     }
 
     pub fn ledger(&self) -> Option<Arc<Recorder>> {
@@ -133,6 +137,20 @@ impl Accounting {
     /// Whether one more request would leave half of the tenant's concurrency and burst for its others.
     pub fn has_spare_quota(&self, account: &Account) -> bool {
         self.quotas.has_spare(account, self.now())
+    }
+
+    pub fn budgets(&self, account: &Account) -> Vec<Budget> {
+        self.quotas.budgets(account, jiff::Timestamp::now())
+    }
+
+    pub(crate) fn all_budgets(&self) -> Vec<(Arc<str>, Budget)> {
+        let mut all = Vec::new();
+        for account in &self.settings.borrow().tenants {
+            let budgets = self.budgets(account).into_iter();
+            all.extend(budgets.map(|budget| (account.tenant.clone(), budget)));
+        }
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        all
     }
 
     /// In Prometheus's text format.

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use crate::metrics::Histograms;
 use crate::outcome::Outcome;
+use crate::recent::RecentRequests;
 use crate::reports::{Estimates, Report, SchedulerStats, StepStats};
 use crate::settings::{Deployment, Terms};
 use crate::stats::Stats;
@@ -37,6 +38,7 @@ pub struct Books {
 
 pub(crate) struct Shared {
     pub stats: Stats,
+    pub recent_requests: RecentRequests,
     reports: mpsc::Receiver<(Duration, Report)>,
     /// When the ledger was last given the profile.
     profiled_at: Duration,
@@ -61,6 +63,7 @@ impl Books {
             is_retired: false.into(),
             shared: Mutex::new(Shared {
                 stats,
+                recent_requests: RecentRequests::default(),
                 reports,
                 profiled_at: Duration::ZERO,
             }),
@@ -136,6 +139,7 @@ impl Books {
     ) {
         let (mut shared, now) = (self.catch_up(), self.now());
         self.histograms.add_request(&entry, pace);
+        shared.recent_requests.add(&entry);
         let waste = (shared.stats).add_request(&entry, outcome, now, now - pace.arrived());
         if let Some(run) = &self.run {
             run.time(waste);
@@ -185,6 +189,7 @@ impl Books {
                 for (tenant, usd) in usd_by_tenant {
                     stats.tenants.entry(tenant).or_default().busy_usd += usd;
                 }
+                stats.raise_peaks(&totals);
                 self.add_totals(stats, at, totals);
             }
             Report::Counters {
@@ -213,6 +218,7 @@ impl Books {
             Report::EngineIsUp(is_up) => {
                 stats.engine_is_up = is_up;
                 stats.engine_restarts += f64::from(is_up);
+                stats.restarted_at = is_up.then_some(at);
             }
             Report::Described(described) => {
                 stats.describe(described.0);

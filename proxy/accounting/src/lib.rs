@@ -1,4 +1,4 @@
-//! Books each request once, enforces quotas, and keeps the metrics and the dashboard's history.
+//! Books each request once, enforces quotas, and keeps the metrics and the last minutes' history.
 //!
 //! Each model has [`Books`] on each device that it runs on, and amounts enter them in two ways. Each
 //! request has a [`RequestTracker`], which books it when it ends. Each device has [`DeviceBooks`], which
@@ -7,7 +7,6 @@
 mod account;
 mod accounting;
 mod books;
-mod dashboard;
 mod device_books;
 mod labels;
 mod metrics;
@@ -15,25 +14,28 @@ mod operation;
 mod outcome;
 mod pending;
 mod quota;
+mod recent;
 mod reports;
 mod reservation;
 mod settings;
 mod stats;
+mod status;
 mod traces;
 mod tracker;
 
 pub use account::{Account, Quota, ServiceTier};
 pub use accounting::Accounting;
 pub use books::Books;
-pub use dashboard::dashboard;
 pub use device_books::DeviceBooks;
 pub use labels::{MAX_TAGS, tags as checked_tags};
 pub use metrics::{LOG_LINES_DROPPED, METRICS_CONTENT_TYPE};
 pub use operation::Operation;
 pub use outcome::Outcome;
 pub use pending::{Deferral, PendingBooking};
+pub use quota::Budget;
 pub use reports::{Estimates, SchedulerStats, StepStats};
 pub use reservation::PromptSize;
 pub use settings::{Deployment, Settings, Terms};
+pub use status::{ModelStatus, Status};
 pub use traces::TRACE_HEADERS;
 pub use tracker::{ChoiceUsage, Origin, RequestTracker};

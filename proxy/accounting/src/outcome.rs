@@ -1,5 +1,8 @@
 //! How a request ended, as the metrics and the ledger name it.
 
+use brim_backend::ErrorKind;
+use brim_ledger::Refusal;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Stop,
@@ -33,6 +36,17 @@ impl Outcome {
     /// Whether the caller gave the request up.
     pub(crate) fn is_callers_doing(self) -> bool {
         matches!(self, Self::Cancelled | Self::Stalled)
+    }
+
+    pub(crate) fn refusal(self, error: Option<ErrorKind>) -> Option<Refusal> {
+        match error.filter(|_| self == Self::Refused)? {
+            ErrorKind::RateLimited(_) | ErrorKind::OverBudget(_) => Some(Refusal::Quota),
+            ErrorKind::QueueFull | ErrorKind::Overloaded(_) | ErrorKind::Upstream { .. } => {
+                Some(Refusal::Overload)
+            }
+            ErrorKind::LedgerFailing | ErrorKind::Stopping => Some(Refusal::Unavailable),
+            _ => None,
+        }
     }
 
     pub(crate) fn name(self) -> &'static str {

@@ -10,6 +10,7 @@ use anyhow::Result;
 use brim_backend::{Error, ErrorKind};
 use brim_display::usd;
 use brim_ledger::Recorder;
+use brim_meter::ratio;
 use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
 use uuid::Uuid;
 
@@ -31,24 +32,46 @@ struct Used {
 }
 
 /// One of a tenant's budgets, as it stands.
-struct Budget {
-    key: &'static str,
-    most: f64,
-    spent: f64,
-    renews: Date,
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    /// "day" or "month".
+    pub period: &'static str,
+    pub most: f64,
+    pub spent: f64,
+    /// The period's first day, and the one after its last, in UTC.
+    pub began: Date,
+    pub renews: Date,
 }
 
 impl Budget {
+    pub fn remaining(&self) -> f64 {
+        (self.most - self.spent).max(0.0)
+    }
+
+    /// When the rest would be gone at the period's pace so far, if that is before it starts again.
+    pub fn runs_out(&self, now: Timestamp) -> Option<Timestamp> {
+        let in_utc = TimeZone::UTC.to_datetime(now);
+        let passed = in_utc.duration_since(self.began.into()).as_secs_f64();
+        let lasts = ratio(self.remaining(), self.spent)? * passed;
+        let left = in_utc.duration_until(self.renews.into()).as_secs_f64();
+        (lasts < left).then(|| now + Duration::from_secs_f64(lasts))
+    }
+
     fn refusal(&self, problem: String, now: Timestamp) -> Error {
         let Self {
-            key, most, renews, ..
+            period,
+            most,
+            renews,
+            ..
         } = self;
         let wait = TimeZone::UTC
             .to_datetime(now)
             .duration_until((*renews).into());
         Error::new(
             ErrorKind::OverBudget(wait.as_secs() as u64 + 1),
-            format!("{problem} its {key} of ${most}, which starts again on {renews} (UTC)"),
+            format!(
+                "{problem} its max_usd_per_{period} of ${most}, which starts again on {renews} (UTC)"
+            ),
         )
     }
 }
@@ -57,13 +80,14 @@ impl Used {
     /// The month's comes first, since a refusal should give the longer wait.
     fn budgets(&self, quota: &Quota, now: Timestamp) -> impl Iterator<Item = Budget> + use<> {
         let limits = [
-            ("max_usd_per_day", quota.max_usd_per_day),
-            ("max_usd_per_month", quota.max_usd_per_month),
+            ("day", quota.max_usd_per_day),
+            ("month", quota.max_usd_per_month),
         ];
         let all = limits.into_iter().zip(periods(now)).zip(self.spent).rev();
-        all.filter_map(|(((key, most), (first, renews)), (since, spent))| {
+        all.filter_map(|(((period, most), (first, renews)), (since, spent))| {
             Some(Budget {
-                key,
+                period,
+                began: first,
                 most: most?,
                 spent: if since == first { spent } else { 0.0 },
                 renews,
@@ -141,6 +165,14 @@ impl QuotaUsage {
         Ok(())
     }
 
+    pub fn budgets(&self, Account { tenant, quota, .. }: &Account, now: Timestamp) -> Vec<Budget> {
+        let (all, unused) = (self.lock(), Used::default());
+        all.get(tenant)
+            .unwrap_or(&unused)
+            .budgets(quota, now)
+            .collect()
+    }
+
     pub fn has_spare(&self, Account { tenant, quota, .. }: &Account, uptime: Duration) -> bool {
         let has_room = |used: f64, most: f64| used + 1.0 <= (most / 2.0).max(1.0);
         self.lock().get(tenant).is_none_or(|used| {
@@ -165,15 +197,15 @@ impl QuotaUsage {
             (used.budgets(quota, now)).find(|one| one.spent + amount > one.most * ROUNDING)
         };
         if let Some(budget) = without_room_for(needed) {
-            let (needed, left) = (usd(needed), usd((budget.most - budget.spent).max(0.0)));
+            let (needed, left) = (usd(needed), usd(budget.remaining()));
             let problem = format!(
                 "this request could cost {needed}; lower max_tokens or n, or shorten the prompt. This tenant has {left} left of"
             );
             return Err(budget.refusal(problem, now));
         }
-        if let Some(Budget { key, .. }) = without_room_for(needed + for_others) {
+        if let Some(Budget { period, .. }) = without_room_for(needed + for_others) {
             let problem = format!(
-                "this tenant's open requests could spend the rest of its {key}; try again when they end, or lower max_tokens"
+                "this tenant's open requests could spend the rest of its max_usd_per_{period}; try again when they end, or lower max_tokens"
             );
             return Err(Error::new(ErrorKind::RateLimited(1), problem));
         }
@@ -266,5 +298,22 @@ mod tests {
         assert_eq!(spend("2026-12-30T00:00Z"), Ok(()));
         assert_eq!(spend("2026-12-31T23:00Z"), Err(ErrorKind::OverBudget(3601)));
         assert_eq!(spend("2027-01-01T00:00Z"), Ok(()));
+    }
+
+    #[test]
+    fn a_budget_runs_out_only_if_its_pace_outruns_the_period() {
+        let runs_out = |spent| {
+            let budget = Budget {
+                period: "month",
+                most: 100.0,
+                spent,
+                began: Date::constant(2026, 11, 1),
+                renews: Date::constant(2026, 12, 1),
+            };
+            let at = budget.runs_out("2026-11-11T00:00Z".parse().unwrap());
+            at.map(|at| at.strftime("%d").to_string())
+        };
+        let found = [0.0, 30.0, 50.0, 120.0].map(runs_out);
+        assert_eq!(found, [None, None, Some("21".into()), Some("11".into())]);
     }
 }

@@ -14,6 +14,8 @@ pub struct SchedulerStats {
     pub running: usize,
     /// Queued, preempted or paused.
     pub waiting: usize,
+    /// Of those, the ones that can no longer meet their TTFT target. Flex has none.
+    pub late: usize,
     /// The share of the KV pool that requests hold. An upstream may not tell it.
     pub kv_usage: Option<f64>,
     /// Since start-up.

@@ -1,14 +1,14 @@
 //! What accounting is told about the server and its models.
 
-use std::sync::Arc;
-
 use brim_meter::{BatchLimits, Prices, Targets, TimeSource};
 use brim_step::{Capacity, Ceilings, ModelShape, Precision};
+
+use crate::account::Account;
 
 /// For the whole server. A reload can change it.
 #[derive(Default)]
 pub struct Settings {
-    pub tenants: Vec<Arc<str>>,
+    pub tenants: Vec<Account>,
     /// Whether to refuse new requests while the ledger can't be written.
     pub needs_ledger: bool,
 }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brim_ledger::{About, Entry, Sums};
-use brim_meter::{EnergyMeter, MINUTE, Prices, Profile, Recent, State, TimeSource, Totals, ratio};
-use brim_step::Counters;
+use brim_meter::{EnergyMeter, MINUTE, Prices, Profile, Recent, State, TimeSource, Totals};
+use brim_step::{Ceilings, Counters};
 
-use crate::account::{Account, ServiceTier};
+use crate::account::Account;
 use crate::outcome::Outcome;
 use crate::reports::{Estimates, SchedulerStats};
 use crate::settings::Deployment;
 
-/// How many ended requests the dashboard draws on.
-const LATEST: usize = 500;
+/// How many ended requests the dashboard lists.
+const LATEST: usize = 6;
 
 #[derive(Clone, Default)]
 pub struct TenantTotals {
@@ -29,24 +29,6 @@ pub struct TenantTotals {
     pub busy_usd: f64,
 }
 
-impl TenantTotals {
-    pub fn add(&mut self, other: &Self) {
-        self.sums += other.sums;
-        for outcome in 0..Outcome::NAMES.len() {
-            self.outcomes[outcome] += other.outcomes[outcome];
-            self.with_targets[outcome] += other.with_targets[outcome];
-        }
-        self.on_target += other.on_target;
-        self.busy_usd += other.busy_usd;
-    }
-
-    /// The share of its requests with targets that met both.
-    pub fn attainment(&self) -> Option<f64> {
-        ratio(self.on_target, self.with_targets.iter().sum())
-    }
-}
-
-#[derive(Clone)]
 pub struct Stats {
     pub deployment: Deployment,
     pub prices: Prices,
@@ -67,11 +49,9 @@ pub struct Stats {
     pub booked_at: Duration,
     pub engine_is_up: bool,
     pub engine_restarts: f64,
-}
-
-/// Flex waits by design.
-pub fn has_targets(entry: &Entry) -> bool {
-    &*entry.labels.class != ServiceTier::Flex.name()
+    pub restarted_at: Option<Duration>,
+    /// The highest rates that any step has reached.
+    fastest: Ceilings,
 }
 
 impl Stats {
@@ -91,6 +71,11 @@ impl Stats {
             booked_at: now,
             engine_is_up: true,
             engine_restarts: 0.0,
+            restarted_at: None,
+            fastest: Ceilings {
+                flops_per_second: 0.0,
+                bytes_per_second: 0.0,
+            },
             deployment,
         }
     }
@@ -98,12 +83,27 @@ impl Stats {
     pub fn describe(&mut self, deployment: Deployment) {
         (self.limits).resize_with(deployment.step_limits.len(), Default::default);
         self.deployment = deployment;
+        self.raise_peaks(&Totals::default());
+    }
+
+    /// A probe gives only a lower bound. It runs once, perhaps beside a neighbour, and it keeps out of
+    /// the caches, which may hold part of a small model. So a step that beats it sets the peak.
+    pub fn raise_peaks(&mut self, step: &Totals) {
+        let (seconds, fastest) = (step.prompt_seconds + step.output_seconds, &mut self.fastest);
+        if seconds > 0.0 && step.time_source() == TimeSource::Measured {
+            fastest.flops_per_second = fastest.flops_per_second.max(step.flops / seconds);
+            fastest.bytes_per_second = fastest.bytes_per_second.max(step.bytes / seconds);
+        }
+        if let Some((peaks, "probe")) = &mut self.deployment.peaks {
+            peaks.flops_per_second = peaks.flops_per_second.max(fastest.flops_per_second);
+            peaks.bytes_per_second = peaks.bytes_per_second.max(fastest.bytes_per_second);
+        }
     }
 
     /// A tenant's totals start at zero here, so that its first request shows as a rise.
-    pub fn add_tenants(&mut self, tenants: &[Arc<str>]) {
-        let everyone = tenants.is_empty().then(|| Account::default().tenant);
-        for tenant in tenants.iter().chain(&everyone) {
+    pub fn add_tenants(&mut self, tenants: &[Account]) {
+        let everyone = tenants.is_empty().then(Account::default);
+        for Account { tenant, .. } in tenants.iter().chain(&everyone) {
             self.tenants.entry(tenant.clone()).or_default();
         }
     }
@@ -116,11 +116,11 @@ impl Stats {
         now: Duration,
         age: Duration,
     ) -> Totals {
-        let sums = Sums::of(&entry.bill);
+        let sums = Sums::of(entry);
         let tenant = self.tenants.entry(entry.labels.tenant.clone()).or_default();
         tenant.sums += sums;
         tenant.outcomes[outcome as usize] += 1.0;
-        if has_targets(entry) {
+        if entry.has_targets() {
             tenant.with_targets[outcome as usize] += 1.0;
             tenant.on_target += f64::from(entry.bill.receipt.targets_met);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brim_backend::{Error, ErrorKind, FinishReason, Request, Usage};
 use brim_ledger::{Entry, Labels};
-use brim_meter::{Bill, Biller, Pace, PricedUsage, State, Targets, Tokens};
+use brim_meter::{Bill, Biller, MeanPrices, Pace, PricedUsage, State, Targets, Tokens};
 use brim_step::ModelShape;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
@@ -309,9 +309,14 @@ impl RequestTracker {
 
     pub(crate) fn bill(&self, outcome: Outcome, choices: &[ChoiceUsage]) -> Bill {
         let prices = &self.terms.prices;
-        let (step_time, time_source) = {
+        let (step_time, time_source, power) = {
             let stats = &self.books.catch_up().stats;
-            (stats.estimates.step_time, stats.deployment.time_source)
+            let power = stats.energy.power(State::Busy, &stats.prices);
+            (
+                stats.estimates.step_time,
+                stats.deployment.time_source,
+                power,
+            )
         };
         let biller = Biller {
             shape: &self.shape,
@@ -336,22 +341,22 @@ impl RequestTracker {
         let others = choices[1..].iter().map(bill_of);
         let mut bill = others.fold(bill_of(&choices[0]), Bill::and);
         bill.receipt.time_source = time_source;
+        if bill.receipt.device_seconds == 0.0 {
+            bill.receipt.energy_source = power.source;
+        }
         bill.receipt.targets_met &= outcome.is_answer();
         let (class, pools) = (&self.labels.class, self.operation.pools());
         if pools {
             bill = bill.pooled();
-            bill.receipt.charge =
-                (prices.rates).map(|rates| rates.charge(bill.charged_tokens(), class));
+            bill.charge(bill.answered_tokens(), prices, class);
         }
         // Or a caller could use the device for nothing, by leaving before each answer.
         if outcome.is_callers_doing() {
-            bill.receipt.charge = prices.rates.map(|rates| {
-                let charge = |one: &ChoiceUsage| {
-                    let [prompt, cached, output] = one.computed_tokens();
-                    rates.charge([prompt, cached, if pools { 0.0 } else { output }], class)
-                };
-                choices.iter().map(charge).sum()
+            let [prompt, cached, output] = std::array::from_fn(|kind| {
+                choices.iter().map(|one| one.computed_tokens()[kind]).sum()
             });
+            let tokens = [prompt, cached, if pools { 0.0 } else { output }];
+            bill.charge(tokens, prices, class);
         }
         bill
     }
@@ -363,7 +368,9 @@ impl RequestTracker {
         bill: Bill,
         committed: impl FnOnce() + Send + 'static,
     ) {
-        let (accounting, prices) = (&*self.accounting, &self.terms.prices);
+        let accounting = &*self.accounting;
+        let paid = choices.iter().map(|one| one.priced.prices);
+        let prices = (paid.fold(MeanPrices::default(), MeanPrices::and)).over(self.terms.prices);
         let (tokens, ChoiceUsage { pace, priced, .. }) = (bill.tokens, &choices[0]);
         let model = self.books.catch_up().stats.deployment.model.clone();
         tracing::info!(
@@ -395,7 +402,8 @@ impl RequestTracker {
             ended_ms,
             labels: std::mem::take(&mut self.labels),
             outcome: outcome.name().into(),
-            prices: *prices,
+            refusal: outcome.refusal(self.refusal),
+            prices,
             bill,
         };
         if let Some((traces, mut span)) = accounting.traces.as_ref().zip(self.span.take()) {

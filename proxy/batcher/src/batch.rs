@@ -20,11 +20,13 @@ pub enum Limit {
     Kv,
     MaxSequences,
     MaxStepTokens,
+    /// The serial policy runs one request at a time.
+    Policy,
 }
 
 impl Limit {
     /// In the order of the variants.
-    pub const NAMES: [&str; 7] = [
+    pub const NAMES: [&str; 8] = [
         "demand",
         "tpot",
         "ttft",
@@ -32,8 +34,9 @@ impl Limit {
         "kv",
         "max_sequences",
         "max_step_tokens",
+        "policy",
     ];
-    pub const IN_WORDS: [&str; 7] = [
+    pub const IN_WORDS: [&str; 8] = [
         "No more traffic",
         "The TPOT target",
         "The TTFT target",
@@ -41,12 +44,13 @@ impl Limit {
         "The KV pool",
         "max_sequences",
         "max_step_tokens",
+        "The serial policy",
     ];
 
     /// For the diagnosis.
     pub fn held(self) -> Held {
         match self {
-            Self::MaxSequences | Self::MaxStepTokens => Held::ByLimit,
+            Self::MaxSequences | Self::MaxStepTokens | Self::Policy => Held::ByLimit,
             Self::Kv => Held::ByKv,
             Self::Demand | Self::Tpot | Self::Ttft | Self::Occupancy => Held::ByTarget,
         }
@@ -71,7 +75,8 @@ pub struct Batch {
     pub model: StepTime,
     pub work: Work,
     chunks: usize,
-    max_sequences: usize,
+    /// With its cause.
+    sequences: (usize, Limit),
     /// The most rows that the engine can sample or score.
     max_samples: usize,
     /// The time and token budgets, each with its cause. They only ever shrink.
@@ -86,7 +91,7 @@ impl Batch {
             model,
             work: Work::default(),
             chunks: 0,
-            max_sequences: limits.sequences,
+            sequences: (limits.sequences, Limit::MaxSequences),
             max_samples,
             seconds: (f64::INFINITY, Limit::Demand),
             rows: (limits.step_tokens, Limit::MaxStepTokens),
@@ -98,6 +103,10 @@ impl Batch {
         if seconds < self.seconds.0 {
             self.seconds = (seconds, cause);
         }
+    }
+
+    pub fn limit_sequences(&mut self, sequences: usize, cause: Limit) {
+        self.sequences = (sequences.min(self.sequences.0), cause);
     }
 
     pub fn limit_rows(&mut self, rows: usize, cause: Limit) {
@@ -232,8 +241,8 @@ impl Batch {
     }
 
     fn can_add_sequence(&mut self) -> bool {
-        ((self.chunks < self.max_sequences && (self.work.samples as usize) < self.max_samples)
-            || self.stopped_by(Limit::MaxSequences))
+        ((self.chunks < self.sequences.0 && (self.work.samples as usize) < self.max_samples)
+            || self.stopped_by(self.sequences.1))
             && ((self.work.rows as usize) < self.rows.0 || self.stopped_by(self.rows.1))
     }
 

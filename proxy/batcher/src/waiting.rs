@@ -36,6 +36,14 @@ impl WaitingQueue {
         self.sequences.len()
     }
 
+    /// Those with targets that the adaptive policy has found too late to meet them.
+    pub fn late(&self) -> usize {
+        let with_targets = self
+            .sub_queues()
+            .filter(|((class, _), _)| *class != Class::Flex);
+        with_targets.map(|(_, queue)| queue.late.len()).sum()
+    }
+
     pub fn sub_queues(&self) -> impl Iterator<Item = (SubQueueId, &SubQueue)> {
         self.sub_queues.iter().map(|(&id, queue)| (id, queue))
     }

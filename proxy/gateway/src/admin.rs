@@ -6,12 +6,13 @@ use axum::extract::{RawQuery, Request, State};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use brim_accounting::METRICS_CONTENT_TYPE;
 use brim_backend::{Error, ErrorKind};
 
+use crate::dashboard;
 use crate::gateway::Gateway;
 use crate::openai::ApiError;
 
@@ -21,23 +22,25 @@ pub const PATHS: [&str; 3] = ["/", "/metrics", "/profile"];
 
 /// For an address of their own. `is_private` says that it is a loopback one.
 pub fn routes(gateway: &Arc<Gateway>, is_private: bool) -> Router<Arc<Gateway>> {
-    (pages(is_private).route("/metrics", get(metrics)))
-        .route_layer(from_fn_with_state(gateway.clone(), guard))
+    let metrics = get(metrics).route_layer(from_fn_with_state(gateway.clone(), guard));
+    pages(gateway, is_private).route("/metrics", metrics)
 }
 
 /// For the API's address, where routers poll `/metrics` with no key.
 pub fn routes_beside_api(gateway: &Arc<Gateway>, with_pages: bool) -> Router<Arc<Gateway>> {
     match with_pages {
-        true => (pages(false).route_layer(from_fn_with_state(gateway.clone(), guard)))
-            .route("/metrics", get(metrics_by_key)),
+        true => pages(gateway, false).route("/metrics", get(metrics_by_key)),
         false => Router::new().route("/metrics", get(router_metrics)),
     }
 }
 
-fn pages(is_private: bool) -> Router<Arc<Gateway>> {
+fn pages(gateway: &Arc<Gateway>, is_private: bool) -> Router<Arc<Gateway>> {
+    let dashboard =
+        move |gateway, headers, query| dashboard::page(gateway, headers, query, is_private);
     Router::new()
-        .route("/", get(move |gateway| dashboard(gateway, is_private)))
         .route("/profile", get(profile))
+        .route_layer(from_fn_with_state(gateway.clone(), guard))
+        .route("/", get(dashboard))
 }
 
 async fn guard(State(gateway): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -79,15 +82,4 @@ async fn profile(State(gateway): Shared, RawQuery(query): RawQuery) -> Result<Re
     let profile =
         profile.ok_or_else(|| missing("has no profile until it is loaded; behind an upstream, until its shape is known and it has had some traffic"))?;
     Ok(Json(profile).into_response())
-}
-
-async fn dashboard(State(gateway): Shared, is_private: bool) -> Result<Html<String>, ApiError> {
-    let (accounting, access) = (gateway.accounting.clone(), &gateway.settings().access);
-    let shows_receipts = is_private || access.has_admin() || access.accounts.is_empty();
-    let draw = move || brim_accounting::dashboard(&accounting, shows_receipts).map_err(failed);
-    Ok(Html(gateway.workers.run(0, draw).await?))
-}
-
-fn failed(error: anyhow::Error) -> Error {
-    Error::new(ErrorKind::Failed, error.to_string())
 }

@@ -32,6 +32,8 @@ pub struct Gateway {
     pub(crate) started: jiff::Timestamp,
     pub(crate) wrong_keys: Arc<Mutex<WrongKeyLog>>,
     pub(crate) jobs: OnceLock<Arc<Jobs>>,
+    /// The HTTP API, as seen from this machine.
+    pub(crate) own_url: OnceLock<String>,
     is_draining: AtomicBool,
 }
 
@@ -54,6 +56,7 @@ impl Gateway {
             started: jiff::Timestamp::now(),
             wrong_keys: Arc::default(),
             jobs: OnceLock::new(),
+            own_url: OnceLock::new(),
             is_draining: AtomicBool::new(false),
         })
     }

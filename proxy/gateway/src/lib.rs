@@ -11,6 +11,7 @@ mod anthropic;
 mod body;
 mod conversation;
 mod cors;
+mod dashboard;
 mod gateway;
 mod grpc;
 mod http;

@@ -45,6 +45,9 @@ pub async fn serve(
     stops: impl Stream<Item = Stop>,
 ) -> Result<()> {
     let addresses = [listeners.http.local_addr()?, listeners.grpc.local_addr()?];
+    gateway
+        .own_url
+        .get_or_init(|| own_url(gateway, addresses[0]));
     let pages = listeners.admin.as_ref().unwrap_or(&listeners.http);
     let pages = pages.local_addr()?;
     let mut settings = gateway.settings.subscribe();
@@ -108,6 +111,18 @@ pub async fn serve(
     tokio::task::spawn_blocking(move || accounting.close()).await?;
     anyhow::ensure!(has_stopped, "the engine did not finish its last step");
     Ok(())
+}
+
+fn own_url(gateway: &Gateway, address: SocketAddr) -> String {
+    let scheme = if gateway.settings().tls.is_some() {
+        "https"
+    } else {
+        "http"
+    };
+    match address.ip().is_unspecified() {
+        true => format!("{scheme}://localhost:{}", address.port()),
+        false => format!("{scheme}://{address}"),
+    }
 }
 
 /// One that a reload has removed doesn't count.

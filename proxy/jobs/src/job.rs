@@ -75,7 +75,7 @@ pub struct Job {
     pub at_risk: bool,
     pub waiting_for: Option<String>,
     #[serde(skip)]
-    pub(crate) tenant: String,
+    pub tenant: String,
     /// The file that its lines are read from: the input, or a copy of that in UTF-8.
     #[serde(skip)]
     pub(crate) source: String,

@@ -144,6 +144,12 @@ impl Jobs {
         self.store.if_present(list).await.map_err(for_client)
     }
 
+    /// For the operator. It gives the one with that id, or else the open and the newest ones.
+    pub async fn of_all_tenants(&self, id: Option<String>, limit: u32) -> Result<Vec<Job>, Error> {
+        let list = move |sql: &Connection| jobs::latest(sql, id.as_deref(), limit);
+        self.store.if_present(list).await.map_err(for_client)
+    }
+
     pub async fn cancel(&self, tenant: &str, id: &str) -> Result<Job, Error> {
         let found = self.ask(tenant, id, |sql, tenant, id| {
             let mut found = jobs::find(sql, tenant, id)?;

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use brim_meter::Totals;
 
-use crate::entry::{Entry, Labels, Sums};
+use crate::entry::{Entry, Labels};
+use crate::level::Level;
 use crate::run::RunKey;
-use crate::schema::{Level, MS_A_MINUTE};
+use crate::schema::MS_A_MINUTE;
+use crate::sums::Sums;
 
 /// Past this many, a request is kept only in its tenant's totals.
 pub const MOST_ROWS: usize = 10_000;
@@ -39,7 +41,7 @@ impl Backlog {
                 entry.ended_ms.div_euclid(MS_A_MINUTE),
                 run,
                 entry.labels.without_detail(),
-                Sums::of(&entry.bill),
+                Sums::of(&entry),
             ),
         }
         has_room
@@ -98,7 +100,7 @@ impl Backlog {
         let rows = self
             .rows
             .iter()
-            .map(|(_, entry)| (&entry.labels, Sums::of(&entry.bill)));
+            .map(|(_, entry)| (&entry.labels, Sums::of(entry)));
         for (labels, sums) in rows.chain(
             self.folded
                 .iter()

@@ -1,10 +1,8 @@
-//! One request as a row, and what it adds to a total.
+//! One request as a row.
 
 use std::sync::Arc;
 
-use brim_meter::{
-    Bill, EnergySource, Prices, Rates, Receipt, TimeSource, Tokens, Waste, amounts, ratio,
-};
+use brim_meter::{Bill, EnergySource, Prices, Receipt, TimeSource, Tokens, Waste};
 use rusqlite::{Connection, Row, params};
 use uuid::Uuid;
 
@@ -19,6 +17,18 @@ pub struct Labels {
     pub tags: Arc<str>,
 }
 
+impl From<[&str; 4]> for Labels {
+    fn from(labels: [&str; 4]) -> Self {
+        let [tenant, class, user, tags] = labels.map(Arc::from);
+        Self {
+            tenant,
+            class,
+            user,
+            tags,
+        }
+    }
+}
+
 impl Labels {
     pub(crate) fn without_detail(&self) -> Self {
         Self {
@@ -26,6 +36,33 @@ impl Labels {
             tags: Arc::default(),
             ..self.clone()
         }
+    }
+
+    pub(crate) fn without_user(&self) -> Self {
+        Self {
+            user: Arc::default(),
+            ..self.clone()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The tenant was over a limit or a budget of its own.
+    Quota,
+    Overload,
+    /// The server was stopping, or could not write its ledger.
+    Unavailable,
+}
+
+impl Refusal {
+    pub fn name(self) -> &'static str {
+        ["quota", "overload", "unavailable"][self as usize]
+    }
+
+    fn named(name: &str) -> Option<Self> {
+        let all = [Self::Quota, Self::Overload, Self::Unavailable];
+        all.into_iter().find(|one| one.name() == name)
     }
 }
 
@@ -36,102 +73,21 @@ pub struct Entry {
     pub ended_ms: i64,
     pub labels: Labels,
     pub outcome: String,
-    /// As they were when it arrived.
+    pub refusal: Option<Refusal>,
+    /// The rates from when it arrived, and the device's mean prices over its steps.
     pub prices: Prices,
     pub bill: Bill,
-}
-
-amounts! {
-    /// Of some requests. Tokens count only for those that got an answer.
-    Sums {
-        requests,
-        targets_met,
-        prompt_tokens,
-        cached_tokens,
-        completion_tokens,
-        useful_flops,
-        padding_flops,
-        recomputed_flops,
-        rejected_flops,
-        undelivered_flops,
-        saved_flops,
-        device_seconds,
-        serial_seconds,
-        full_batch_seconds,
-        saved_seconds,
-        joules,
-        cost,
-        serial_cost,
-        full_batch_cost,
-        saved_cost,
-        charge,
-    }
-}
-
-impl Sums {
-    pub fn of(bill: &Bill) -> Self {
-        let ([prompt_tokens, cached_tokens, completion_tokens], receipt) =
-            (bill.charged_tokens(), &bill.receipt);
-        let waste = receipt.wasted_flops_by_cause;
-        Self {
-            requests: 1.0,
-            targets_met: receipt.targets_met.into(),
-            prompt_tokens,
-            cached_tokens,
-            completion_tokens,
-            useful_flops: receipt.useful_flops as f64,
-            padding_flops: waste.padding as f64,
-            recomputed_flops: waste.recomputed as f64,
-            rejected_flops: waste.rejected as f64,
-            undelivered_flops: waste.undelivered as f64,
-            saved_flops: receipt.saved_flops as f64,
-            device_seconds: receipt.device_seconds,
-            serial_seconds: bill.serial_seconds,
-            full_batch_seconds: bill.full_batch_seconds,
-            saved_seconds: bill.saved_seconds,
-            joules: receipt.joules,
-            cost: bill.cost,
-            serial_cost: receipt.serial_cost,
-            full_batch_cost: receipt.full_batch_cost,
-            saved_cost: receipt.saved_cost,
-            charge: receipt.charge.unwrap_or(0.0),
-        }
-    }
-
-    pub fn wasted_flops(&self) -> f64 {
-        self.padding_flops + self.recomputed_flops + self.rejected_flops + self.undelivered_flops
-    }
-
-    /// The same requests, all of one class, with either kind of price replaced.
-    pub(crate) fn at(mut self, prices: Option<Prices>, rates: Option<Rates>, class: &str) -> Self {
-        if let Some(prices) = prices {
-            self.cost = prices.usd(self.device_seconds, self.joules);
-            let a_second = ratio(self.cost, self.device_seconds).unwrap_or(0.0);
-            [self.serial_cost, self.full_batch_cost, self.saved_cost] = [
-                self.serial_seconds,
-                self.full_batch_seconds,
-                self.saved_seconds,
-            ]
-            .map(|seconds| seconds * a_second);
-        }
-        if let Some(rates) = rates {
-            self.charge = rates.charge(
-                [
-                    self.prompt_tokens,
-                    self.cached_tokens,
-                    self.completion_tokens,
-                ],
-                class,
-            );
-        }
-        self
-    }
 }
 
 impl Entry {
     /// To be followed by a condition.
     pub(crate) const SELECT: &str =
         "SELECT requests.*, json FROM requests JOIN prices ON prices.id = prices";
+
+    /// Flex waits by design.
+    pub fn has_targets(&self) -> bool {
+        &*self.labels.class != "flex"
+    }
 
     /// Says whether it is new. A commit that seemed to fail may have left it there.
     pub(crate) fn insert(
@@ -142,6 +98,7 @@ impl Entry {
     ) -> rusqlite::Result<bool> {
         let (Self { labels, bill, .. }, receipt) = (self, &self.bill.receipt);
         let waste = receipt.wasted_flops_by_cause;
+        let charged = [0, 1, 2].map(|kind| bill.charged_tokens.map(|tokens| tokens[kind]));
         let values = params![
             self.id.as_bytes(),
             run,
@@ -180,6 +137,10 @@ impl Entry {
             receipt.targets_met,
             receipt.has_flops,
             receipt.time_source == TimeSource::Measured,
+            self.refusal.map(Refusal::name),
+            charged[0],
+            charged[1],
+            charged[2],
         ];
         let insert = format!(
             "INSERT INTO requests VALUES (?{}) ON CONFLICT (id) DO NOTHING",
@@ -231,7 +192,12 @@ impl Entry {
         };
         let (outcome, output): (String, usize) =
             (row.get("outcome")?, row.get("completion_tokens")?);
-        Ok(Self {
+        let refusal: Option<String> = added_column(row, "refusal", None)?;
+        let charged = |name| added_column::<Option<f64>>(row, name, None);
+        let charged = (charged("charged_prompt_tokens")?)
+            .zip(charged("charged_cached_tokens")?)
+            .zip(charged("charged_output_tokens")?);
+        let mut entry = Self {
             id: Uuid::from_bytes(row.get("id")?),
             arrived_ms: row.get("arrived_ms")?,
             ended_ms: row.get("ended_ms")?,
@@ -241,8 +207,10 @@ impl Entry {
                 user: row.get("user")?,
                 tags: row.get("tags")?,
             },
+            refusal: refusal.as_deref().and_then(Refusal::named),
             prices,
             bill: Bill {
+                charged_tokens: charged.map(|((prompt, cached), output)| [prompt, cached, output]),
                 is_pooled: outcome == "stop" && output == 0,
                 tokens: Tokens {
                     prompt: row.get("prompt_tokens")?,
@@ -256,6 +224,15 @@ impl Entry {
                 saved_seconds: row.get("saved_seconds")?,
             },
             outcome,
-        })
+        };
+        // Before format 4, only the row of a caller who left fails to say what was charged.
+        let (bill, has_left) = (
+            &mut entry.bill,
+            ["cancelled", "stalled"].contains(&&*entry.outcome),
+        );
+        if bill.receipt.charge.is_some() && !has_left {
+            bill.charged_tokens = bill.charged_tokens.or(Some(bill.answered_tokens()));
+        }
+        Ok(entry)
     }
 }

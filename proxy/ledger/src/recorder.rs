@@ -13,6 +13,7 @@ use uuid::Uuid;
 use crate::committer::{Committer, HUNG, log_failure};
 use crate::entry::Entry;
 use crate::file::Lookups;
+use crate::history::{Filter, History, Span};
 use crate::options::Options;
 use crate::run::{About, RunKey, RunRecord};
 use crate::writer::Writer;
@@ -126,6 +127,11 @@ impl Recorder {
             })?;
             rows.next().transpose()
         })
+    }
+
+    /// Of every server that has written to the file. It may wait for the disk.
+    pub fn history(&self, span: Span, filter: Filter, now_ms: i64) -> Result<History> {
+        (self.lookups).read(|connection| History::read(connection, span, filter, now_ms))
     }
 
     /// Writes what is left, and waits for that.

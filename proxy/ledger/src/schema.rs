@@ -7,13 +7,16 @@ use anyhow::{Result, ensure};
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, Transaction, TransactionBehavior};
 
+use crate::backfill;
+
 /// "brim".
 const APPLICATION_ID: u32 = 0x6272_696d;
 /// Each takes the format from its index to the next. One that was released never changes.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("format-1.sql"),
     include_str!("format-2.sql"),
     include_str!("format-3.sql"),
+    include_str!("format-4.sql"),
 ];
 /// How long to wait for another process's commit.
 pub const PATIENCE: Duration = Duration::from_secs(5);
@@ -22,31 +25,6 @@ const PATIENCE_AT_START: Duration = Duration::from_millis(500);
 
 pub const MS_A_MINUTE: i64 = 60_000;
 
-/// One of the ways in which requests are summed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    Quarter,
-    DetailedQuarter,
-    DetailedDay,
-}
-
-impl Level {
-    pub const ALL: [Self; 3] = [Self::Quarter, Self::DetailedQuarter, Self::DetailedDay];
-
-    /// Every time zone's hours begin on a quarter hour.
-    pub fn minutes(self) -> i64 {
-        if self == Self::DetailedDay {
-            24 * 60
-        } else {
-            15
-        }
-    }
-
-    pub fn start_of(self, minute: i64) -> i64 {
-        minute - minute.rem_euclid(self.minutes())
-    }
-}
-
 /// Brings the file up to the last format. With `may_create`, a missing or empty one will do.
 pub fn open_to_write(path: &Path, may_create: bool) -> Result<Connection> {
     let mut connection = match may_create {
@@ -54,6 +32,8 @@ pub fn open_to_write(path: &Path, may_create: bool) -> Result<Connection> {
         false => open(path)?,
     };
     connection.busy_timeout(PATIENCE_AT_START)?;
+    // A commit and a roll-up have more statements than the default.
+    connection.set_prepared_statement_cache_capacity(32);
     if version(&connection)? < MIGRATIONS.len() {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         migrate(&transaction)?;
@@ -118,11 +98,11 @@ pub fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     Ok(connection)
 }
 
-fn version(connection: &Connection) -> Result<usize> {
+pub fn version(connection: &Connection) -> Result<usize> {
     let query = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
         FROM pragma_application_id, pragma_user_version";
     let (application, version, tables): (u32, u32, u32) =
-        connection.query_row(query, [], |row| row.try_into())?;
+        (connection.prepare_cached(query)?).query_row([], |row| row.try_into())?;
     ensure!(
         application == APPLICATION_ID || (application, version, tables) == (0, 0, 0),
         "it is another program's database"
@@ -136,10 +116,17 @@ fn version(connection: &Connection) -> Result<usize> {
 }
 
 pub fn migrate(transaction: &Transaction) -> Result<()> {
-    for (index, migration) in MIGRATIONS.iter().enumerate().skip(version(transaction)?) {
+    let old = version(transaction)?;
+    for (index, migration) in MIGRATIONS.iter().enumerate().skip(old) {
         transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
         transaction.pragma_update(None, "user_version", index as u32 + 1)?;
+    }
+    if (1..4).contains(&old) {
+        tracing::info!(
+            "upgrading the ledger from format {old}; 10 million requests take about a minute"
+        );
+        backfill::format_4(transaction)?;
     }
     Ok(())
 }

@@ -10,11 +10,13 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params, params_from_iter};
 
 use crate::backlog::Backlog;
-use crate::entry::Sums;
 use crate::file::{Change, File, Lookups};
+use crate::level::Level;
 use crate::options::Options;
+use crate::outcomes;
 use crate::run::{RunKey, RunRecord};
-use crate::schema::{self, Level, MS_A_MINUTE};
+use crate::schema::{self, MS_A_MINUTE};
+use crate::sums::Sums;
 use crate::totals::{self, Additions};
 
 /// Deleted in one go, so that no receipt waits long behind it.
@@ -187,6 +189,16 @@ impl Writer {
         let old = "minute < ? AND (user != '' OR tags != '') LIMIT ?";
         let first_day = Level::DetailedDay.start_of(users_from.div_euclid(MS_A_MINUTE));
         let users = totals::anonymize(&transaction, (old, (first_day, ROLL_UP_USERS)), false)?;
+        let finest = [
+            ("totals", Level::Minute),
+            ("outcomes", Level::Minute),
+            ("outcomes", Level::Quarter),
+        ];
+        for (table, level) in finest {
+            let first = (level.history_minutes()).map(|kept| now_ms.div_euclid(MS_A_MINUTE) - kept);
+            let delete = format!("DELETE FROM {table} WHERE level = ? AND minute < ?");
+            (transaction.prepare_cached(&delete)?).execute((level as i64, first))?;
+        }
         transaction.commit()?;
         Ok(rows == ROLL_UP_ROWS || users.len() == ROLL_UP_USERS)
     }
@@ -234,31 +246,43 @@ fn write_backlog(
     ids: &HashMap<RunKey, i64>,
     backlog: &Backlog,
 ) -> Result<()> {
-    static ADD_INTERVAL: LazyLock<String> =
-        LazyLock::new(|| totals::adding("intervals", &["minute", "run"], Totals::NAMES));
+    static ADD_TIME: LazyLock<[(Level, String); 2]> = LazyLock::new(|| {
+        [Level::Minute, Level::Block].map(|level| {
+            let table = level.intervals_table();
+            (
+                level,
+                totals::adding(table, &["minute", "run"], Totals::NAMES),
+            )
+        })
+    });
     let id = |run: &RunKey| {
         let id = ids.get(run).copied();
         id.with_context(|| format!("the commit lacks the backlog's run {run}"))
     };
-    let mut additions = Additions::default();
+    let (mut additions, mut outcomes) = (Additions::default(), outcomes::Additions::default());
     for rows in backlog.rows.chunk_by(|(_, a), (_, b)| a.prices == b.prices) {
         let prices = prices_id(connection, &rows[0].1.prices)?;
         for (run, entry) in rows {
             let run = id(run)?;
             if entry.insert(connection, run, prices)? {
                 let minute = entry.ended_ms.div_euclid(MS_A_MINUTE);
-                additions.add(minute, run, &entry.labels, Sums::of(&entry.bill));
+                additions.add(Level::ALL, (minute, run, &entry.labels), Sums::of(entry));
+                let key = (minute, run, &entry.labels.tenant);
+                outcomes.add(Level::OF_HISTORY, key, &entry.into());
             }
         }
     }
     for ((minute, run, labels), sums) in &backlog.folded {
-        additions.add(*minute, id(run)?, labels, *sums);
+        additions.add(Level::ALL, (*minute, id(run)?, labels), *sums);
     }
     additions.write(connection)?;
+    outcomes.write(connection)?;
     for ((minute, run), totals) in &backlog.intervals {
-        let key = [*minute, id(run)?].map(Value::from).into_iter();
-        let values = key.chain(totals.values().map(Value::from));
-        (connection.prepare_cached(&ADD_INTERVAL)?).execute(params_from_iter(values))?;
+        for (level, add) in &*ADD_TIME {
+            let key = [level.start_of(*minute), id(run)?].map(Value::from);
+            let values = key.into_iter().chain(totals.values().map(Value::from));
+            (connection.prepare_cached(add)?).execute(params_from_iter(values))?;
+        }
     }
     Ok(())
 }

@@ -17,6 +17,10 @@ macro_rules! amounts {
                 [$(self.$field),*].into_iter()
             }
 
+            pub fn map(self, change: impl Fn(f64) -> f64) -> Self {
+                Self { $($field: change(self.$field),)* }
+            }
+
             /// From the value at each name's index.
             pub fn try_from_fn<E>(mut value: impl FnMut(usize) -> Result<f64, E>) -> Result<Self, E> {
                 let mut indices = 0..;

@@ -80,6 +80,8 @@ pub struct Bill {
     pub is_pooled: bool,
     pub cost: f64,
     pub receipt: Receipt,
+    /// The prompt, cached and output tokens that its `charge` is for.
+    pub charged_tokens: Option<[f64; 3]>,
     /// The times behind the receipt's three estimates, from which they can be priced again.
     pub serial_seconds: f64,
     pub full_batch_seconds: f64,
@@ -109,11 +111,6 @@ impl Bill {
             receipt.joules
         );
         add!(
-            receipt.serial_cost,
-            receipt.full_batch_cost,
-            receipt.saved_cost
-        );
-        add!(
             receipt.wasted_flops_by_cause.padding,
             receipt.wasted_flops_by_cause.recomputed
         );
@@ -121,6 +118,9 @@ impl Bill {
             receipt.wasted_flops_by_cause.rejected,
             receipt.wasted_flops_by_cause.undelivered
         );
+        self.price_estimates();
+        self.charged_tokens = (self.charged_tokens.zip(other.charged_tokens))
+            .map(|(ours, theirs)| std::array::from_fn(|kind| ours[kind] + theirs[kind]));
         let (ours, theirs) = (&mut self.receipt, other.receipt);
         ours.charge = ours
             .charge
@@ -137,6 +137,22 @@ impl Bill {
         self
     }
 
+    /// Estimates are priced as its own time was, so that they compare with its cost.
+    fn price_estimates(&mut self) {
+        let (cost, receipt) = (self.cost, &mut self.receipt);
+        let own = receipt.device_seconds;
+        let usd = |seconds| cost * ratio(seconds, own).unwrap_or(0.0);
+        receipt.serial_cost = usd(self.serial_seconds);
+        receipt.full_batch_cost = usd(self.full_batch_seconds);
+        receipt.saved_cost = usd(self.saved_seconds);
+    }
+
+    /// Replaces its charge.
+    pub fn charge(&mut self, tokens: [f64; 3], prices: &Prices, class: &str) {
+        self.charged_tokens = prices.rates.map(|_| tokens);
+        self.receipt.charge = prices.rates.map(|rates| rates.charge(tokens, class));
+    }
+
     /// For a bill that counted each of its vectors as one token of output.
     pub fn pooled(mut self) -> Self {
         self.is_pooled = std::mem::take(&mut self.tokens.output) > 0;
@@ -147,8 +163,8 @@ impl Bill {
         self.tokens.output > 0 || self.is_pooled
     }
 
-    /// Prompt, cached and output. A request that got nothing is charged for nothing.
-    pub fn charged_tokens(&self) -> [f64; 3] {
+    /// Prompt, cached and output. A request that got nothing has none.
+    pub fn answered_tokens(&self) -> [f64; 3] {
         let Tokens {
             prompt,
             cached,
@@ -202,10 +218,7 @@ impl Biller<'_> {
             bill.receipt.saved_flops,
         ) = (0, 0, 0);
         (bill.saved_seconds, bill.receipt.saved_cost) = (0.0, 0.0);
-        bill.receipt.charge = self
-            .prices
-            .rates
-            .map(|rates| rates.charge(bill.charged_tokens(), class));
+        bill.charge(bill.answered_tokens(), self.prices, class);
         bill
     }
 
@@ -249,8 +262,6 @@ impl Biller<'_> {
         )
         .min(serial_seconds.min(own));
         let saved_seconds = in_full_batches(saved, tokens.cached, 0);
-        // Estimates are priced as its own time was, so that they compare with its cost.
-        let usd = |seconds| priced.cost * ratio(seconds, own).unwrap_or(0.0);
 
         let wasted_flops = usage.flops - needed.flops(shape);
         let ms = |time: Option<Duration>| time.unwrap_or_default().as_micros() as f64 / 1e3;
@@ -276,9 +287,9 @@ impl Biller<'_> {
             } else {
                 EnergySource::Measured
             },
-            serial_cost: usd(serial_seconds),
-            full_batch_cost: usd(full_batch_seconds),
-            saved_cost: usd(saved_seconds),
+            serial_cost: 0.0,
+            full_batch_cost: 0.0,
+            saved_cost: 0.0,
             charge: None,
             price_source: prices.source,
             queue_ms: ms(usage.admitted.map(|at| at.saturating_sub(pace.arrived()))),
@@ -293,13 +304,13 @@ impl Biller<'_> {
             is_pooled: false,
             cost: priced.cost,
             receipt,
+            charged_tokens: None,
             serial_seconds,
             full_batch_seconds,
             saved_seconds,
         };
-        bill.receipt.charge = prices
-            .rates
-            .map(|rates| rates.charge(bill.charged_tokens(), class));
+        bill.price_estimates();
+        bill.charge(bill.answered_tokens(), prices, class);
         bill
     }
 }

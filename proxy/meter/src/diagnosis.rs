@@ -37,6 +37,11 @@ pub struct Remedy {
 
 impl Diagnosis {
     pub fn of(totals: &Totals) -> Self {
+        Self::over(totals, MIN_SAVING)
+    }
+
+    /// With the remedies that would save at least that share of the bill.
+    pub fn over(totals: &Totals, least_saving: f64) -> Self {
         // A device that is free still has losses; its shares are of time.
         let t = totals;
         let busy_usd = t.busy_usd + t.correction_usd;
@@ -140,15 +145,17 @@ impl Diagnosis {
                     share,
                 })
                 .collect(),
-            remedies: (remedies.into_iter().filter(|remedy| remedy.3 >= MIN_SAVING))
-                .map(|(cause, loss, remedy, share)| Remedy {
-                    cause,
-                    loss,
-                    remedy,
-                    usd: share * t.usd(),
-                    share,
-                })
-                .collect(),
+            remedies: (remedies
+                .into_iter()
+                .filter(|remedy| remedy.3 >= least_saving))
+            .map(|(cause, loss, remedy, share)| Remedy {
+                cause,
+                loss,
+                remedy,
+                usd: share * t.usd(),
+                share,
+            })
+            .collect(),
         }
     }
 }

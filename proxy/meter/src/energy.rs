@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::prices::Prices;
+use crate::prices::{Prices, UnitPrices};
 use crate::totals::State;
 
 /// Seconds in a state over which its measured power is averaged. The counter moves in jumps.
@@ -37,6 +37,7 @@ pub struct Power {
     pub source: EnergySource,
     /// What a second at that power costs.
     pub usd_per_second: f64,
+    pub prices: UnitPrices,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -88,6 +89,7 @@ impl EnergyMeter {
             watts,
             source,
             usd_per_second: prices.usd(1.0, watts),
+            prices: prices.units(),
         }
     }
 

@@ -79,10 +79,79 @@ impl Prices {
         }
     }
 
+    pub fn units(&self) -> UnitPrices {
+        UnitPrices {
+            usd_per_hour: self.usd_per_hour,
+            usd_per_kwh: self.usd_per_kwh,
+            host_watts: self.host_watts,
+        }
+    }
+
     /// The cost of `seconds` in which the device itself drew `joules`.
     pub fn usd(&self, seconds: f64, joules: f64) -> f64 {
         seconds * self.usd_per_hour / 3600.0
             + (joules + seconds * self.host_watts) / JOULES_A_KWH * self.usd_per_kwh
+    }
+}
+
+/// The part of [`Prices`] that turns seconds and joules into dollars.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct UnitPrices {
+    pub usd_per_hour: f64,
+    pub usd_per_kwh: f64,
+    pub host_watts: f64,
+}
+
+/// The mean prices of some steps, weighted so that their seconds and joules cost the same at the mean.
+/// A price that never changed stays exact.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct MeanPrices {
+    seconds: f64,
+    /// The device's and the host's.
+    joules: f64,
+    mean: UnitPrices,
+}
+
+impl MeanPrices {
+    pub fn of(seconds: f64, watts: f64, prices: UnitPrices) -> Self {
+        Self {
+            seconds,
+            joules: seconds * (watts + prices.host_watts),
+            mean: prices,
+        }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        let mix = |price: fn(&UnitPrices) -> f64, weight: fn(&Self) -> f64| {
+            let (ours, theirs) = (price(&self.mean), price(&other.mean));
+            match weight(&self) > 0.0 {
+                true => ours + (theirs - ours) * weight(&other) / (weight(&self) + weight(&other)),
+                false if other.seconds > 0.0 => theirs,
+                false => ours,
+            }
+        };
+        Self {
+            seconds: self.seconds + other.seconds,
+            joules: self.joules + other.joules,
+            mean: UnitPrices {
+                usd_per_hour: mix(|of| of.usd_per_hour, |of| of.seconds),
+                usd_per_kwh: mix(|of| of.usd_per_kwh, |of| of.joules),
+                host_watts: mix(|of| of.host_watts, |of| of.seconds),
+            },
+        }
+    }
+
+    /// `prices`, with the mean in place of their own if any step has run.
+    pub fn over(self, prices: Prices) -> Prices {
+        match self.seconds > 0.0 {
+            true => Prices {
+                usd_per_hour: self.mean.usd_per_hour,
+                usd_per_kwh: self.mean.usd_per_kwh,
+                host_watts: self.mean.host_watts,
+                ..prices
+            },
+            false => prices,
+        }
     }
 }
 
@@ -113,14 +182,17 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// `prompt` includes `cached`.
-    pub fn charge(&self, [prompt, cached, output]: [f64; 3], class: &str) -> f64 {
-        let multiplier = match class {
+    pub fn multiplier(&self, class: &str) -> f64 {
+        match class {
             "priority" => self.priority,
             "flex" => self.flex,
             _ => 1.0,
-        };
-        multiplier * ((prompt - cached) * self.prompt + cached * self.cached + output * self.output)
-            / 1e6
+        }
+    }
+
+    /// `prompt` includes `cached`.
+    pub fn charge(&self, [prompt, cached, output]: [f64; 3], class: &str) -> f64 {
+        let listed = (prompt - cached) * self.prompt + cached * self.cached + output * self.output;
+        self.multiplier(class) * listed / 1e6
     }
 }

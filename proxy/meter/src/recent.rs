@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 pub const MINUTE: Duration = Duration::from_secs(60);
-const KEPT_SECONDS: u64 = 300;
+pub const RECENT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default)]
 pub struct Recent<T> {
@@ -19,27 +19,26 @@ impl<T: AddAssign + Copy + Default> Recent<T> {
             Some((second, sum)) if *second >= now => *sum += amounts,
             _ => {
                 self.seconds
-                    .retain(|(second, _)| second + KEPT_SECONDS > now);
+                    .retain(|(second, _)| second + RECENT.as_secs() > now);
                 self.seconds.push_back((now, amounts));
             }
         }
     }
 
     pub fn last_minute(&self, now: Duration) -> T {
-        self.spans(now, MINUTE).next().unwrap_or_default()
+        self.last(MINUTE, now)
     }
 
-    /// The sum over each `span` back from `now`, newest first.
-    pub fn spans(&self, now: Duration, span: Duration) -> impl Iterator<Item = T> {
-        let (now, span) = (now.as_secs(), span.as_secs());
-        (0..KEPT_SECONDS.min(now + 1).div_ceil(span)).map(move |index| {
-            let mut sum = T::default();
-            let within = self
-                .seconds
-                .iter()
-                .filter(|(second, _)| now.saturating_sub(*second) / span == index);
-            within.for_each(|&(_, amounts)| sum += amounts);
-            sum
-        })
+    pub fn last(&self, span: Duration, now: Duration) -> T {
+        let mut sum = T::default();
+        let within = self.by_age(now).filter(|(age, _)| *age < span);
+        within.for_each(|(_, amounts)| sum += amounts);
+        sum
+    }
+
+    /// Each second's amounts, with its age in whole seconds.
+    pub fn by_age(&self, now: Duration) -> impl Iterator<Item = (Duration, T)> {
+        let age = move |second| Duration::from_secs(now.as_secs().saturating_sub(second));
+        (self.seconds.iter()).map(move |&(second, amounts)| (age(second), amounts))
     }
 }

@@ -92,7 +92,7 @@ amounts! {
         /// Time in any state whose energy was modelled, and whose price was an example.
         modelled_seconds,
         example_seconds,
-        /// Tokens computed, and the time that they took or would have taken.
+        /// Tokens computed, so without cached ones, and the time that they took or would have taken.
         prompt_tokens,
         prompt_seconds,
         prompt_full_batch_seconds,
@@ -279,10 +279,17 @@ impl Totals {
         let (seconds, usd) = match basis {
             Basis::AllIn => (busy, self.own_usd()),
             Basis::Busy => (busy, self.busy_usd),
-            Basis::FullBatch => (full_batch, self.busy_usd),
+            // A step of prompts alone may be larger, and so cheaper, than the TPOT target lets a full batch be.
+            Basis::FullBatch => (full_batch.min(busy).min(serial), self.busy_usd),
             Basis::Serial => (serial, self.busy_usd),
         };
         ratio(1e6 * usd * ratio(seconds, self.busy_seconds)?, tokens)
+    }
+
+    /// How many times as long its work would take one request at a time. An estimate.
+    pub fn batching_gain(&self) -> Option<f64> {
+        let serial = self.prompt_serial_seconds + self.output_serial_seconds;
+        ratio(serial, self.prompt_seconds + self.output_seconds)
     }
 
     /// All-in.
@@ -307,6 +314,7 @@ impl Totals {
             joules: f64,
             capacity_used: f64,
             mean_batch: Option<f64>,
+            batching_gain: Option<f64>,
             usd_per_million_tokens: BTreeMap<&'static str, BTreeMap<&'static str, Option<f64>>>,
             usd_per_useful_pflop: Option<f64>,
             useful_flops_per_kwh: Option<f64>,
@@ -324,6 +332,7 @@ impl Totals {
             joules: self.joules(),
             capacity_used: self.capacity_used(),
             mean_batch: self.mean_batch(),
+            batching_gain: self.batching_gain(),
             usd_per_million_tokens: TokenKind::ALL.map(|kind| (kind.name(), bases(kind))).into(),
             usd_per_useful_pflop: self.usd_per_useful_pflop(),
             useful_flops_per_kwh: self.useful_flops_per_kwh(),

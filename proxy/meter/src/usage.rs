@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::energy::{EnergySource, Power};
+use crate::prices::MeanPrices;
 
 /// A request's device time and FLOPs so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,6 +36,7 @@ pub struct PricedUsage {
     pub joules: f64,
     /// In US dollars, at the prices in force at each step.
     pub cost: f64,
+    pub prices: MeanPrices,
     /// Whether any of the joules were modelled.
     pub modelled_energy: bool,
 }
@@ -44,6 +46,7 @@ impl PricedUsage {
     pub fn add(&mut self, seconds: f64, power: Power) {
         self.joules += seconds * power.watts;
         self.cost += seconds * power.usd_per_second;
+        self.prices = (self.prices).and(MeanPrices::of(seconds, power.watts, power.prices));
         self.modelled_energy |= power.source == EnergySource::Modelled;
     }
 }

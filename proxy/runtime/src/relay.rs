@@ -50,6 +50,7 @@ pub async fn run(relay: Relay, mut tracker: RequestTracker) {
             if !relay.job.streamed {
                 used.iter_mut().for_each(|usage| usage.tokens.output = 0);
             }
+            tracker.refuse(outcome, &error);
             tracker.finish(outcome, &used).await;
             Err(error)
         }

@@ -43,6 +43,7 @@ pub fn scheduler(batcher: &Batcher, waited: Duration) -> SchedulerStats {
     SchedulerStats {
         running: load.running,
         waiting: load.waiting,
+        late: load.late,
         kv_usage: Some(batcher.kv_usage()),
         preemptions: load.preemptions,
         enough_tokens: load.enough_tokens,

@@ -81,7 +81,7 @@ impl Server {
                 match self.reload(new).await {
                     Ok(()) => tracing::info!("reloaded the config"),
                     Err(error) => {
-                        self.accounting.count_failed_reload();
+                        self.accounting.reject_config(format!("{error:#}"));
                         tracing::error!("keeping the old config: {error:#}");
                     }
                 }

@@ -83,7 +83,7 @@ pub struct ReplicaSettings {
 impl Settings {
     pub(crate) fn accounting(&self) -> brim_accounting::Settings {
         brim_accounting::Settings {
-            tenants: self.gateway.access.accounts.keys().cloned().collect(),
+            tenants: self.gateway.access.accounts.values().cloned().collect(),
             needs_ledger: self.needs_ledger,
         }
     }

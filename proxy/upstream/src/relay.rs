@@ -363,6 +363,7 @@ impl Relay {
         {
             let earlier = self.used.map(|(_, earlier)| earlier).unwrap_or_default();
             priced.cost += earlier.cost;
+            priced.prices = earlier.prices.and(priced.prices);
             priced.joules += earlier.joules;
             priced.usage.device_seconds += earlier.usage.device_seconds;
             priced.usage.unbatched_seconds += earlier.usage.unbatched_seconds;

@@ -6,13 +6,14 @@ mod sizing;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use anyhow::{Result, anyhow};
 use brim_batcher::Settings;
 use brim_meter::{PriceSource, Prices, Targets};
 use serde_json::{Value, json};
 
 use crate::device::Device;
 use crate::traffic::Traffic;
-use sizing::Sizing;
+use sizing::{Miss, Sizing};
 
 pub struct Candidate {
     pub name: String,
@@ -28,7 +29,7 @@ pub struct Candidate {
 pub struct Plan {
     model: String,
     traffic: Traffic,
-    options: Vec<(Candidate, Result<Sizing, String>)>,
+    options: Vec<(Candidate, Result<Sizing>)>,
 }
 
 impl Plan {
@@ -59,11 +60,8 @@ impl Plan {
                     ..
                 }) = candidates.get(index)
             {
-                let size = |device| {
-                    sizing::size(device, *owned, *settings, &traffic, &ran)
-                        .map_err(|error| error.to_string())
-                };
-                let sizing = device.as_ref().map_err(Clone::clone).and_then(size);
+                let size = |device| sizing::size(device, *owned, *settings, &traffic, &ran);
+                let sizing = (device.as_ref().map_err(|why| anyhow!("{why}"))).and_then(size);
                 sized
                     .lock()
                     .map(|mut sized| sized.push((index, sizing)))
@@ -89,7 +87,7 @@ impl Plan {
 
     pub fn json(&self) -> Value {
         let (traffic, Targets { ttft, tpot }) = (&self.traffic, self.traffic.targets());
-        let option = |(candidate, sizing): &(Candidate, Result<Sizing, String>)| {
+        let option = |(candidate, sizing): &(Candidate, Result<Sizing>)| {
             let device = candidate.device.as_ref().ok();
             json!({
                 "name": candidate.name,
@@ -100,7 +98,8 @@ impl Plan {
                 "price_source": device.map(|device| device.prices.source),
                 "capital_source": candidate.owned.map(|owned| owned.source),
                 "sizing": sizing.as_ref().ok(),
-                "problem": sizing.as_ref().err(),
+                "problem": sizing.as_ref().err().map(ToString::to_string),
+                "nearest": sizing.as_ref().err().and_then(|error| error.downcast_ref::<Miss>()),
             })
         };
         json!({
@@ -145,6 +144,13 @@ impl Plan {
                 candidate.device.as_ref().ok()?,
                 sizing.as_ref().ok()?,
             ))
+        })
+    }
+
+    /// The devices that fit the model but miss the targets.
+    fn missed(&self) -> impl Iterator<Item = (&Candidate, &Miss)> {
+        (self.options.iter()).filter_map(|(candidate, sizing)| {
+            Some((candidate, sizing.as_ref().err()?.downcast_ref()?))
         })
     }
 

@@ -2,12 +2,12 @@
 
 use brim_display::{Bar, Bars, Page, Table, number, percent, usd};
 
-use super::sizing::Sizing;
+use super::sizing::{Miss, Sizing};
 use super::{Candidate, Plan, mark};
 use crate::device::Device;
 
 const FOOTER: &str = "* An example price; give yours with --devices. All figures are simulated: from a measured profile, or \
-    from a roofline model of a device that was never run, fitted to published results of the engine that --engine names. Goodput and the sustained rate are requests a second on one \
+    from a roofline model of a device that was never run, fitted to published results of the engine that --engine names. Prompt tokens include cached ones. The sustained rate is requests a second on one \
     replica. TP4 is a tensor-parallel group of four cards, for an engine that can split a model. Replicas carry the peak hour at \
     the sustained rate, with one to spare. Brackets give the range: 10% either way for a measured profile, and otherwise 25%. Power is \
     modelled, for the devices alone. Owning is cheaper than renting if a device is needed for more than that share of all hours, on the terms under [owning] in \
@@ -66,14 +66,61 @@ impl Plan {
                 ),
             ],
             warnings: problems.chain(near_limit).collect(),
-            panels: vec![
+            panels: [
                 bars("The fleet, $ an hour", |s| s.usd_per_hour, usd),
                 bars("Mean kW (modelled)", |s| s.mean_kw, number),
-            ],
+            ]
+            .into_iter()
+            .chain(self.misses().into_iter().flatten())
+            .collect(),
             tables: self.tables(),
             footer: FOOTER.into(),
             ..Page::default()
         }
+    }
+
+    /// A miss's TTFT and TPOT, each over its target.
+    fn over_targets(&self, miss: &Miss) -> [Option<f64>; 2] {
+        let targets = self.traffic.targets();
+        [(miss.ttft_ms, targets.ttft), (miss.tpot_ms, targets.tpot)]
+            .map(|(ms, target)| Some(ms? / 1e3 / target.as_secs_f64()))
+    }
+
+    /// If no device meets the targets.
+    fn misses(&self) -> Option<[Bars; 2]> {
+        let panel = |(index, name): (usize, &str)| {
+            let bars = self.missed().map(|(candidate, miss)| {
+                let times = self.over_targets(miss)[index];
+                let colour = if times > Some(1.0) { 1 } else { 2 };
+                Bar::new(
+                    &candidate.name,
+                    times,
+                    |times| format!("{times:.2}×"),
+                    colour,
+                )
+            });
+            Bars::new(format!("{name} over its target (simulated)"), 1.0, bars)
+                .noted("The 90th percentile, with hardly any load. Up to 1× meets the target.")
+        };
+        (self.cheapest().is_none()).then(|| [(0, "TTFT"), (1, "TPOT")].map(panel))
+    }
+
+    fn nearest_miss(&self) -> Option<String> {
+        let worst = |miss| {
+            self.over_targets(miss)
+                .into_iter()
+                .map(|times| times.unwrap_or(0.0))
+                .fold(0.0, f64::max)
+        };
+        let (candidate, miss) = (self.missed().filter(|(_, miss)| miss.ttft_ms.is_some()))
+            .min_by(|a, b| worst(a.1).total_cmp(&worst(b.1)))?;
+        let tpot = (miss.tpot_ms).map(|ms| format!(" and a TPOT of {} ms", number(ms)));
+        Some(format!(
+            " {} comes nearest, with a TTFT of {} ms{} under hardly any load (simulated).",
+            candidate.name,
+            number(miss.ttft_ms?),
+            tpot.unwrap_or_default()
+        ))
     }
 
     fn verdict(&self) -> String {
@@ -116,7 +163,10 @@ impl Plan {
                 device.basis(),
                 device.prices.source.name()
             ),
-            None => format!("{today} No device here meets the targets."),
+            None => format!(
+                "No device here meets the targets.{} {today}",
+                self.nearest_miss().unwrap_or_default()
+            ),
         }
     }
 
@@ -132,14 +182,13 @@ impl Plan {
                 let kw = [Some(s.mean_kw), Some(s.peak_kw), s.nameplate_kw]
                     .map(|kw| kw.map_or("not known".into(), number));
                 [
-                    number(s.goodput),
                     with_range(s.sustained_rate, s.range.sustained_rate, number),
                     with_range(s.replicas, s.range.replicas, |count| count.to_string()),
                 ]
                 .into_iter()
                 .chain(kw)
             }));
-            row.resize(9, String::new());
+            row.resize(8, String::new());
             row
         });
         let money = self.sized().map(|(candidate, device, s)| {
@@ -169,6 +218,17 @@ impl Plan {
                 own,
             ]
         });
+        let missed = self.missed().map(|(candidate, miss)| {
+            let [ttft, tpot] =
+                [miss.ttft_ms, miss.tpot_ms].map(|ms| ms.map_or("none".into(), number));
+            [
+                candidate.name.clone(),
+                number(miss.rate),
+                percent(miss.attainment),
+                ttft,
+                tpot,
+            ]
+        });
         vec![
             Table::new(
                 "The fleet",
@@ -177,7 +237,6 @@ impl Plan {
                     "Device",
                     "From a",
                     "Fits",
-                    "Goodput",
                     "Sustained",
                     "Replicas",
                     "Mean kW",
@@ -200,6 +259,18 @@ impl Plan {
                 ],
             )
             .with(money),
+            Table::new(
+                "How near the others came",
+                1,
+                &[
+                    "Device",
+                    "Requests/s",
+                    "On target",
+                    "TTFT p90 ms",
+                    "TPOT p90 ms",
+                ],
+            )
+            .with(missed),
         ]
     }
 }

@@ -1,9 +1,11 @@
 //! How many of one device the traffic needs, and what they cost and draw.
 
-use anyhow::{Result, bail};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
 use brim_batcher::Settings;
-use brim_loadtest::{ErrorKind, GOOD_ATTAINMENT, Workload};
-use brim_meter::{Prices, Totals, Work};
+use brim_loadtest::{ErrorKind, GOOD_ATTAINMENT, Record, Workload, sorted_ms};
+use brim_meter::{Prices, Totals, Work, percentile};
 use serde::Serialize;
 
 use crate::device::Device;
@@ -20,9 +22,8 @@ pub const RUNS: usize = BISECTIONS + 4;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Sizing {
-    /// Requests a second on one device, with 90% on target.
+    /// Requests a second that one device can keep up, with 90% on target. The JSON has it by both names.
     pub goodput: f64,
-    /// Lower than that where the other tenth would pile up without end.
     pub sustained_rate: f64,
     pub output_tokens_per_second: f64,
     /// For the peak hour, the spare included.
@@ -50,6 +51,25 @@ pub struct Range {
     pub usd_per_hour: [f64; 2],
 }
 
+/// How near a device came, at the lowest rate that was tried.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Miss {
+    pub rate: f64,
+    pub attainment: f64,
+    /// The 90th percentiles of the requests that got that far.
+    pub ttft_ms: Option<f64>,
+    pub tpot_ms: Option<f64>,
+}
+
+impl std::fmt::Display for Miss {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let rate = brim_display::number(self.rate);
+        write!(f, "it misses the targets even at {rate} requests a second")
+    }
+}
+
+impl std::error::Error for Miss {}
+
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct PerKind {
     pub prompt: f64,
@@ -71,6 +91,7 @@ pub fn size(
     let (goodput, at_goodput) = goodput(ceiling(device, traffic), traffic, |rate| {
         run(&traffic.sample, rate)
     })?;
+    // A short sample can be on target at any rate, since it is over before a queue builds up.
     let sustained_rate = goodput.min(simulator.saturated_rate(&traffic.sample)?);
     ran();
     let with_spare = |rate: f64| (traffic.peak_rate / rate).ceil() as usize + 1;
@@ -102,7 +123,7 @@ pub fn size(
             / (device.prices.usd_per_hour - (an_hour(&owned, mean_watts) - owned.usd_per_hour))
     };
     Ok(Sizing {
-        goodput,
+        goodput: sustained_rate,
         sustained_rate,
         output_tokens_per_second: sustained_rate * traffic.tokens[1],
         replicas,
@@ -147,14 +168,24 @@ fn goodput(
     run: impl Fn(f64) -> Result<Simulated>,
 ) -> Result<(f64, Totals)> {
     let (mut low, mut high, mut best, mut rejected) = (LOWEST_SHARE * ceiling, ceiling, None, None);
+    let mut miss = None;
     for _ in 0..BISECTIONS {
         let rate = f64::sqrt(low * high);
         let Simulated { run, totals, .. } = run(rate)?;
         let records = &run.records;
-        if run.attainment(traffic.sample.groups()) >= GOOD_ATTAINMENT {
+        let attainment = run.attainment(traffic.sample.groups());
+        if attainment >= GOOD_ATTAINMENT {
             (low, best) = (rate, Some((rate, totals)));
         } else {
+            let p90 =
+                |time: fn(&Record) -> Option<Duration>| percentile(&sorted_ms(records, time), 90);
             high = rate;
+            miss = Some(Miss {
+                rate,
+                attainment,
+                ttft_ms: p90(|record| record.pace.ttft()),
+                tpot_ms: p90(Record::tpot),
+            });
         }
         let failures = records
             .iter()
@@ -170,9 +201,6 @@ fn goodput(
     match (best, rejected) {
         (Some(best), _) => Ok(best),
         (None, Some(why)) => bail!("over a tenth of the requests can't be served: {why}"),
-        (None, None) => bail!(
-            "it misses the targets even at {} requests a second",
-            brim_display::number(high)
-        ),
+        (None, None) => Err(miss.context("no rate was tried")?.into()),
     }
 }

@@ -173,3 +173,59 @@ fn no_modelled_card_passes_its_roofline_and_one_that_is_too_small_says_so() {
                 .contains("L4 has 23034 MiB")
     );
 }
+
+fn on_card(card: usize) -> Candidate {
+    candidate(
+        CARDS[card].name,
+        Device::roofline(&CARDS[card].into(), "model", LLAMA_8B),
+    )
+}
+
+#[test]
+fn one_burst_of_short_requests_gives_no_rate_past_the_cards_peak() {
+    let json = plan(
+        (0..40).map(|i| (f64::from(i) / 100.0, SHORT)).collect(),
+        (0..CARDS.len()).map(on_card).collect(),
+    )
+    .json();
+    for (card, planned) in CARDS.iter().zip(json["devices"].as_array().unwrap()) {
+        for rate in ["goodput", "sustained_rate"] {
+            let flops =
+                number(&planned["sizing"][rate]) * Work::of_request(SHORT).flops(&LLAMA_8B) as f64;
+            assert!(flops < card.ceilings.flops_per_second, "{planned}");
+        }
+    }
+}
+
+#[test]
+fn a_plan_whose_targets_no_device_meets_says_how_near_each_came() {
+    let mut targets = LOOSE;
+    targets.tpot = std::time::Duration::from_millis(1);
+    let workload = Workload {
+        extent: Extent::Requests(50),
+        source: Source::Trace(
+            Trace::of_counts("", (0..50).map(|i| (f64::from(i), SHORT)).collect()).into(),
+            chat(1.0, targets),
+        ),
+        arrivals: Arrivals::Replay { speed: 1.0 },
+        clients: None,
+        seed: 0,
+    };
+    let plan = Plan::new(
+        "model",
+        Traffic::of(workload).unwrap(),
+        vec![on_card(0), on_card(4)],
+        drop,
+    );
+    let (json, page) = (plan.json(), plan.page());
+    let [slow, fast] = [0, 1].map(|device| number(&json["devices"][device]["nearest"]["tpot_ms"]));
+    assert!(1.0 < fast && fast < slow, "{json}");
+    assert!(
+        page.verdict
+            .contains(&format!("{} comes nearest", CARDS[4].name)),
+        "{}",
+        page.verdict
+    );
+    let html = page.html().unwrap();
+    assert!(html.contains("TPOT over its target") && !html.contains("$ an hour"));
+}

@@ -2,8 +2,8 @@
 
 use brim_ledger::Entry;
 use brim_meter::Pace;
-use metrics::{Histogram, Recorder};
-use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use metrics::{Histogram, Label, Recorder};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusRecorder};
 
 use super::page::{METADATA, key, labels};
 use crate::reports::StepStats;
@@ -12,7 +12,10 @@ use crate::settings::Deployment;
 pub struct Histograms {
     /// Each has a recorder of its own, for its own buckets. A recorder keeps every sample until
     /// its next render or upkeep.
-    recorders: Vec<PrometheusHandle>,
+    recorders: Vec<PrometheusRecorder>,
+    /// For TTFT and TPOT, with a series for each tenant and class that has had an answer.
+    by_tenant: [(&'static str, PrometheusRecorder); 2],
+    labels: Vec<Label>,
     ttft: Histogram,
     tpot: Histogram,
     tokens: Histogram,
@@ -26,15 +29,12 @@ impl Histograms {
     pub fn new(deployment: &Deployment) -> Result<Self, BuildError> {
         let mut recorders = Vec::new();
         let mut add = |name: &str, help: &'static str, bounds: Vec<f64>| {
-            let recorder = PrometheusBuilder::new()
-                .set_buckets(&bounds)?
-                .build_recorder();
             let name = format!("brim_{name}");
-            recorder.describe_histogram(name.clone().into(), None, help.into());
-            recorders.push(recorder.handle());
-            Ok::<_, BuildError>(
-                recorder.register_histogram(&key(&name, &labels(deployment)), &METADATA),
-            )
+            let recorder = recorder(&name, help, bounds)?;
+            let histogram =
+                recorder.register_histogram(&key(&name, &labels(deployment)), &METADATA);
+            recorders.push(recorder);
+            Ok::<_, BuildError>(histogram)
         };
         let doubling = |first: f64, count| (0..count).map(|n| first * f64::from(1 << n)).collect();
         let errors = [
@@ -45,7 +45,13 @@ impl Histograms {
         let seconds = "The time that deadlines left a step.";
         let tokens = "The tokens that a step was allowed.";
         let error = "How far a step's predicted time was from the real one.";
+        let named = |name, help, bounds| Ok::<_, BuildError>((name, recorder(name, help, bounds)?));
         Ok(Self {
+            by_tenant: [
+                named("brim_tenant_ttft_seconds", ttft, doubling(0.005, 16))?,
+                named("brim_tenant_tpot_seconds", tpot, doubling(0.001, 13))?,
+            ],
+            labels: key("", &labels(deployment)).labels().cloned().collect(),
             ttft: add("ttft_seconds", ttft, doubling(0.005, 16))?,
             tpot: add("tpot_seconds", tpot, doubling(0.001, 13))?,
             tokens: add("step_tokens", "Tokens in a step.", doubling(1.0, 14))?,
@@ -58,11 +64,15 @@ impl Histograms {
     }
 
     pub fn run_upkeep(&self) {
-        self.recorders.iter().for_each(PrometheusHandle::run_upkeep);
+        self.all().for_each(|one| one.handle().run_upkeep());
     }
 
     pub fn render(&self) -> String {
-        self.recorders.iter().map(|one| one.render()).collect()
+        self.all().map(|one| one.handle().render()).collect()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &PrometheusRecorder> {
+        (self.recorders.iter()).chain(self.by_tenant.iter().map(|(_, recorder)| recorder))
     }
 
     pub fn add_step(&self, step: &StepStats) {
@@ -77,10 +87,29 @@ impl Histograms {
 
     pub fn add_request(&self, entry: &Entry, pace: &Pace) {
         let output = entry.bill.tokens.output;
-        for (histogram, time) in [(&self.ttft, pace.ttft()), (&self.tpot, pace.tpot(output))] {
+        let whose = [
+            ("class", &*entry.labels.class),
+            ("tenant", &*entry.labels.tenant),
+        ];
+        let times = [(&self.ttft, pace.ttft()), (&self.tpot, pace.tpot(output))];
+        for ((histogram, time), (name, recorder)) in times.into_iter().zip(&self.by_tenant) {
             if let Some(time) = time.filter(|_| entry.bill.is_answered()) {
                 histogram.record(time);
+                let key = key(name, &whose).with_extra_labels(self.labels.clone());
+                recorder.register_histogram(&key, &METADATA).record(time);
             }
         }
     }
+}
+
+fn recorder(
+    name: &str,
+    help: &'static str,
+    bounds: Vec<f64>,
+) -> Result<PrometheusRecorder, BuildError> {
+    let recorder = PrometheusBuilder::new()
+        .set_buckets(&bounds)?
+        .build_recorder();
+    recorder.describe_histogram(name.to_owned().into(), None, help.into());
+    Ok(recorder)
 }

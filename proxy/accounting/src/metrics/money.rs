@@ -1,8 +1,11 @@
 //! Time, energy and money: running totals, and the last minute's rates.
 
+use std::sync::Arc;
+
 use brim_meter::{Basis, Diagnosis, State, TimeSource, TokenKind, Totals};
 
 use super::page::Page;
+use crate::quota::Budget;
 use crate::settings::Deployment;
 use crate::stats::Stats;
 
@@ -39,6 +42,19 @@ pub fn write_totals(page: &Page, stats: &Stats) {
     page.set("energy_correction_joules", help, ever.correction_joules);
     let help = "What those joules cost.";
     page.set("energy_correction_usd", help, ever.correction_usd);
+}
+
+pub fn write_budgets(page: &Page, budgets: &[(Arc<str>, Budget)]) {
+    let most = page.family(
+        "budget_usd",
+        "What a tenant may spend in a UTC day or month.",
+    );
+    let remaining = page.family("budget_remaining_usd", "What is left of that.");
+    for (tenant, budget) in budgets {
+        let labels = [("period", budget.period), ("tenant", tenant)];
+        most.set(&labels, budget.most);
+        remaining.set(&labels, budget.remaining());
+    }
 }
 
 /// `share` is the part of its device's time that these books hold. With it, the ratios of the device's

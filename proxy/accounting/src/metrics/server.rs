@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::page::Page;
-use super::requests;
+use super::{money, requests};
 use crate::accounting::Accounting;
 use crate::settings::Terms;
 use crate::stats::Stats;
@@ -31,9 +31,10 @@ pub fn write(page: &Page, terms: &Terms, stats: &Stats) {
 
 /// What is no one model's is written once, with the first.
 pub fn write_shared(page: &Page, accounting: &Accounting) {
-    requests::write_unauthorized(page, accounting.unauthorized.load(Relaxed));
+    requests::write_unauthorized(page, accounting.unauthorized.borrow().0);
+    money::write_budgets(page, &accounting.all_budgets());
     let help = "1 while the config file is not the one in use.";
-    let has_failed = accounting.reload_failed.load(Relaxed);
+    let has_failed = accounting.rejected_config.borrow().is_some();
     page.set("config_reload_failed", help, f64::from(has_failed));
     let help = "1 while the ledger can't be written.";
     page.set(

@@ -64,6 +64,8 @@ pub struct Load {
     pub running: usize,
     /// Queued, preempted or paused.
     pub waiting: usize,
+    /// Of those, the ones that can no longer meet their TTFT target.
+    pub late: usize,
     pub held_blocks: usize,
     pub held_window_blocks: usize,
     pub held_states: usize,
@@ -177,6 +179,7 @@ impl Batcher {
         Load {
             running: self.queues.running.len(),
             waiting: self.queues.waiting.len() + self.queues.paused.len(),
+            late: self.queues.waiting.late(),
             held_blocks,
             held_window_blocks,
             held_states,
@@ -248,7 +251,10 @@ impl Batcher {
     fn schedule(&mut self, now: Duration) -> Batch {
         let is_adaptive = self.settings.policy == Policy::Adaptive;
         let max_samples = self.engine.capacity.step_sequences;
-        let mut batch = Batch::new(*self.model.current(), &self.policy_limits(), max_samples);
+        let mut batch = Batch::new(*self.model.current(), &self.limits, max_samples);
+        if self.settings.policy == Policy::Serial {
+            batch.limit_sequences(1, Limit::Policy);
+        }
         self.queues.allocate_for_decodes(is_adaptive);
         if self.schedule_suspect(&mut batch, now) {
             batch.stop(Limit::MaxSequences);

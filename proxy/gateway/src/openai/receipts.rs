@@ -1,11 +1,20 @@
 //! `GET /v1/receipts/{id}`.
 
 use brim_backend::{Error, ErrorKind, Usage};
+use brim_ledger::Entry;
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use super::response;
 use crate::access::Caller;
 use crate::gateway::Gateway;
+
+/// From any API's way to write it.
+pub fn response_id(id: &str) -> Option<Uuid> {
+    let prefixes = ["chatcmpl-", "cmpl-", "embd-", "rerank-", "resp_", "msg_"];
+    let bare = prefixes.iter().find_map(|prefix| id.strip_prefix(prefix));
+    bare.unwrap_or(id).parse().ok()
+}
 
 pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value, Error> {
     let owner = match caller.is_admin {
@@ -23,10 +32,7 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         .accounting
         .ledger()
         .ok_or_else(|| missing("this server keeps no ledger"))?;
-    let prefixes = ["chatcmpl-", "cmpl-", "embd-", "rerank-", "resp_", "msg_"];
-    let bare = prefixes.iter().find_map(|prefix| id.strip_prefix(prefix));
-    let wanted = bare.unwrap_or(id).parse();
-    let wanted = wanted.map_err(|_| missing("give the id of a response"))?;
+    let wanted = response_id(id).ok_or_else(|| missing("give the id of a response"))?;
     let workers = gateway.workers.for_tenant(caller.tenant());
     let found = workers.run(0, move || {
         ledger.find(wanted).map_err(|error| {
@@ -51,6 +57,31 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         "user": (!labels.user.is_empty()).then_some(&*labels.user),
         "metadata": serde_json::from_str(&labels.tags).unwrap_or(json!({})),
         "outcome": entry.outcome,
+        "refusal": entry.refusal.map(|refusal| refusal.name()),
         "usage": response::usage(&Usage::from(&entry.bill)),
+        "pricing": pricing(&entry),
     }))
+}
+
+/// With the receipt's seconds and joules, all that its money is worked out from.
+fn pricing(
+    Entry {
+        prices,
+        bill,
+        labels,
+        ..
+    }: &Entry,
+) -> Value {
+    let by_kind = |[prompt, cached, output]: [Value; 3]| json!({"prompt": prompt, "cached": cached, "output": output});
+    json!({
+        "usd_per_hour": prices.usd_per_hour,
+        "usd_per_kwh": prices.usd_per_kwh,
+        "host_watts": prices.host_watts,
+        "serial_seconds": bill.serial_seconds,
+        "full_batch_seconds": bill.full_batch_seconds,
+        "saved_seconds": bill.saved_seconds,
+        "rates": prices.rates.map(|rates| by_kind([rates.prompt, rates.cached, rates.output].map(Value::from))),
+        "multiplier": prices.rates.map(|rates| rates.multiplier(&labels.class)),
+        "charged_tokens": bill.charged_tokens.map(|tokens| by_kind(tokens.map(|count| (count as u64).into()))),
+    })
 }

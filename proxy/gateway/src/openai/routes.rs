@@ -22,7 +22,7 @@ use super::error::ApiError;
 use super::request::{Body, Detokenize, Endpoint};
 use super::response::ResponseWriter;
 use super::verbatim::CompletionBody;
-use super::{batch, pooling, receipts, whole};
+use super::{batch, budgets, pooling, receipts, whole};
 use crate::access::Caller;
 use crate::gateway::Gateway;
 use crate::models::ServedModel;
@@ -46,6 +46,7 @@ pub fn routes(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/receipts/{id}", get(receipt))
+        .route("/v1/budgets", get(budgets::list))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .merge(super::responses::routes())

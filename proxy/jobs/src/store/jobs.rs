@@ -48,6 +48,12 @@ pub fn list(sql: &Connection, tenant: &str, page: &Page) -> Result<Vec<Job>> {
     select(sql, &condition, (tenant, &page.after, page.limit))
 }
 
+/// Of all tenants: the one with that id, or else the open ones and then the newest.
+pub fn latest(sql: &Connection, id: Option<&str>, limit: u32) -> Result<Vec<Job>> {
+    let ids = "SELECT id FROM jobs WHERE id = ifnull(?1, id) ORDER BY ended_at IS NOT NULL, id DESC LIMIT ?2";
+    select(sql, &format!("id IN ({ids}) ORDER BY id DESC"), (id, limit))
+}
+
 pub fn unfinished(sql: &Connection) -> Result<Vec<Job>> {
     select(sql, "ended_at IS NULL ORDER BY id", ())
 }

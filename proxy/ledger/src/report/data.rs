@@ -1,29 +1,18 @@
-//! A report as JSON or CSV, written a line at a time.
+//! A report as JSON or CSV.
 
 use std::io::Write;
 
-use anyhow::Result;
-use brim_display::inert;
+use anyhow::{Context, Result};
 use brim_meter::Diagnosis;
 use serde::{Serialize, Serializer};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::{Line, Report};
-use crate::entry::Sums;
+use super::cell::{Cell, Sheet, write_lines};
+use super::{Dimension, Line, Report};
+use crate::sums::Sums;
 
 impl Report {
-    pub fn write_json(&self, mut to: impl Write) -> Result<()> {
-        #[derive(Serialize)]
-        struct Whole<'a> {
-            #[serde(flatten)]
-            summary: Value,
-            #[serde(serialize_with = "lines")]
-            lines: &'a Report,
-        }
-        fn lines<S: Serializer>(report: &&Report, serializer: S) -> Result<S::Ok, S::Error> {
-            serializer.collect_seq(report.lines.iter().map(|line| report.fields(line)))
-        }
-
+    pub fn write_json(&self, to: &mut dyn Write) -> Result<()> {
         let time = |minute| {
             anyhow::Ok(
                 self.question
@@ -41,7 +30,7 @@ impl Report {
             "price_source": self.price_source,
             "energy_source": self.energy_source,
             "time_source": self.totals.time_source(),
-            "requests": self.amounts(&self.requests).collect::<Value>(),
+            "requests": Object(self.amounts(&self.requests).collect()),
             "break_even_rates": self.break_even_rates().map(|[prompt, output]| json!({"prompt": prompt, "cached": 0, "output": output})),
         });
         summary["requests"]["requests_with_targets"] = json!(self.requests_with_targets() as u64);
@@ -49,56 +38,68 @@ impl Report {
         summary["warnings"] = json!(self.warnings());
         summary["device"] = json!(self.totals.figures());
         summary["diagnosis"] = json!(Diagnosis::of(&self.totals));
-        serde_json::to_writer_pretty(
-            &mut to,
-            &Whole {
-                summary,
-                lines: self,
-            },
+        // Each line is on one line of text, which is quicker to write and easier to search.
+        let (summary, names) = (
+            serde_json::to_string_pretty(&summary)?,
+            self.dimension_names(),
+        );
+        write!(
+            to,
+            "{},\n  \"lines\": [",
+            summary
+                .strip_suffix("\n}")
+                .context("the summary is no object")?
         )?;
-        writeln!(to)?;
+        write_lines(&self.lines, to, |lines, is_first| {
+            let mut bytes = Vec::new();
+            for (index, line) in lines.iter().enumerate() {
+                bytes.extend((!is_first || index > 0).then_some(b','));
+                bytes.extend(b"\n    ");
+                serde_json::to_writer(&mut bytes, &Object(self.fields(&names, line)))?;
+            }
+            Ok(bytes)
+        })?;
+        writeln!(to, "\n  ]\n}}")?;
         Ok(to.flush()?)
     }
 
-    pub fn write_csv(&self, to: impl Write) -> Result<()> {
-        let mut writer = csv::Writer::from_writer(to);
-        for (index, line) in self.lines.iter().enumerate() {
-            let fields = self.fields(line);
-            if index == 0 {
-                writer.write_record(fields.keys().map(|key| inert(key)))?;
-            }
-            writer.write_record(fields.values().map(cell))?;
-        }
-        Ok(writer.flush()?)
+    pub fn write_csv(&self, to: &mut dyn Write) -> Result<()> {
+        let names = self.dimension_names();
+        write_lines(&self.lines, to, |lines, is_first| {
+            let mut sheet = Sheet::new(is_first);
+            (lines.iter()).try_for_each(|line| sheet.write(&self.fields(&names, line)))?;
+            sheet.into_bytes()
+        })
     }
 
-    fn fields(&self, line: &Line) -> Map<String, Value> {
-        let mut fields = Map::from_iter([("line".into(), line.kind.name().into())]);
-        for (dimension, value) in self.question.by.iter().zip(&line.values) {
-            fields.insert(
-                dimension.name(),
-                (!value.is_empty()).then_some(&**value).into(),
-            );
-        }
-        fields.extend(
-            self.amounts(&line.sums)
-                .map(|(name, value)| (name.into(), value)),
-        );
-        fields.insert("overhead_cost".into(), line.overhead.into());
-        fields.insert("total_cost".into(), line.usd().into());
-        fields.insert("price_source".into(), self.price_source.name().into());
-        fields.insert("energy_source".into(), self.energy_source.into());
-        let with_targets = line.with_targets as u64;
-        fields.insert("requests_with_targets".into(), with_targets.into());
-        let time_source = self.totals.time_source().name();
-        fields.insert("time_source".into(), time_source.into());
+    fn dimension_names(&self) -> Vec<String> {
+        self.question.by.iter().map(Dimension::name).collect()
+    }
+
+    fn fields<'a>(&self, names: &'a [String], line: &'a Line) -> Vec<(&'a str, Cell<'a>)> {
+        let mut fields = Vec::with_capacity(names.len() + 32);
+        fields.push(("line", Cell::Word(line.kind.name())));
+        let values = line.values.iter().map(|value| Cell::text_if_any(value));
+        fields.extend(names.iter().map(String::as_str).zip(values));
+        fields.extend(self.amounts(&line.sums));
+        fields.extend([
+            ("overhead_cost", Cell::Number(line.overhead)),
+            ("total_cost", Cell::Number(line.usd())),
+            ("price_source", Cell::Word(self.price_source.name())),
+            ("energy_source", Cell::Word(self.energy_source)),
+            (
+                "requests_with_targets",
+                Cell::Count(line.with_targets as i64),
+            ),
+            ("time_source", Cell::Word(self.totals.time_source().name())),
+        ]);
         fields
     }
 
     /// By the receipt's names.
-    fn amounts(&self, sums: &Sums) -> impl Iterator<Item = (&'static str, Value)> + use<> {
+    fn amounts<'a>(&self, sums: &Sums) -> impl Iterator<Item = (&'a str, Cell<'a>)> + use<'a> {
         let has_charges = self.has_charges();
-        let named = Sums::NAMES
+        let named = Sums::MAIN
             .iter()
             .copied()
             .zip(sums.values())
@@ -106,20 +107,17 @@ impl Report {
         named
             .filter(|(name, _)| *name == "device_seconds" || !name.ends_with("_seconds"))
             .map(move |(name, amount)| match name {
-                "charge" if !has_charges => (name, Value::Null),
-                _ if amount.fract() == 0.0 && amount.abs() < 2f64.powi(53) => {
-                    (name, (amount as i64).into())
-                }
-                _ => (name, amount.into()),
+                "charge" if !has_charges => (name, Cell::Empty),
+                _ => (name, Cell::amount(amount)),
             })
     }
 }
 
-/// Numbers have no exponent, which not every tool reads.
-pub fn cell(value: &Value) -> String {
-    match value {
-        Value::String(text) => inert(text),
-        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
-        _ => String::new(),
+/// Named cells, as a JSON object.
+struct Object<'a>(Vec<(&'a str, Cell<'a>)>);
+
+impl Serialize for Object<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().copied())
     }
 }

@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::period::Period;
-use crate::reader::Run;
+use crate::stored_run::StoredRun;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Dimension {
@@ -76,11 +77,11 @@ impl Dimension {
     }
 
     /// `labels` are the tenant, class, user and tags, and empty for time that no request used.
+    /// A day or an hour is left empty, for [`Slot::name`].
     pub(crate) fn value<'a>(
         &self,
-        run: &'a Run,
+        run: &'a StoredRun,
         labels: [&'a str; 4],
-        slot: &'a Slot,
     ) -> Result<Cow<'a, str>> {
         let [tenant, class, user, tags] = labels;
         Ok(Cow::Borrowed(match self {
@@ -101,8 +102,7 @@ impl Dimension {
             Self::Model => &run.model,
             Self::Revision => run.revision.as_deref().unwrap_or_default(),
             Self::Replica => &run.replica,
-            Self::Day => &slot.day,
-            Self::Hour => &slot.hour,
+            Self::Day | Self::Hour => "",
         }))
     }
 }
@@ -111,12 +111,20 @@ impl Dimension {
 #[derive(Clone, Debug, Default)]
 pub struct Slot {
     pub minutes: std::ops::Range<i64>,
-    day: String,
+    day: Arc<str>,
     /// With its offset, since one hour comes twice when clocks go back.
-    hour: String,
+    hour: Arc<str>,
 }
 
 impl Slot {
+    pub fn name(&self, dimension: &Dimension) -> Option<&Arc<str>> {
+        match dimension {
+            Dimension::Day => Some(&self.day),
+            Dimension::Hour => Some(&self.hour),
+            _ => None,
+        }
+    }
+
     pub fn around(minute: i64, by: &[Dimension], period: &Period) -> Result<Self> {
         let time = period.zoned(minute)?;
         let minute_of = |time: jiff::Zoned| time.timestamp().as_second() / 60;
@@ -131,8 +139,8 @@ impl Slot {
         };
         Ok(Self {
             minutes,
-            day: time.date().to_string(),
-            hour: time.strftime("%Y-%m-%dT%H:00%:z").to_string(),
+            day: time.date().to_string().into(),
+            hour: time.strftime("%Y-%m-%dT%H:00%:z").to_string().into(),
         })
     }
 }

@@ -1,10 +1,13 @@
 //! Who spent what in a period. A report's lines sum to what the hardware cost.
 
+mod cell;
 mod coverage;
 mod data;
 mod dimension;
 mod focus;
 mod gather;
+mod item;
+mod lines;
 mod page;
 
 use std::collections::{HashMap, HashSet};
@@ -13,12 +16,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use brim_meter::{PriceSource, Prices, Rates, Totals, ratio};
+use rayon::prelude::*;
 
-use crate::entry::Sums;
 use crate::period::Period;
 use crate::reader::Ledgers;
 use crate::schema::MS_A_MINUTE;
+use crate::sums::Sums;
 pub use dimension::Dimension;
+pub use focus::{Billing, FocusBasis};
 pub use page::{costs_table, verdict, waterfall_tables};
 
 /// Less time than this is what rounding leaves.
@@ -36,10 +41,12 @@ pub struct Question {
     /// To use in place of those that were in force.
     pub prices: Option<Prices>,
     pub rates: Option<Rates>,
+    /// If it is for a FOCUS export.
+    pub focus: Option<FocusBasis>,
     pub now_ms: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Kind {
     Requests,
     /// Busy time less the requests that ended: a request is booked whole, when it ends.
@@ -105,14 +112,16 @@ pub struct Report {
 impl Report {
     pub fn new(ledgers: &Ledgers, mut question: Question) -> Result<Self> {
         let mut seen = HashSet::new();
+        (question.by).extend_from_slice(question.focus.map_or(&[], FocusBasis::dimensions));
         (question.by).retain(|dimension| seen.insert(dimension.name()));
         let gather::Gathered {
-            mut lines,
+            lines,
             mut totals,
             has_example_price,
             covered_ms,
             ..
         } = gather::gather(ledgers, &question)?;
+        let mut lines = lines.into_vec();
         let covered = covered_ms.context("the ledgers have no record in that period")?;
         let minutes = question
             .period
@@ -134,7 +143,11 @@ impl Report {
         for line in &mut lines {
             line.minutes = line.minutes.start.max(minutes.start)..line.minutes.end.min(minutes.end);
             match line.kind {
-                Kind::Requests => requests += line.sums,
+                Kind::Requests => {
+                    // A difference of totals may leave a rounding error below zero.
+                    line.sums = line.sums.map(|amount| amount.max(0.0));
+                    requests += line.sums;
+                }
                 Kind::Unobserved => {
                     totals.idle_seconds += line.sums.device_seconds;
                     totals.idle_usd += line.sums.cost;
@@ -180,10 +193,10 @@ impl Report {
         if question.spread {
             spread(&mut lines);
         }
-        lines.sort_unstable_by(|a, b| {
+        lines.par_sort_unstable_by(|a, b| {
             (a.minutes.start, a.kind, &a.values).cmp(&(b.minutes.start, b.kind, &b.values))
         });
-        // Spreading kept models apart.
+        // Spreading kept models apart, and a period's ragged ends were read apart.
         lines.dedup_by(|line, kept| {
             let is_same = (line.kind, &line.values) == (kept.kind, &kept.values);
             if is_same {

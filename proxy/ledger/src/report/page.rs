@@ -5,7 +5,7 @@ use brim_display::{Page, Table, number, percent, scaled, usd};
 use brim_meter::{Basis, Diagnosis, JOULES_A_KWH, TimeSource, TokenKind, Totals, ratio};
 
 use super::{Kind, Line, Report};
-use crate::entry::Sums;
+use crate::sums::Sums;
 
 /// A longer table is for a spreadsheet.
 const MOST_LINES: usize = 2000;
@@ -29,6 +29,10 @@ impl Report {
             ("undelivered", requests.undelivered_flops),
         ];
         let figures = [
+            (
+                "Gain from batching (estimate)",
+                or_unknown(totals.batching_gain().map(|gain| format!("{gain:.2}×"))),
+            ),
             (
                 "Busy; capacity used (estimate)",
                 format!(
@@ -70,7 +74,11 @@ impl Report {
             (
                 "Break-even rates, a million tokens",
                 or_unknown(self.break_even_rates().map(|[prompt, output]| {
-                    format!("{} prompt, $0 cached, {} output", usd(prompt), usd(output))
+                    format!(
+                        "{} uncached prompt, $0 cached, {} output",
+                        usd(prompt),
+                        usd(output)
+                    )
                 })),
             ),
         ];
@@ -123,7 +131,7 @@ impl Report {
             "Requests",
             "On target",
             "Prompt",
-            "Cached",
+            "Of it, cached",
             "Output",
             "Seconds",
             "Cost",
@@ -212,7 +220,7 @@ pub fn costs_table(totals: &Totals) -> Table {
         });
         [basis.in_words().into(), prompt, output]
     };
-    Table::new("", 1, &["A million tokens", "Prompt", "Output"]).with(Basis::ALL.map(row))
+    Table::new("", 1, &["A million tokens", "Uncached prompt", "Output"]).with(Basis::ALL.map(row))
 }
 
 pub fn waterfall_tables(diagnosis: &Diagnosis) -> Vec<Table> {

@@ -47,7 +47,13 @@ fn four_days(path: &Path) -> Writer {
 /// Each tenant's cost, from each level of totals.
 fn costs(path: &Path) -> Vec<f64> {
     let period = Period::new(None, None, "Asia/Kolkata").unwrap();
-    let reports = ["tenant,day", "tenant,user,day", "tenant,user,day,hour"].map(|by| {
+    let reports = [
+        "tenant,day",
+        "tenant,user,day",
+        "tenant,user,day,hour",
+        "tenant,tag,day,hour",
+    ]
+    .map(|by| {
         let period = period.clone();
         json(
             &[path],
@@ -85,6 +91,19 @@ fn an_erased_user_is_in_no_byte_of_the_files_and_the_money_stays() {
 
     assert!(holds(folder.path(), "<user-7>") && holds(folder.path(), "<mail-7>"));
     assert_eq!(erasure("<user-7>").apply(&path).unwrap(), 20);
+    assert!(!holds(folder.path(), "<user-7>") && !holds(folder.path(), "<mail-7>"));
+    assert_same(costs(&path), &before);
+}
+
+#[test]
+fn a_user_is_erased_from_an_older_format_and_an_upgrade_does_not_bring_them_back() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.db");
+    drop(four_days(&path));
+    let before = costs(&path);
+    take_back_to_the_third_format(&path);
+    assert_eq!(erasure("<user-7>").apply(&path).unwrap(), 20);
+    drop(Writer::open(&options(&path)).unwrap());
     assert!(!holds(folder.path(), "<user-7>") && !holds(folder.path(), "<mail-7>"));
     assert_same(costs(&path), &before);
 }

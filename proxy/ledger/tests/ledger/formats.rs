@@ -227,10 +227,11 @@ fn focus_has_the_columns_and_types_that_version_1_2_requires() {
         Question {
             period,
             invoice_usd: Some(100.0),
-            ..question("tenant,tag,day")
+            focus: Some(FocusBasis::Cost),
+            ..question("tenant,tag")
         },
     )
-    .write_focus(&mut csv)
+    .write_focus(&billing(), &mut csv)
     .unwrap();
     let rows = rows(&csv);
     for row in &rows {

@@ -2,7 +2,9 @@
 
 mod erasing;
 mod formats;
+mod history;
 mod models;
+mod price_list;
 mod recording;
 #[cfg(unix)]
 mod replacing;

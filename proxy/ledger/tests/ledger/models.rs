@@ -148,10 +148,16 @@ fn every_format_says_whether_the_split_of_time_is_estimated() {
             [&data["time_source"], &data["lines"][0]["time_source"]],
             [source; 2]
         );
-        let report = report(&[path], question("tenant,day"));
+        let report = report(
+            &[path],
+            Question {
+                focus: Some(FocusBasis::Cost),
+                ..question("tenant")
+            },
+        );
         let (mut csv, mut focus) = (Vec::new(), Vec::new());
         report.write_csv(&mut csv).unwrap();
-        report.write_focus(&mut focus).unwrap();
+        report.write_focus(&billing(), &mut focus).unwrap();
         for (written, column) in [(&csv, "time_source"), (&focus, "x_TimeSource")] {
             let header = std::str::from_utf8(written).unwrap().lines().next();
             assert_eq!(header.unwrap().rsplit(',').next(), Some(column));
@@ -162,7 +168,7 @@ fn every_format_says_whether_the_split_of_time_is_estimated() {
         assert_eq!(text.contains("estimated split of time"), is_upstream);
         assert_eq!(text.contains("Warning: the FLOPs leave out"), is_upstream);
         let is_bypassed_usage = |row: &std::collections::HashMap<String, String>| {
-            row["x_Line"] == "bypassed" && row["ConsumedQuantity"] == "30"
+            row["x_Line"] == "bypassed" && row["ConsumedQuantity"] == "30.0"
         };
         assert_eq!(rows(&focus).iter().any(is_bypassed_usage), is_upstream);
     }

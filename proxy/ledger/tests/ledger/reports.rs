@@ -129,6 +129,8 @@ fn any_period_gives_what_its_rows_sum_to() {
         "America/Los_Angeles",
         "Pacific/Kiritimati",
         "Etc/GMT+12",
+        "Pacific/Chatham",
+        "Asia/Tokyo",
     ] {
         let period = Period::new(None, None, zone).unwrap();
         let mut expected = std::collections::HashMap::<_, f64>::new();

@@ -136,7 +136,7 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
         },
         joules: 20.0 * seconds,
         cost: PRICES.usd(seconds, 0.0),
-        modelled_energy: false,
+        ..PricedUsage::default()
     };
     let biller = Biller {
         shape: &profile.shape,
@@ -155,6 +155,7 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
             tags: tags.into(),
         },
         outcome: "stop".into(),
+        refusal: None,
         prices: PRICES,
         bill: biller.bill(
             tokens,
@@ -227,6 +228,7 @@ pub fn question(by: &str) -> Question {
         allows_partial: false,
         prices: None,
         rates: None,
+        focus: None,
         now_ms: i64::MAX,
     }
 }
@@ -262,4 +264,29 @@ pub fn assert_near(found: f64, expected: f64) {
         (found - expected).abs() <= 1e-9 * expected.abs().max(1.0),
         "{found} is not {expected}"
     );
+}
+
+pub fn billing() -> Billing {
+    Billing {
+        provider: "Acme".into(),
+        account_id: "4711".into(),
+        account_name: "Platform".into(),
+    }
+}
+
+/// Takes out all that format 4 added.
+pub fn take_back_to_the_third_format(path: &Path) {
+    let mut undo =
+        "DROP TABLE outcomes; DROP TABLE interval_blocks; DELETE FROM totals WHERE level > 2;
+        PRAGMA user_version = 3;"
+            .to_owned();
+    for line in include_str!("../../src/format-4.sql").lines() {
+        if let ["ALTER", "TABLE", table, "ADD", "COLUMN", column, ..] =
+            Vec::from_iter(line.split(' '))[..]
+        {
+            undo += &format!("ALTER TABLE {table} DROP COLUMN {column};");
+        }
+    }
+    let connection = rusqlite::Connection::open(path).unwrap();
+    connection.execute_batch(&undo).unwrap();
 }

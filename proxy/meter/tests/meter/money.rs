@@ -26,6 +26,7 @@ fn a_receipt_splits_useful_wasted_and_saved_flops() {
         joules: 10.0,
         cost: 0.0005,
         modelled_energy: true,
+        ..PricedUsage::default()
     };
     let mut pace = Pace::new(ms(1000));
     [1100, 1110, 1190]
@@ -168,7 +169,8 @@ fn booked_joules_follow_a_coarse_counter_and_the_correction_closes_the_gap() {
         Power {
             watts: 20.0,
             source: EnergySource::Modelled,
-            usd_per_second: 0.001
+            usd_per_second: 0.001,
+            prices: PRICES.units(),
         }
     );
     meter.observe(Some(0.0), &PRICES);
@@ -249,6 +251,7 @@ fn totals_say_when_their_energy_was_modelled_or_their_price_an_example() {
         watts: 20.0,
         source: EnergySource::Measured,
         usd_per_second: 1.0,
+        prices: PRICES.units(),
     };
     let sources = |totals: Totals| [totals.energy_source().name(), totals.price_source().name()];
     let mut totals = Totals::of_time(State::Busy, 3.0, power, PriceSource::Configured);
@@ -275,6 +278,7 @@ fn each_step_is_priced_at_its_own_power_and_a_finished_request_is_forgotten() {
         watts,
         source,
         usd_per_second,
+        prices: PRICES.units(),
     };
     let mut meter = CostMeter::default();
     meter.add_step(&[(1, 0.5)], power(20.0, 2.0, EnergySource::Modelled));
@@ -295,4 +299,64 @@ fn each_step_is_priced_at_its_own_power_and_a_finished_request_is_forgotten() {
         found,
         [(35.0, 2.0, true), (75.0, 3.0, false), (0.0, 0.0, false)]
     );
+}
+
+#[test]
+fn steps_cost_the_same_at_their_mean_prices_and_a_steady_price_stays_exact() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut any_prices = || Prices {
+        usd_per_hour: 3.0 * random.f64(),
+        usd_per_kwh: random.f64() * f64::from(random.bool()),
+        host_watts: 200.0 * random.f64(),
+        busy_watts: 700.0 * random.f64() * f64::from(random.bool()),
+        ..PRICES
+    };
+    for changes in (0..200).map(|round| round % 4) {
+        let all = Vec::from_iter((0..=changes).map(|_| any_prices()));
+        let (mut priced, mut seconds) = (PricedUsage::default(), 0.0);
+        for (step, prices) in all.iter().flat_map(|prices| [prices; 7]).enumerate() {
+            priced.add(
+                0.013 * step as f64,
+                EnergyMeter::default().power(State::Busy, prices),
+            );
+            seconds += 0.013 * step as f64;
+        }
+        let mean = priced.prices.over(all[0]);
+        assert_near(mean.usd(seconds, priced.joules), priced.cost, 1e-12);
+        assert_eq!(mean == all[0], changes == 0);
+    }
+}
+
+#[test]
+fn full_batches_are_the_floor_even_for_steps_larger_than_the_target_allows() {
+    let totals = Totals {
+        prompt_tokens: 1e6,
+        prompt_seconds: 10.0,
+        prompt_serial_seconds: 12.0,
+        prompt_full_batch_seconds: 11.0,
+        ..time(State::Busy, 10.0, &PRICES)
+    };
+    let cost = |basis| totals.usd_per_million(TokenKind::Prompt, basis);
+    assert_eq!(cost(Basis::FullBatch), cost(Basis::Busy));
+    assert_eq!(totals.batching_gain(), Some(1.2));
+}
+
+#[test]
+fn histograms_add_up_and_give_percentiles_within_their_error() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let (mut whole, mut times) = (Histogram::default(), Vec::new());
+    assert_eq!(whole.percentile(50), None);
+    for _ in 0..50 {
+        let (mut part, scale) = (Histogram::default(), 1e4f64.powf(random.f64()));
+        for _ in 0..random.usize(..20) {
+            times.push(scale * (0.1 + random.f64()));
+            part.record(times[times.len() - 1]);
+        }
+        whole.add(&part);
+    }
+    times.sort_by(f64::total_cmp);
+    for percent in 0..=100 {
+        let exact = percentile(&times, percent).unwrap();
+        assert_near(whole.percentile(percent as u64).unwrap(), exact, 0.045);
+    }
 }

@@ -68,7 +68,10 @@ impl Relay {
         };
         let (outcome, vectors) = match gathered {
             Ok(()) => (Outcome::Stop, Ok(self.deliver())),
-            Err((outcome, error)) => (outcome, Err(error)),
+            Err((outcome, error)) => {
+                tracker.refuse(outcome, &error);
+                (outcome, Err(error))
+            }
         };
         let used = Vec::from_iter(self.inputs.into_iter().map(|input| input.usage));
         let usage = tracker.finish(outcome, &used).await.into();

@@ -74,6 +74,12 @@ impl Queue {
         self.all.len()
     }
 
+    /// Those with targets that can no longer meet them.
+    pub fn late(&self) -> usize {
+        let with_targets = (self.sub_queues.iter()).filter(|((class, _), _)| *class != Class::Flex);
+        with_targets.map(|(_, queue)| queue.late.len()).sum()
+    }
+
     pub fn oldest(&self) -> Option<&Waiting> {
         self.all.values().next()
     }

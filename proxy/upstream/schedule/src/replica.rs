@@ -161,9 +161,9 @@ impl Replica {
         expects_more: bool,
         now: f64,
     ) -> Result<(), Limit> {
-        let most = match settings.policy {
-            Policy::Serial => 1,
-            Policy::Fixed => settings.max_sequences,
+        let (most, limit) = match settings.policy {
+            Policy::Serial => (1, Limit::Policy),
+            Policy::Fixed => (settings.max_sequences, Limit::MaxSequences),
             Policy::Adaptive => {
                 let bounds = Bounds {
                     slots: settings.max_sequences.min(self.slots.unwrap_or(0)),
@@ -176,9 +176,7 @@ impl Replica {
                 return self.batch.check_room(stream, need, &bounds, now);
             }
         };
-        (self.running.len() < most)
-            .then_some(())
-            .ok_or(Limit::MaxSequences)
+        (self.running.len() < most).then_some(()).ok_or(limit)
     }
 
     pub fn start(&mut self, job: Job, backlog: (TenantId, Duration), stream: Stream, now: f64) {
@@ -384,11 +382,12 @@ impl Replica {
         }
     }
 
-    pub fn report(&mut self, waiting: usize) {
+    pub fn report(&mut self, [waiting, late]: [usize; 2]) {
         let status = *self.status.borrow();
         let stats = SchedulerStats {
             running: self.running.len(),
             waiting,
+            late,
             kv_usage: status.kv_usage,
             preemptions: status.preemptions,
             enough_tokens: self.tuner.saturation_rows(),

@@ -200,7 +200,7 @@ impl Scheduler {
 
     /// The queue is the model's, so it is counted once, with the first replica.
     fn report(&mut self) {
-        let mut waiting = self.queue.len();
+        let mut waiting = [self.queue.len(), self.queue.late()];
         self.replicas
             .iter_mut()
             .for_each(|replica| replica.report(std::mem::take(&mut waiting)));

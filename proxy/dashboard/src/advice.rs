@@ -1,0 +1,147 @@
+//! The third answer: what to change next. A lost engine comes first, then missed targets, then money.
+
+use brim_display::usd;
+use brim_ledger::Ending;
+use brim_meter::{Diagnosis, Remedy, ratio};
+
+use crate::answer::{Answer, Claim, Tone, share};
+use crate::targets::shortfall;
+use crate::view::View;
+
+/// A setting is blamed for missed targets if it wastes this share of busy time.
+const BLAME: f64 = 0.1;
+/// With steps at least this full, it is other requests that make an answer late.
+const CROWDED: f64 = 0.5;
+
+pub fn answer(view: &View) -> Answer {
+    let claims = if view.models().any(|model| !model.engine_is_up) {
+        let detail =
+            "brim keeps trying, and the server's log says why it fails. Other advice can wait.";
+        vec![
+            Claim::new("Bring the engine back", "", detail).toned(Tone::Bad),
+            stake(
+                view,
+                1.0,
+                "The devices cost this whether they serve or not.",
+            ),
+        ]
+    } else if let Some(short) = shortfall(view) {
+        let detail = format!(
+            "{} of requests are late or turned away, out of a bill of {} a month.",
+            share(short),
+            usd(view.usd_a_month())
+        );
+        vec![
+            for_targets(view).toned(Tone::Bad),
+            stake(view, short, &detail),
+        ]
+    } else if let Some(remedy) = Diagnosis::of(&view.whole().time).remedies.first() {
+        let detail = format!(
+            "{} of the bill is lost to {}.",
+            share(remedy.share),
+            loss(view, remedy)
+        );
+        vec![change(view, remedy), stake(view, remedy.share, &detail)]
+    } else {
+        let detail = "No loss that can be won back is over 5% of the bill.";
+        vec![Claim::new("Nothing", "", detail).toned(Tone::Good)]
+    };
+    Answer {
+        id: "advice",
+        question: "What should change next?",
+        claims,
+    }
+}
+
+fn stake(view: &View, share: f64, detail: &str) -> Claim {
+    let note = if view.is_example_price() {
+        "estimate, example price"
+    } else {
+        "estimate"
+    };
+    Claim::new(
+        usd(share * view.usd_a_month()),
+        format!("a month at stake ({note})"),
+        detail,
+    )
+}
+
+fn is_serial(view: &View) -> bool {
+    view.models().any(|model| model.terms.policy == "serial")
+}
+
+fn loss(view: &View, remedy: &Remedy) -> &'static str {
+    match remedy.cause {
+        "batch_limit" if is_serial(view) => "the serial policy",
+        _ => remedy.loss,
+    }
+}
+
+fn change(view: &View, remedy: &Remedy) -> Claim {
+    let (headline, how) = match remedy.cause {
+        "traffic" => {
+            let used = share(view.whole().time.capacity_used());
+            let detail = format!(
+                "This traffic needs only {used} of the device: {}.",
+                remedy.remedy
+            );
+            let detail = detail.replace("flex work", "flex work (brim batch)");
+            return Claim::new("Fill the spare capacity", "", detail);
+        }
+        "host" => (
+            "Free the host's cores",
+            "The device waits for its host. Give brim cores that nothing else uses.",
+        ),
+        "batch_limit" if is_serial(view) => (
+            "Turn batching on",
+            "Requests wait in line. Set batching.policy to \"adaptive\".",
+        ),
+        "batch_limit" => (
+            "Allow larger batches",
+            "Requests wait for room in a step. Raise batching.max_sequences and batching.max_step_tokens.",
+        ),
+        "kv_pool" => (
+            "Enlarge the KV pool",
+            "Requests wait for cache memory, or are computed twice. Raise engine.kv_cache_mib.",
+        ),
+        "targets" => (
+            "Loosen the TPOT target",
+            "It keeps batches small. Raise targets.tpot_ms if users can take slower tokens.",
+        ),
+        _ => (
+            "Try a lower precision",
+            "Steps mostly wait for memory. brim compare --int8 shows the gain and the loss of quality.",
+        ),
+    };
+    Claim::new(headline, "", how)
+}
+
+/// More traffic is never the advice here, however idle the rest of the period was.
+fn for_targets(view: &View) -> Claim {
+    let (t, outcomes) = (&view.whole().time, &view.whole().outcomes);
+    let remedies =
+        Diagnosis::over(t, BLAME * t.per_second(t.busy_seconds + t.stalled_seconds)).remedies;
+    if let Some(remedy) =
+        (remedies.iter()).find(|one| ["host", "batch_limit", "kv_pool"].contains(&one.cause))
+    {
+        return change(view, remedy);
+    }
+    let fullness = ratio(
+        t.prompt_full_batch_seconds + t.output_full_batch_seconds,
+        t.busy_seconds,
+    );
+    let is_crowded = outcomes.count(&[Ending::Overloaded]) > 0.0
+        || (t.mean_batch() >= Some(2.0) && fullness >= Some(CROWDED));
+    match is_crowded {
+        true => Claim::new(
+            "Add capacity",
+            "",
+            "More arrives than the device can serve in time. Add a replica (brim plan says how many), send what can wait as flex, or loosen the targets.",
+        ),
+        false => Claim::new(
+            "Loosen the targets",
+            "",
+            "Answers are late even in small batches. Raise targets.ttft_ms or targets.tpot_ms, or move to a faster device or a lower precision.",
+        ),
+    }
+}
