@@ -268,11 +268,11 @@ def lost_engine(bench: Bench, browser: Browser) -> None:
         first = stack.enter_context(beside(*engine))
         url = stack.enter_context(bench.server("", *MODEL, f"--engine-process=http://{address}", name="apart"))
         page, complaints = opened(browser, url)
-        bench.load(url, "--clients=2", "--requests=4", "--output-tokens=8")
         first.kill()
         expect(page.locator("#banners .failure").first).to_contain_text("is down")
         expect(page.locator("#advice")).to_contain_text("Bring the engine back")
         assert_whole(page)
+        assert "Send some" not in page.inner_text("main")
         stack.enter_context(beside(*engine))
         expect(page.locator("#banners")).to_contain_text("was lost, and came back")
         assert not complaints and page.locator(".failure").count() == 0, complaints

@@ -63,6 +63,33 @@ async fn a_queue_of_late_requests_is_a_miss_before_any_of_them_ends() {
 }
 
 #[tokio::test]
+async fn callers_who_give_up_once_late_are_a_miss_unless_they_are_flex() {
+    for (tier, is_missing) in [("default", true), ("flex", false)] {
+        let server = start(&[]).await;
+        send(&server, 1, "600000").await;
+        *server.script.step_time.lock().unwrap() = Duration::from_millis(20);
+        let body =
+            json!({"stream": true, "ignore_eos": true, "max_tokens": 1000, "service_tier": tier});
+        let request = client()
+            .post(format!("{}{TEXT}", server.http))
+            .json(&completion(body));
+        drop(
+            request
+                .header("x-slo-ttft-ms", "0.001")
+                .send()
+                .await
+                .unwrap(),
+        );
+        (server.until_metric("requests_total", &["cancelled"], 1.0)).await;
+        let page = page(&server, "").await;
+        assert_eq!(
+            card(&page, "advice").contains("50% of requests are late"),
+            is_missing
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_quotas_refusals_are_no_missed_targets_and_claim_no_measured_energy() {
     let folder = tempfile::tempdir().unwrap();
     let mut plan = Plan::with_ledger(folder.path());
@@ -87,7 +114,7 @@ async fn a_quotas_refusals_are_no_missed_targets_and_claim_no_measured_energy() 
         .get(format!("{}/v1/receipts/{id}", server.http))
         .bearer_auth("one");
     let receipt: Value = request.send().await.unwrap().json().await.unwrap();
-    assert_eq!(receipt["refusal"], "quota");
+    assert_eq!(receipt["cause"], "quota");
     assert_eq!(receipt["usage"]["receipt"]["energy_source"], "modelled");
 }
 

@@ -1,7 +1,7 @@
 //! How a request ended, as the metrics and the ledger name it.
 
 use brim_backend::ErrorKind;
-use brim_ledger::Refusal;
+use brim_ledger::Cause;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -38,13 +38,17 @@ impl Outcome {
         matches!(self, Self::Cancelled | Self::Stalled)
     }
 
-    pub(crate) fn refusal(self, error: Option<ErrorKind>) -> Option<Refusal> {
+    /// `is_late` says whether its first token came, or would have come, after its target.
+    pub(crate) fn cause(self, error: Option<ErrorKind>, is_late: bool) -> Option<Cause> {
+        if self.is_callers_doing() {
+            return is_late.then_some(Cause::Late);
+        }
         match error.filter(|_| self == Self::Refused)? {
-            ErrorKind::RateLimited(_) | ErrorKind::OverBudget(_) => Some(Refusal::Quota),
+            ErrorKind::RateLimited(_) | ErrorKind::OverBudget(_) => Some(Cause::Quota),
             ErrorKind::QueueFull | ErrorKind::Overloaded(_) | ErrorKind::Upstream { .. } => {
-                Some(Refusal::Overload)
+                Some(Cause::Overload)
             }
-            ErrorKind::LedgerFailing | ErrorKind::Stopping => Some(Refusal::Unavailable),
+            ErrorKind::LedgerFailing | ErrorKind::Stopping => Some(Cause::Unavailable),
             _ => None,
         }
     }

@@ -395,14 +395,14 @@ impl RequestTracker {
                 .quotas
                 .end(&self.labels.tenant, self.id, usd, now);
         }
-        let ended_ms = now.as_millisecond();
+        let (ended_ms, age) = (now.as_millisecond(), accounting.now() - self.pace.arrived());
         let entry = Entry {
             id: self.id,
-            arrived_ms: ended_ms - (accounting.now() - self.pace.arrived()).as_millis() as i64,
+            arrived_ms: ended_ms - age.as_millis() as i64,
             ended_ms,
             labels: std::mem::take(&mut self.labels),
             outcome: outcome.name().into(),
-            refusal: outcome.refusal(self.refusal),
+            cause: outcome.cause(self.refusal, pace.ttft().unwrap_or(age) > self.targets.ttft),
             prices,
             bill,
         };

@@ -1,11 +1,11 @@
-//! The third answer: what to change next. A lost engine comes first, then missed targets, then money.
+//! The third answer: what to change next. Failures come first, then missed targets, then money.
 
 use brim_display::usd;
 use brim_ledger::Ending;
-use brim_meter::{Diagnosis, Remedy, ratio};
+use brim_meter::{Diagnosis, Remedy, TimeSource, Totals, ratio};
 
 use crate::answer::{Answer, Claim, Tone, share};
-use crate::targets::shortfall;
+use crate::targets::{GOOD, shortfall};
 use crate::view::View;
 
 /// A setting is blamed for missed targets if it wastes this share of busy time.
@@ -14,38 +14,44 @@ const BLAME: f64 = 0.1;
 const CROWDED: f64 = 0.5;
 
 pub fn answer(view: &View) -> Answer {
-    let claims = if view.models().any(|model| !model.engine_is_up) {
-        let detail =
-            "brim keeps trying, and the server's log says why it fails. Other advice can wait.";
-        vec![
-            Claim::new("Bring the engine back", "", detail).toned(Tone::Bad),
-            stake(
-                view,
-                1.0,
-                "The devices cost this whether they serve or not.",
-            ),
-        ]
+    let (outcomes, running) = (&view.whole().outcomes, view.while_running());
+    let failed = ratio(outcomes.count(&[Ending::Failed]), outcomes.total());
+    let (change, part, detail) = if let Some(lost) = view.share_that_is_down() {
+        let how = "brim keeps trying, and the server's log says why it fails.";
+        let detail = "That much is paid for devices that serve nothing.".into();
+        (
+            Claim::new("Bring the engine back", "", how).toned(Tone::Bad),
+            lost,
+            detail,
+        )
+    } else if let Some(failed) = failed.filter(|failed| 1.0 - failed < GOOD) {
+        let how = "The server's log has the cause of each.";
+        let detail = format!("{} of requests failed.", share(failed));
+        (
+            Claim::new("Find why requests fail", "", how).toned(Tone::Bad),
+            failed,
+            detail,
+        )
     } else if let Some(short) = shortfall(view) {
-        let detail = format!(
-            "{} of requests are late or turned away, out of a bill of {} a month.",
-            share(short),
-            usd(view.usd_a_month())
-        );
-        vec![
-            for_targets(view).toned(Tone::Bad),
-            stake(view, short, &detail),
-        ]
-    } else if let Some(remedy) = Diagnosis::of(&view.whole().time).remedies.first() {
+        let (late, bill) = (share(short), usd(view.usd_a_month()));
+        let detail =
+            format!("{late} of requests are late or turned away, out of a bill of {bill} a month.");
+        (for_targets(view, &running).toned(Tone::Bad), short, detail)
+    } else if let Some(remedy) = Diagnosis::of(&running).remedies.first() {
         let detail = format!(
             "{} of the bill is lost to {}.",
             share(remedy.share),
             loss(view, remedy)
         );
-        vec![change(view, remedy), stake(view, remedy.share, &detail)]
+        (change(view, &running, remedy), remedy.share, detail)
     } else {
         let detail = "No loss that can be won back is over 5% of the bill.";
-        vec![Claim::new("Nothing", "", detail).toned(Tone::Good)]
+        return card(vec![Claim::new("Nothing", "", detail).toned(Tone::Good)]);
     };
+    card(vec![change, stake(view, part, &detail)])
+}
+
+fn card(claims: Vec<Claim>) -> Answer {
     Answer {
         id: "advice",
         question: "What should change next?",
@@ -77,10 +83,11 @@ fn loss(view: &View, remedy: &Remedy) -> &'static str {
     }
 }
 
-fn change(view: &View, remedy: &Remedy) -> Claim {
+fn change(view: &View, running: &Totals, remedy: &Remedy) -> Claim {
+    let is_upstream = running.time_source() == TimeSource::Estimated;
     let (headline, how) = match remedy.cause {
         "traffic" => {
-            let used = share(view.whole().time.capacity_used());
+            let used = share(running.capacity_used());
             let detail = format!(
                 "This traffic needs only {used} of the device: {}.",
                 remedy.remedy
@@ -95,6 +102,18 @@ fn change(view: &View, remedy: &Remedy) -> Claim {
         "batch_limit" if is_serial(view) => (
             "Turn batching on",
             "Requests wait in line. Set batching.policy to \"adaptive\".",
+        ),
+        "batch_limit" if is_upstream => (
+            "Allow larger batches",
+            "Requests wait for a slot. Raise the upstream's limit on requests at once, and batching.max_sequences.",
+        ),
+        "kv_pool" if is_upstream => (
+            "Enlarge the KV pool",
+            "Requests wait for cache memory. Give the upstream more, in its own settings.",
+        ),
+        "precision" if is_upstream => (
+            "Try a lower precision",
+            "Steps mostly wait for memory. Give the upstream a quantised model.",
         ),
         "batch_limit" => (
             "Allow larger batches",
@@ -117,20 +136,20 @@ fn change(view: &View, remedy: &Remedy) -> Claim {
 }
 
 /// More traffic is never the advice here, however idle the rest of the period was.
-fn for_targets(view: &View) -> Claim {
-    let (t, outcomes) = (&view.whole().time, &view.whole().outcomes);
+fn for_targets(view: &View, t: &Totals) -> Claim {
+    let outcomes = &view.whole().outcomes;
     let remedies =
         Diagnosis::over(t, BLAME * t.per_second(t.busy_seconds + t.stalled_seconds)).remedies;
     if let Some(remedy) =
         (remedies.iter()).find(|one| ["host", "batch_limit", "kv_pool"].contains(&one.cause))
     {
-        return change(view, remedy);
+        return change(view, t, remedy);
     }
     let fullness = ratio(
         t.prompt_full_batch_seconds + t.output_full_batch_seconds,
         t.busy_seconds,
     );
-    let is_crowded = outcomes.count(&[Ending::Overloaded]) > 0.0
+    let is_crowded = outcomes.count(&[Ending::Overloaded, Ending::GaveUp]) > 0.0
         || (t.mean_batch() >= Some(2.0) && fullness >= Some(CROWDED));
     match is_crowded {
         true => Claim::new(

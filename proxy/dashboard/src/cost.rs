@@ -3,7 +3,7 @@
 use brim_display::usd;
 use brim_meter::{Basis, TokenKind, ratio};
 
-use crate::answer::{Answer, Claim, Tone, time};
+use crate::answer::{Answer, Claim, Tone, share, time};
 use crate::view::View;
 
 /// A smaller gain is within the estimate's error.
@@ -53,9 +53,15 @@ fn of_token(view: &View) -> Option<Claim> {
     let prompt = cost(TokenKind::Prompt, Basis::AllIn).filter(|_| kind == TokenKind::Output);
     let prompt =
         prompt.map(|cost| format!(" A million uncached prompt tokens cost {}.", usd(cost)));
+    let history = &view.history;
+    let stopped =
+        ratio(history.unobserved_usd, history.whole.time.own_usd()).filter(|part| *part >= 0.05);
+    let stopped =
+        stopped.map(|part| format!(", and {} of it is for time when no server ran", share(part)));
     let detail = format!(
-        "That is all-in, {}. Without idle time it is {}.{}",
+        "That is all-in, {}{}. Without idle time it is {}.{}",
         price(view),
+        stopped.unwrap_or_default(),
         usd(cost(kind, Basis::Busy)?),
         prompt.unwrap_or_default()
     );

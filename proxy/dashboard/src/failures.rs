@@ -29,7 +29,7 @@ pub struct Banner {
 pub fn banners(view: &View, is_trusted: bool) -> Vec<Banner> {
     let status = &view.status;
     let failed = view.whole().outcomes.count(&[Ending::Failed]);
-    let failures = (status.models.iter().filter_map(lost_engine))
+    let failures = (status.models.iter().filter_map(|model| lost_engine(view, model)))
         .chain(status.rejected_config.as_ref().map(|cause| {
             let cause = if is_trusted { cause } else { "The server's log says why" };
             format!("The config file was rejected, so the old one is still in use. {cause}.")
@@ -74,13 +74,12 @@ fn named(model: &ModelStatus) -> String {
     }
 }
 
-fn lost_engine(model: &ModelStatus) -> Option<String> {
-    (!model.engine_is_up).then(|| {
-        format!(
-            "The engine of {} is down. Its requests wait or fail until it is back.",
-            named(model)
-        )
-    })
+fn lost_engine(view: &View, model: &ModelStatus) -> Option<String> {
+    let effect = match view.is_served(&model.deployment.model) {
+        true => "The other replicas take its requests.",
+        false => "Its requests wait or fail until it is back.",
+    };
+    (!model.engine_is_up).then(|| format!("The engine of {} is down. {effect}", named(model)))
 }
 
 fn model_warnings(model: &ModelStatus) -> impl Iterator<Item = String> {

@@ -123,6 +123,8 @@ pub fn dashboard(accounting: &Accounting, request: Request) -> Result<String> {
                 .chain(tables::models(&view)),
         );
         page.report = report_command(&view);
+    } else if view.share_that_is_down().is_some() {
+        page.answers = vec![advice::answer(&view)];
     } else if view.tenant().is_none() {
         page.first_steps = Some(first_steps(&view, &request));
     }

@@ -103,7 +103,12 @@ const OF_REQUESTS: [&str; 8] = [
 ];
 
 fn of_requests(Activity { sums, outcomes, .. }: &Activity) -> [String; 8] {
-    let refused = [Ending::Overloaded, Ending::OverQuota, Ending::Refused];
+    let refused = [
+        Ending::Overloaded,
+        Ending::FlexTurnedAway,
+        Ending::OverQuota,
+        Ending::Refused,
+    ];
     [
         count(sums.requests),
         or_blank(on_target(outcomes), share),

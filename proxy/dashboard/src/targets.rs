@@ -8,14 +8,16 @@ use crate::answer::{Answer, Claim, Tone, requests, share, time};
 use crate::view::View;
 
 /// The attainment that defines goodput.
-const GOOD: f64 = 0.9;
+pub const GOOD: f64 = 0.9;
 
 /// Each way to end, in words.
-pub const ENDINGS: [(Ending, &str); 9] = [
+pub const ENDINGS: [(Ending, &str); 11] = [
     (Ending::Met, "on target"),
     (Ending::Missed, "missed a target"),
     (Ending::Flex, "answered as flex"),
     (Ending::Overloaded, "turned away by overload"),
+    (Ending::GaveUp, "left by the caller once late"),
+    (Ending::FlexTurnedAway, "flex with no room"),
     (Ending::OverQuota, "refused by a quota or budget"),
     (Ending::Refused, "refused for another cause"),
     (Ending::Failed, "failed"),
@@ -42,7 +44,7 @@ fn late(view: &View) -> f64 {
 /// The share that is late or was turned away, if that is too many. A tenant's own limits are no fault of the server's.
 pub fn shortfall(view: &View) -> Option<f64> {
     let outcomes = &view.whole().outcomes;
-    let short = outcomes.count(&[Ending::Missed, Ending::Overloaded]) + late(view);
+    let short = outcomes.count(&[Ending::Missed, Ending::Overloaded, Ending::GaveUp]) + late(view);
     ratio(short, short + outcomes.count(&[Ending::Met])).filter(|share| 1.0 - share < GOOD - 1e-9)
 }
 
@@ -123,7 +125,8 @@ fn unanswered(outcomes: &Outcomes) -> Option<Claim> {
     let causes = counts
         .iter()
         .map(|&(number, words)| format!("{} {words}", count(number)));
-    let ours = outcomes.count(&[Ending::Overloaded, Ending::Failed]) / outcomes.total();
+    let ours =
+        outcomes.count(&[Ending::Overloaded, Ending::GaveUp, Ending::Failed]) / outcomes.total();
     let caption = format!("of {} got no whole answer", requests(outcomes.total()));
     let claim = Claim::new(count(all), caption, Vec::from_iter(causes).join(", ") + ".");
     (all > 0.0).then(|| {

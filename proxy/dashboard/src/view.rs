@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use brim_accounting::{Accounting, ModelStatus, Status};
 use brim_ledger::{Activity, History};
-use brim_meter::{PriceSource, Targets, ratio};
+use brim_meter::{PriceSource, Targets, Totals, ratio};
 use jiff::Timestamp;
 
 use crate::query::{PERIODS, Period, Query};
@@ -111,11 +111,31 @@ impl View {
         }
     }
 
+    /// Without the time when no server ran, which no setting can change.
+    pub fn while_running(&self) -> Totals {
+        let mut sum = Totals::default();
+        (self.history.points.iter()).for_each(|point| sum += point.time);
+        sum
+    }
+
+    /// Whether any replica of that model is up.
+    pub fn is_served(&self, model: &str) -> bool {
+        (self.status.models.iter()).any(|one| one.engine_is_up && one.deployment.model == model)
+    }
+
+    /// If some model has no replica left, the share of the last minutes' bill that is for such models.
+    pub fn share_that_is_down(&self) -> Option<f64> {
+        let is_down = |model: &&ModelStatus| !self.is_served(&model.deployment.model);
+        self.models().find(is_down)?;
+        let usd = |model: &ModelStatus| model.time.usd();
+        let down = self.models().filter(is_down).map(usd).sum();
+        Some(ratio(down, self.models().map(usd).sum()).unwrap_or(1.0))
+    }
+
     /// The bill for 30 days of running, at the period's mean price.
     pub fn usd_a_month(&self) -> f64 {
         let history = &self.history;
         let seconds = (0..history.points.len()).map(|point| history.recorded_seconds(point));
-        let usd = history.whole.time.usd() - history.unobserved_usd;
-        SECONDS_A_MONTH * ratio(usd, seconds.sum()).unwrap_or(0.0)
+        SECONDS_A_MONTH * ratio(self.while_running().usd(), seconds.sum()).unwrap_or(0.0)
     }
 }

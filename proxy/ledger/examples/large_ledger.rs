@@ -147,7 +147,7 @@ fn entry(at_ms: i64, user: usize, bill: Bill) -> Entry {
             tags: format!(r#"{{"app":"app-{}"}}"#, user % 50).into(),
         },
         outcome: "stop".into(),
-        refusal: None,
+        cause: None,
         prices: PRICES,
         bill,
     }

@@ -90,7 +90,7 @@ fn outcomes_from_rows(connection: &Connection, first: impl Fn(Level) -> i64) -> 
 fn ended<'a>(row: &'a Row) -> Result<Ended<'a>> {
     Ok(Ended {
         outcome: row.get_ref(3)?.as_str()?,
-        refusal: None,
+        cause: None,
         targets_met: row.get(4)?,
         ttft_ms: row.get(5)?,
         tpot_ms: row.get(6)?,

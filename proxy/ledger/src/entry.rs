@@ -46,22 +46,25 @@ impl Labels {
     }
 }
 
+/// Why a request got no whole answer, where its outcome doesn't say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum Cause {
     /// The tenant was over a limit or a budget of its own.
     Quota,
     Overload,
     /// The server was stopping, or could not write its ledger.
     Unavailable,
+    /// Its caller left when it had already missed its TTFT target.
+    Late,
 }
 
-impl Refusal {
+impl Cause {
     pub fn name(self) -> &'static str {
-        ["quota", "overload", "unavailable"][self as usize]
+        ["quota", "overload", "unavailable", "late"][self as usize]
     }
 
     fn named(name: &str) -> Option<Self> {
-        let all = [Self::Quota, Self::Overload, Self::Unavailable];
+        let all = [Self::Quota, Self::Overload, Self::Unavailable, Self::Late];
         all.into_iter().find(|one| one.name() == name)
     }
 }
@@ -73,7 +76,7 @@ pub struct Entry {
     pub ended_ms: i64,
     pub labels: Labels,
     pub outcome: String,
-    pub refusal: Option<Refusal>,
+    pub cause: Option<Cause>,
     /// The rates from when it arrived, and the device's mean prices over its steps.
     pub prices: Prices,
     pub bill: Bill,
@@ -137,7 +140,7 @@ impl Entry {
             receipt.targets_met,
             receipt.has_flops,
             receipt.time_source == TimeSource::Measured,
-            self.refusal.map(Refusal::name),
+            self.cause.map(Cause::name),
             charged[0],
             charged[1],
             charged[2],
@@ -192,7 +195,7 @@ impl Entry {
         };
         let (outcome, output): (String, usize) =
             (row.get("outcome")?, row.get("completion_tokens")?);
-        let refusal: Option<String> = added_column(row, "refusal", None)?;
+        let cause: Option<String> = added_column(row, "cause", None)?;
         let charged = |name| added_column::<Option<f64>>(row, name, None);
         let charged = (charged("charged_prompt_tokens")?)
             .zip(charged("charged_cached_tokens")?)
@@ -207,7 +210,7 @@ impl Entry {
                 user: row.get("user")?,
                 tags: row.get("tags")?,
             },
-            refusal: refusal.as_deref().and_then(Refusal::named),
+            cause: cause.as_deref().and_then(Cause::named),
             prices,
             bill: Bill {
                 charged_tokens: charged.map(|((prompt, cached), output)| [prompt, cached, output]),

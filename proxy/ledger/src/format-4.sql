@@ -1,7 +1,7 @@
 -- From this format on, a request's prices are the means over its steps, so its cost follows from them.
 
--- Why a request was refused: quota, overload or unavailable.
-ALTER TABLE requests ADD COLUMN refusal TEXT;
+-- Why a request was refused: quota, overload or unavailable. Or late, if its caller left after a missed TTFT target.
+ALTER TABLE requests ADD COLUMN cause TEXT;
 -- The tokens that its charge is for. A caller who left pays for more than it got.
 ALTER TABLE requests ADD COLUMN charged_prompt_tokens INTEGER;
 ALTER TABLE requests ADD COLUMN charged_cached_tokens INTEGER;

@@ -29,7 +29,7 @@ mod writer;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backlog::Backlog;
-pub use entry::{Entry, Labels, Refusal};
+pub use entry::{Cause, Entry, Labels};
 pub use erasure::Erasure;
 pub use history::{Activity, Filter, History, Span};
 pub use invoice::invoice_usd;

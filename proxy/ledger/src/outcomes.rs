@@ -8,7 +8,7 @@ use brim_meter::Histogram;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use crate::entry::{Entry, Refusal};
+use crate::entry::{Cause, Entry};
 use crate::level::Level;
 
 /// The file holds their names.
@@ -23,18 +23,22 @@ pub enum Ending {
     OverQuota,
     /// Refused for want of room, or it waited too long in the queue.
     Overloaded,
+    /// The same for flex, which only waits for spare capacity.
+    FlexTurnedAway,
     /// For another cause, or for one that an older format did not record.
     Refused,
     Failed,
     Invalid,
     /// Its caller left or stopped reading.
     Abandoned,
+    /// The same, when it had already missed its TTFT target.
+    GaveUp,
 }
 
 /// What counts of one request.
 pub(crate) struct Ended<'a> {
     pub outcome: &'a str,
-    pub refusal: Option<Refusal>,
+    pub cause: Option<Cause>,
     /// `None` if it has no targets.
     pub targets_met: Option<bool>,
     pub ttft_ms: f64,
@@ -47,7 +51,7 @@ impl<'a> From<&'a Entry> for Ended<'a> {
         let receipt = &entry.bill.receipt;
         Self {
             outcome: &entry.outcome,
-            refusal: entry.refusal,
+            cause: entry.cause,
             targets_met: entry.has_targets().then_some(receipt.targets_met),
             ttft_ms: receipt.ttft_ms,
             tpot_ms: (entry.bill.tokens.output > 1).then_some(receipt.tpot_ms),
@@ -57,12 +61,14 @@ impl<'a> From<&'a Entry> for Ended<'a> {
 
 impl Ended<'_> {
     fn ending(&self) -> Ending {
-        match (self.outcome, self.targets_met, self.refusal) {
+        match (self.outcome, self.targets_met, self.cause) {
             ("stop" | "length", Some(true), _) => Ending::Met,
             ("stop" | "length", Some(false), _) => Ending::Missed,
             ("stop" | "length", None, _) => Ending::Flex,
-            (.., Some(Refusal::Quota)) => Ending::OverQuota,
-            (.., Some(Refusal::Overload)) | ("expired", ..) => Ending::Overloaded,
+            (.., Some(Cause::Quota)) => Ending::OverQuota,
+            (_, None, Some(Cause::Overload)) | ("expired", None, _) => Ending::FlexTurnedAway,
+            (.., Some(Cause::Overload)) | ("expired", ..) => Ending::Overloaded,
+            (_, Some(_), Some(Cause::Late)) => Ending::GaveUp,
             ("refused", ..) => Ending::Refused,
             ("invalid", ..) => Ending::Invalid,
             ("cancelled" | "stalled", ..) => Ending::Abandoned,

@@ -168,29 +168,22 @@ impl Ledgers {
     }
 
     /// The requests between two quarter hours, as few totals as possible. It takes the first level's
-    /// nearest starts, and corrects each end with the next. So some sums are negative, and all are if
-    /// `from` is the later.
+    /// nearest starts, and corrects each end with the next. So each total comes with a sign, and
+    /// the signs are reversed if `from` is the later.
     pub(crate) fn between(
         &self,
         [from, to]: [i64; 2],
         levels: &[Level],
         columns: Columns,
-        take: &mut impl FnMut(Summed) -> Result<()>,
+        take: &mut impl FnMut(Summed, f64) -> Result<()>,
     ) -> Result<()> {
         let Some((&level, finer)) = levels.split_first().filter(|_| from != to) else {
             return Ok(());
         };
         let [first, last] = [from, to].map(|minute| level.nearest_start(minute));
         let sign = (last - first).signum() as f64;
-        self.totals(
-            level,
-            first.min(last)..first.max(last),
-            columns,
-            &mut |mut summed| {
-                summed.sums = summed.sums * sign;
-                take(summed)
-            },
-        )?;
+        let minutes = first.min(last)..first.max(last);
+        self.totals(level, minutes, columns, &mut |summed| take(summed, sign))?;
         self.between([from, first], finer, columns, take)?;
         self.between([last, to], finer, columns, take)
     }

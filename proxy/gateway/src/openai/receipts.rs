@@ -1,7 +1,7 @@
 //! `GET /v1/receipts/{id}`.
 
 use brim_backend::{Error, ErrorKind, Usage};
-use brim_ledger::Entry;
+use brim_ledger::{Cause, Entry};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -57,7 +57,7 @@ pub async fn find(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Value,
         "user": (!labels.user.is_empty()).then_some(&*labels.user),
         "metadata": serde_json::from_str(&labels.tags).unwrap_or(json!({})),
         "outcome": entry.outcome,
-        "refusal": entry.refusal.map(|refusal| refusal.name()),
+        "cause": entry.cause.map(Cause::name),
         "usage": response::usage(&Usage::from(&entry.bill)),
         "pricing": pricing(&entry),
     }))

@@ -86,12 +86,17 @@ impl Question {
     }
 
     /// Adds the requests to each slot's line, times the slot's sign.
-    fn add_to(&self, lines: &mut Lines, slots: &[(&Slot, f64)], summed: &Summed) -> Result<()> {
+    fn add_to<'a>(
+        &self,
+        lines: &mut Lines,
+        slots: impl IntoIterator<Item = (&'a Slot, f64)>,
+        summed: &Summed,
+    ) -> Result<()> {
         let (mut sums, group) = (self.priced(summed), lines.group(summed.run, summed.labels)?);
         // Flex has no targets, whatever its receipts say of the server's.
         let has_targets = f64::from(summed.labels[1] != "flex");
         sums.targets_met *= has_targets;
-        slots.iter().try_for_each(|&(slot, sign)| {
+        slots.into_iter().try_for_each(|(slot, sign)| {
             let with_targets = sign * has_targets * sums.requests;
             lines.add((Kind::Requests, group), slot, sums * sign, with_targets)
         })
@@ -109,7 +114,10 @@ impl Question {
         let [day, finer @ ..] = Level::DETAILED;
         let finer = Vec::from_iter(finer.into_iter().filter(|&level| ledgers.has(level)));
         let correct = |lines: &mut Lines, edge: i64, sides: &[(&Slot, f64)]| {
-            let mut add = |summed: Summed| self.add_to(lines, sides, &summed);
+            let mut add = |summed: Summed, sign: f64| {
+                let sides = sides.iter().map(|&(slot, side)| (slot, side * sign));
+                self.add_to(lines, sides, &summed)
+            };
             ledgers.between(
                 [day.nearest_start(edge), edge],
                 &finer,
@@ -123,7 +131,7 @@ impl Question {
         for (index, (slot, minutes)) in slots.iter().enumerate() {
             let days = day.nearest_start(minutes.start)..day.nearest_start(minutes.end);
             ledgers.totals(day, days, self.amounts(), &mut |summed| {
-                self.add_to(lines, &[(slot, 1.0)], &summed)
+                self.add_to(lines, [(slot, 1.0)], &summed)
             })?;
             let next = slots.get(index + 1).map(|(next, _)| (next, -1.0));
             correct(
@@ -131,6 +139,7 @@ impl Question {
                 minutes.end,
                 &Vec::from_iter([(slot, 1.0)].into_iter().chain(next)),
             )?;
+            lines.close(slot);
         }
         Ok(())
     }
@@ -179,7 +188,7 @@ impl Gathered<'_> {
 
     fn add_at_its_minute(&mut self, summed: &Summed) -> Result<()> {
         self.move_to(summed.minute)?;
-        (self.question).add_to(&mut self.lines, &[(&self.slot, 1.0)], summed)
+        (self.question).add_to(&mut self.lines, [(&self.slot, 1.0)], summed)
     }
 
     fn take_from_busy_time(&mut self, summed: &Summed) -> Result<()> {

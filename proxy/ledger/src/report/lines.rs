@@ -31,7 +31,15 @@ pub struct Lines {
     values: Vec<Values>,
     words: HashSet<Arc<str>>,
     /// By the slot's first minute. Slots are filled in turn, so each one's map stays in the cache.
-    places: HashMap<i64, HashMap<(Kind, Group), usize>>,
+    open: HashMap<i64, Open>,
+    closed: Vec<Line>,
+    count: usize,
+}
+
+/// The lines of a slot that may still get more.
+#[derive(Default)]
+struct Open {
+    places: HashMap<(Kind, Group), usize>,
     lines: Vec<Line>,
 }
 
@@ -84,17 +92,16 @@ impl Lines {
         sums: Sums,
         with_targets: f64,
     ) -> Result<()> {
-        let places = self.places.entry(slot.minutes.start).or_default();
-        let place = *places.entry((kind, group)).or_insert(self.lines.len());
-        if let Some(line) = self.lines.get_mut(place) {
+        let Open { places, lines } = self.open.entry(slot.minutes.start).or_default();
+        let place = *places.entry((kind, group)).or_insert(lines.len());
+        if let Some(line) = lines.get_mut(place) {
             line.sums += sums;
             line.with_targets += with_targets;
             return Ok(());
         }
-        self.check_room(1)?;
         let values = (self.by.iter().zip(&*self.values[group.0]))
             .map(|(dimension, value)| slot.name(dimension).unwrap_or(value).clone());
-        self.lines.push(Line {
+        lines.push(Line {
             kind,
             minutes: slot.minutes.clone(),
             values: values.collect(),
@@ -102,13 +109,22 @@ impl Lines {
             with_targets,
             overhead: 0.0,
         });
-        Ok(())
+        self.count_more(1)
+    }
+
+    /// For a slot of requests that is complete. Lines whose requests were all moved out of it go.
+    pub fn close(&mut self, slot: &Slot) {
+        let mut lines = (self.open.remove(&slot.minutes.start).unwrap_or_default()).lines;
+        self.count -= lines.len();
+        lines.retain(|line| line.sums.requests > 0.0);
+        self.count += lines.len();
+        self.closed.append(&mut lines);
     }
 
     /// Some may then be the same line twice.
     pub fn append(&mut self, lines: Vec<Line>) -> Result<()> {
-        self.check_room(lines.len())?;
-        self.lines.extend(lines);
+        self.count_more(lines.len())?;
+        self.closed.extend(lines);
         Ok(())
     }
 
@@ -116,13 +132,15 @@ impl Lines {
         &self.by
     }
 
-    pub fn into_vec(self) -> Vec<Line> {
-        self.lines
+    pub fn into_vec(mut self) -> Vec<Line> {
+        (self.closed).extend(self.open.into_values().flat_map(|open| open.lines));
+        self.closed
     }
 
-    fn check_room(&self, more: usize) -> Result<()> {
+    fn count_more(&mut self, more: usize) -> Result<()> {
+        self.count += more;
         ensure!(
-            self.lines.len() + more <= MOST_LINES,
+            self.count <= MOST_LINES,
             "the report is over the limit of {MOST_LINES} lines; group by less, or shorten the period"
         );
         Ok(())

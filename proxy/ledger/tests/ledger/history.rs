@@ -192,3 +192,20 @@ fn a_points_time_is_wall_time_however_many_devices_ran() {
         [40.0, 0.0]
     );
 }
+
+#[test]
+fn flex_that_finds_no_room_is_no_overload() {
+    for (class, ending) in [
+        ("default", Ending::Overloaded),
+        ("flex", Ending::FlexTurnedAway),
+    ] {
+        for (outcome, cause) in [("expired", None), ("refused", Some(Cause::Overload))] {
+            let entry = Entry {
+                outcome: outcome.into(),
+                cause,
+                ..entry(0, ["a", class, "", ""], 0.0)
+            };
+            assert_eq!(entry.ending(), ending);
+        }
+    }
+}

@@ -174,6 +174,8 @@ fn any_period_gives_what_its_rows_sum_to() {
             &[&path],
             Question {
                 period,
+                // The same prices must change nothing.
+                prices: (round % 4 < 2).then_some(PRICES),
                 ..question(["user", "tenant"][round % 2])
             },
         );
@@ -182,7 +184,13 @@ fn any_period_gives_what_its_rows_sum_to() {
             .filter(|entry| (from_ms..to_ms).contains(&entry.ended_ms));
         assert_near(
             sum(&report, &["requests"], "cost"),
-            within.map(|entry| entry.bill.cost).sum(),
+            within.clone().map(|entry| entry.bill.cost).sum(),
+        );
+        assert_near(
+            1e3 * sum(&report, &["requests"], "serial_cost"),
+            within
+                .map(|entry| 1e3 * entry.bill.receipt.serial_cost)
+                .sum(),
         );
         assert_near(sum(&report, &[], "cost"), 0.6 * (to - from) as f64);
     }

@@ -155,7 +155,7 @@ pub fn entry(ended_ms: i64, [tenant, class, user, tags]: [&str; 4], seconds: f64
             tags: tags.into(),
         },
         outcome: "stop".into(),
-        refusal: None,
+        cause: None,
         prices: PRICES,
         bill: biller.bill(
             tokens,
