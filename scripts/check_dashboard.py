@@ -26,7 +26,8 @@ from upstream_rig import until
 
 MODEL = [f"--model={CONFIGS}/shapes/small", "--random-weights"]
 HOSTILE = ["=1+1", "<b>&tenant=#", "<img src=x onerror=console.error(1)>" + "long" * 20]
-TARGETS = "[targets]\nttft_ms = 60000\n[rates]\nprompt = 0.03\noutput = 0.12\n"
+TARGETS = "[targets]\nttft_ms = 60000\ntpot_ms = 60000\n[batching]\nmax_wait_ms = 0\n"
+TARGETS += "[rates]\nprompt = 0.03\noutput = 0.12\n"
 BODY = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
 IDS = "all => all.map(one => one.id)"
 expect.set_options(timeout=60_000)
@@ -178,7 +179,7 @@ def looked_up(rig: Rig) -> None:
         (f' "{answer["id"]}" ', "(3 uncached × $0.03 + 0 cached × $0.03 + 4 output × $0.12)"),
         (job["id"], "3 of 3"),
         ("cmpl-" + "0" * 32, "no such receipt"),
-        ("<b>", "Give the id of a response"),
+        ("<b>", "no whole id"),
     ]:
         page.get_by_placeholder("The id of a response").fill(wanted)
         page.get_by_role("button", name="Look up").click()
@@ -199,7 +200,7 @@ def overloaded(rig: Rig) -> None:
 
 
 def rejected_config(rig: Rig) -> None:
-    rig.configure("[batching]\nmax_queue_ms = 200ms\n")
+    rig.configure("[server]\ndrain_ms = 200ms\n")
     expect(rig.page.locator("#banners .failure")).to_contain_text(re.compile("config file was rejected.*line 2"))
     assert_whole(rig.page)
     rig.configure("")

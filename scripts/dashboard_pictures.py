@@ -50,7 +50,7 @@ def light(bench: Bench) -> None:
 
 
 def healthy(bench: Bench) -> None:
-    pictures(bench, "healthy", 0.65, 280)
+    pictures(bench, "healthy", 0.6, 280)
 
 
 def overloaded(bench: Bench) -> None:

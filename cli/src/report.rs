@@ -162,6 +162,9 @@ impl Report {
         for warning in report.warnings().iter().filter(|_| format != Format::Table) {
             tracing::warn!("{warning}");
         }
+        if format == Format::Focus && self.focus.basis.is_none() && report.has_charges() {
+            tracing::warn!("this bills the hardware's cost; --basis charge bills the price list");
+        }
         let mut out = BufWriter::with_capacity(1 << 20, std::io::stdout().lock());
         match format {
             Format::Table => Ok(writeln!(out, "{}", report.text()?).and(out.flush())?),

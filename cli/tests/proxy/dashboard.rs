@@ -55,7 +55,7 @@ async fn a_queue_of_late_requests_is_a_miss_before_any_of_them_ends() {
     let server = plan.start(&[]).await;
     send(&server, 1, "600000").await;
     *server.script.step_time.lock().unwrap() = Duration::from_secs(1);
-    let says_so = async || page(&server, "").await.contains("more are late");
+    let says_so = async || page(&server, "").await.contains("late ones still wait");
     tokio::select! {
         _ = send(&server, 5, "0.001") => panic!("the queue drained"),
         () = until("the page counts the queue", says_so) => {}
@@ -195,13 +195,14 @@ async fn a_period_that_cannot_be_shown_says_why() {
             .await
             .contains("History needs a ledger")
     );
-    let response = server.get("/?period=week").await;
-    assert_eq!(response.status(), 400);
     assert!(
-        response
-            .text()
+        page(&server, "?period=week")
             .await
-            .unwrap()
             .contains("now, hour, day or month")
+    );
+    assert!(
+        page(&server, "?model=Other")
+            .await
+            .contains("has that model or tenant")
     );
 }

@@ -231,5 +231,5 @@ async fn flex_requests_are_left_out_of_attainment_whether_served_or_refused() {
     assert_eq!(server.metric("requests_with_targets_total", &[]).await, 1.0);
     assert_eq!(server.metric("requests_on_target_total", &[]).await, 1.0);
     let page = server.get("/").await.text().await.unwrap();
-    assert!(page.contains("<b>100%</b> of answers met"), "{page}");
+    assert!(page.contains("<b>100%</b> met both"), "{page}");
 }

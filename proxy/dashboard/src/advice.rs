@@ -2,9 +2,9 @@
 
 use brim_display::usd;
 use brim_ledger::Ending;
-use brim_meter::{Diagnosis, Remedy, TimeSource, Totals, ratio};
+use brim_meter::{Diagnosis, OVERSIZED, Remedy, TimeSource, Totals, ratio};
 
-use crate::answer::{Answer, Claim, Tone, share};
+use crate::answer::{Answer, Claim, Tone, share, time};
 use crate::targets::{GOOD, shortfall};
 use crate::view::View;
 
@@ -12,6 +12,8 @@ use crate::view::View;
 const BLAME: f64 = 0.1;
 /// With steps at least this full, it is other requests that make an answer late.
 const CROWDED: f64 = 0.5;
+/// With this much of its capacity used, a device needs the rest for bursts.
+const WELL_USED: f64 = 0.7;
 
 pub fn answer(view: &View) -> Answer {
     let (outcomes, running) = (&view.whole().outcomes, view.while_running());
@@ -34,42 +36,52 @@ pub fn answer(view: &View) -> Answer {
         )
     } else if let Some(short) = shortfall(view) {
         let (late, bill) = (share(short), usd(view.usd_a_month()));
-        let detail =
-            format!("{late} of requests are late or turned away, out of a bill of {bill} a month.");
-        (for_targets(view, &running).toned(Tone::Bad), short, detail)
-    } else if let Some(remedy) = Diagnosis::of(&running).remedies.first() {
         let detail = format!(
-            "{} of the bill is lost to {}.",
+            "{late} of requests are late or turned away. That is their share of the {bill} that the hardware costs."
+        );
+        (for_targets(view, &running).toned(Tone::Bad), short, detail)
+    } else if let Some(remedy) = (Diagnosis::of(&running).remedies.iter())
+        .find(|remedy| remedy.cause != "traffic" || running.capacity_used() < WELL_USED)
+    {
+        let detail = format!(
+            "About {} of the hardware's cost goes on {}.",
             share(remedy.share),
             loss(view, remedy)
         );
         (change(view, &running, remedy), remedy.share, detail)
     } else {
-        let detail = "No loss that can be won back is over 5% of the bill.";
-        return card(vec![Claim::new("Nothing", "", detail).toned(Tone::Good)]);
+        let used = share(running.capacity_used());
+        let detail = format!(
+            "The traffic uses {used} of what the hardware can serve. No change would save over 5% of the bill and leave room for bursts."
+        );
+        return card(
+            view,
+            vec![Claim::new("Nothing", "", detail).toned(Tone::Good)],
+        );
     };
-    card(vec![change, stake(view, part, &detail)])
+    card(view, vec![change, stake(view, part, &detail)])
 }
 
-fn card(claims: Vec<Claim>) -> Answer {
+fn card(view: &View, claims: Vec<Claim>) -> Answer {
     Answer {
         id: "advice",
-        question: "What should change next?",
+        question: match view.tenant() {
+            Some(_) => "What should change next, for the whole server?",
+            None => "What should change next?",
+        },
         claims,
     }
 }
 
 fn stake(view: &View, share: f64, detail: &str) -> Claim {
-    let note = if view.is_example_price() {
-        "estimate, example price"
+    let price = if view.is_example_price() {
+        ", at the example price"
     } else {
-        "estimate"
+        ""
     };
-    Claim::new(
-        usd(share * view.usd_a_month()),
-        format!("a month at stake ({note})"),
-        detail,
-    )
+    let basis = time(1e3 * view.recorded_seconds());
+    let detail = format!("{detail} An estimate from {basis} of data{price}.");
+    Claim::new(usd(share * view.usd_a_month()), "a month at stake", detail)
 }
 
 fn is_serial(view: &View) -> bool {
@@ -78,6 +90,7 @@ fn is_serial(view: &View) -> bool {
 
 fn loss(view: &View, remedy: &Remedy) -> &'static str {
     match remedy.cause {
+        "traffic" => "capacity that nothing uses",
         "batch_limit" if is_serial(view) => "the serial policy",
         _ => remedy.loss,
     }
@@ -87,12 +100,16 @@ fn change(view: &View, running: &Totals, remedy: &Remedy) -> Claim {
     let is_upstream = running.time_source() == TimeSource::Estimated;
     let (headline, how) = match remedy.cause {
         "traffic" => {
-            let used = share(running.capacity_used());
+            let used = running.capacity_used();
+            let smaller = if used < OVERSIZED {
+                ", or move to smaller hardware"
+            } else {
+                ""
+            };
             let detail = format!(
-                "This traffic needs only {used} of the device: {}.",
-                remedy.remedy
+                "The traffic uses {} of what the hardware can serve. Send more traffic, or work that can wait (brim batch){smaller}.",
+                share(used)
             );
-            let detail = detail.replace("flex work", "flex work (brim batch)");
             return Claim::new("Fill the spare capacity", "", detail);
         }
         "host" => (
@@ -155,7 +172,7 @@ fn for_targets(view: &View, t: &Totals) -> Claim {
         true => Claim::new(
             "Add capacity",
             "",
-            "More arrives than the device can serve in time. Add a replica (brim plan says how many), send what can wait as flex, or loosen the targets.",
+            "More arrives than the hardware can serve in time. Add a replica (brim plan says how many), run work that can wait with brim batch, or loosen the targets.",
         ),
         false => Claim::new(
             "Loosen the targets",

@@ -32,9 +32,11 @@ pub fn answer(view: &View) -> Answer {
 }
 
 fn price(view: &View) -> String {
-    let an_hour = usd(view.usd_a_month() / 720.0);
+    let an_hour = usd((1e6 * view.usd_a_month() / 720.0).round() / 1e6);
     match view.is_example_price() {
-        true => format!("at an example price of {an_hour} an hour (set yours under [cost])"),
+        true => format!(
+            "at an example price of {an_hour} an hour (set cost.usd_per_hour in the config)"
+        ),
         false => format!("at {an_hour} an hour"),
     }
 }
@@ -59,7 +61,7 @@ fn of_token(view: &View) -> Option<Claim> {
     let stopped =
         stopped.map(|part| format!(", and {} of it is for time when no server ran", share(part)));
     let detail = format!(
-        "That is all-in, {}{}. Without idle time it is {}.{}",
+        "That includes idle time, {}{}. While busy it is {}.{}",
         price(view),
         stopped.unwrap_or_default(),
         usd(cost(kind, Basis::Busy)?),
@@ -80,9 +82,10 @@ fn of_tenant(view: &View) -> Option<Claim> {
     let per_million =
         |amount: f64| ratio(1e6 * amount, sums.prompt_tokens + sums.completion_tokens);
     let charge = per_million(sums.charge).filter(|charge| *charge > 0.0);
-    let charge = charge.map(|charge| format!(" Its charge for them is {}.", usd(charge)));
+    let charge =
+        charge.map(|charge| format!(" The price list charges it {} a million.", usd(charge)));
     let detail = format!(
-        "That is this tenant's device time, with no idle time, {}.{}",
+        "That is this tenant's own time, {}. Unlike the server's figure, it has no idle time.{}",
         price(view),
         charge.unwrap_or_default()
     );
@@ -112,7 +115,7 @@ fn gain(view: &View) -> Option<Claim> {
     if gain >= LEAST_GAIN {
         let (batched, alone) = (time(1e3 * batched), time(1e3 * alone));
         let detail = format!(
-            "The work took {batched} of device time. One request at a time, it would take {alone}."
+            "The work took {batched} on the hardware. One request at a time, it would take {alone}."
         );
         return Some(Claim::new(format!("{gain:.1}×"), caption, detail).toned(Tone::Good));
     }

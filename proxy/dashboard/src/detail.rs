@@ -54,7 +54,7 @@ fn waterfall(view: &View) -> Bars {
             Bar::new(part.in_words, Some(part.share), percent, colour)
         });
     Bars::waterfall("Where the money goes (estimate)", parts)
-        .noted("Shares of the whole bill. Only the last is arithmetic that answers needed.")
+        .noted("Shares of the whole bill. All but the last are losses, which Terms explains.")
 }
 
 fn endings(view: &View) -> Bars {
@@ -106,7 +106,7 @@ pub fn figures(view: &View) -> Vec<Figure> {
             "Busy",
             t.busy_share(),
             percent,
-            "The time when a step was running. Busy is not full.",
+            "The time when a step was running. One request is enough to keep it busy.",
         ),
         Figure::new(
             "Capacity used",
@@ -129,7 +129,9 @@ pub fn figures(view: &View) -> Vec<Figure> {
         ),
     ];
     if let Some(cost) = ratio(1e6 * t.own_usd(), t.output_tokens) {
-        let meaning = view.priced("Prompts and idle time included, as brim load counts it") + ".";
+        let meaning = view.priced(
+            "With prompts and idle time, as in brim load. The tokens of running requests count too",
+        ) + ".";
         figures.push(Figure::new(WHOLE_BILL, cost, usd, meaning));
     }
     if let Some((ModelStatus { time, .. }, peaks, _)) = only_model(view) {

@@ -13,7 +13,7 @@ use crate::tables::{ending, moment};
 
 /// An error is a sentence for the reader.
 pub fn receipt(accounting: &Accounting, id: Option<Uuid>) -> Result<Table> {
-    let id = id.context("Give the id of a response, such as chatcmpl-…, or of a batch job.")?;
+    let id = id.context("That is no whole id. Give the id of a response, which ends in 32 hex digits, or of a batch job.")?;
     let ledger = (accounting.ledger())
         .context("Receipts need a ledger, and this server was started with none.")?;
     let (entry, model, replica) = (ledger.find(id).context("The ledger can't be read")?)

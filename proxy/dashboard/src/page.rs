@@ -5,13 +5,14 @@ use base64::prelude::*;
 use brim_accounting::Accounting;
 use brim_display::{Bars, Drawing, Table, render};
 use brim_jobs::Job;
+use brim_ledger::Filter;
 use brim_meter::TimeSource;
 use jiff::Timestamp;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::answer::{Answer, Figure};
+use crate::answer::{Answer, Figure, time};
 use crate::failures::{Banner, banners};
 use crate::query::{PERIODS, Query};
 use crate::view::View;
@@ -55,6 +56,8 @@ struct Page {
     /// What a form must keep of the address.
     period_key: Option<&'static str>,
     period: &'static str,
+    /// How much of it a server ran for.
+    recorded: String,
     is_fallback: bool,
     banners: Vec<Banner>,
     /// Commands to try, on a server that has no traffic to show.
@@ -106,6 +109,7 @@ pub fn dashboard(accounting: &Accounting, request: Request) -> Result<String> {
         filters: filters(&view),
         period_key: query.period.map(|period| period.key),
         period: period.in_words,
+        recorded: time(1e3 * view.recorded_seconds()),
         is_fallback: query.period.is_none() && period.span.is_some(),
         banners: banners(&view, can_find),
         setting: setting(&view),
@@ -125,7 +129,7 @@ pub fn dashboard(accounting: &Accounting, request: Request) -> Result<String> {
         page.report = report_command(&view);
     } else if view.share_that_is_down().is_some() {
         page.answers = vec![advice::answer(&view)];
-    } else if view.tenant().is_none() {
+    } else if query.filter == Filter::default() {
         page.first_steps = Some(first_steps(&view, &request));
     }
     if view.has_traffic() && view.tenant().is_none() {
@@ -253,7 +257,7 @@ fn first_steps(view: &View, request: &Request) -> [String; 2] {
     };
     let load = pooling
         .is_none()
-        .then(|| format!("brim load --url {url}{flag} --clients 16 --seconds 30"));
+        .then(|| format!("brim load --url {url}{flag} --clients 8 --seconds 30"));
     [
         format!("curl {url}/v1/{route}{header} -H 'Content-Type: application/json' -d '{body}'"),
         load.unwrap_or_default(),

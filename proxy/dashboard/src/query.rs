@@ -1,6 +1,5 @@
 //! What the page's address asks for, and links that change one part of it.
 
-use anyhow::{Context, Result};
 use brim_ledger::{Filter, Span};
 use url::form_urlencoded::{Serializer, parse};
 
@@ -50,33 +49,39 @@ pub const PERIODS: [Period; 4] = [
 pub struct Query {
     /// With none, it is the shortest that has a request.
     pub(crate) period: Option<Period>,
+    /// Why the one that was asked for is none of them.
+    pub(crate) problem: Option<String>,
     pub(crate) filter: Filter,
     /// The id of a response or of a batch job.
     pub find: Option<String>,
 }
 
 impl Query {
-    pub fn parse(query: &str) -> Result<Self> {
+    pub fn parse(query: &str) -> Self {
         let value = |name: &str| {
             let (_, value) = parse(query.as_bytes()).find(|(key, _)| key == name)?;
             (!value.is_empty()).then(|| value.into_owned())
         };
-        let period = value("period").map(|key| {
-            let found = PERIODS
+        let asked = value("period");
+        let named = |key: &String| {
+            PERIODS
                 .into_iter()
-                .find(|one| one.key.eq_ignore_ascii_case(key.trim()));
-            found.with_context(|| format!("period must be now, hour, day or month, not {key:.40}"))
-        });
+                .find(|one| one.key.eq_ignore_ascii_case(key.trim()))
+        };
+        let period = asked.as_ref().and_then(named);
+        let problem = (asked.filter(|_| period.is_none()))
+            .map(|key| format!("The period must be now, hour, day or month, not {key:.40}."));
         // An id is often copied out of JSON.
         let bare = |id: String| id.trim_matches([' ', '\t', '"', '\'', ',']).to_owned();
-        Ok(Self {
-            period: period.transpose()?,
+        Self {
+            period,
+            problem,
             filter: Filter {
                 model: value("model"),
                 tenant: value("tenant"),
             },
             find: value("find").map(bare).filter(|id| !id.is_empty()),
-        })
+        }
     }
 
     /// To the same view, with one change.

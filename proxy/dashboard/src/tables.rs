@@ -29,7 +29,7 @@ pub fn totals(view: &View) -> Vec<Figure> {
         )
     });
     let bill = format!(
-        "What the hardware cost, idle time included.{}{price}",
+        "What you pay for the hardware, with idle time and requests that still run.{}{price}",
         stopped.unwrap_or_default()
     );
     [
@@ -37,13 +37,13 @@ pub fn totals(view: &View) -> Vec<Figure> {
             "Requests",
             sums.requests,
             count,
-            "Those that ended, in any way.",
+            "Those that ended, answered or not.",
         )),
         Some(Figure::new(
             "Prompt tokens",
             sums.prompt_tokens,
             count,
-            format!("With the {} that were cached.", count(sums.cached_tokens)),
+            format!("{} of them were cached.", count(sums.cached_tokens)),
         )),
         Some(Figure::new(
             "Output tokens",
@@ -57,7 +57,7 @@ pub fn totals(view: &View) -> Vec<Figure> {
             "Cost",
             sums.cost,
             usd,
-            format!("The device time that requests used.{price}"),
+            format!("The hardware's time that these requests used.{price}"),
         )),
         (sums.charge > 0.0).then(|| {
             Figure::new(
@@ -213,7 +213,7 @@ pub fn budgets(view: &View) -> Table {
         "At this pace",
     ];
     Table {
-        note: "For this day or month in UTC, on this server, with the emptiest first. A budget counts charges, or else costs.".into(),
+        note: "For this day or month in UTC, on this server, with the emptiest first. A budget counts charges, or costs if there is no price list.".into(),
         ..Table::new(&view.priced("Budgets"), 1, &header).with(budgets.into_iter().take(MOST_ROWS).map(row))
     }
 }

@@ -50,14 +50,16 @@ pub fn shortfall(view: &View) -> Option<f64> {
 
 pub fn answer(view: &View) -> Answer {
     let outcomes = &view.whole().outcomes;
-    let answers = match on_target(outcomes) {
+    // Late requests are misses whether or not their answers have come.
+    let judged = outcomes.count(&[Ending::Met, Ending::Missed, Ending::GaveUp]) + late(view);
+    let answers = match ratio(outcomes.count(&[Ending::Met]), judged) {
         Some(met) => {
             let tone = match shortfall(view) {
                 _ if met < GOOD => Tone::Bad,
                 Some(_) => Tone::Plain,
                 None => Tone::Good,
             };
-            Claim::new(share(met), "of answers met both targets", latency(view)).toned(tone)
+            Claim::new(share(met), "met both latency targets", latency(view)).toned(tone)
         }
         None if outcomes.count(&[Ending::Flex]) > 0.0 => Claim::new(
             "No targets",
@@ -78,7 +80,7 @@ pub fn answer(view: &View) -> Answer {
     let waiting = (late(view) > 0.0 && shortfall(view).is_some()).then(|| {
         Claim::new(
             count(late(view)),
-            "more are late, and still wait in the queue",
+            "of the late ones still wait in the queue",
             "",
         )
         .toned(Tone::Bad)
@@ -108,12 +110,14 @@ fn latency(view: &View) -> String {
         outcomes.tpot.percentile(90),
         view.target(|targets| targets.tpot),
     );
-    format!(
-        "9 in 10 got their first token within about {}{}.",
-        ttft.unwrap_or_default(),
-        tpot.map(|tpot| format!(", and then one every {tpot}"))
-            .unwrap_or_default()
-    )
+    let tpot = tpot.map(|tpot| format!(", and then one every {tpot}"));
+    let sentence = |ttft| {
+        format!(
+            "9 in 10 answers got their first token within about {ttft}{}.",
+            tpot.unwrap_or_default()
+        )
+    };
+    ttft.map(sentence).unwrap_or_default()
 }
 
 fn unanswered(outcomes: &Outcomes) -> Option<Claim> {

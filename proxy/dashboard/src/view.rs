@@ -29,8 +29,8 @@ impl View {
             status: accounting.status(),
             period: PERIODS[0],
             history: accounting.recent_history(query.filter.clone(), now.as_millisecond()),
+            problem: query.problem.clone(),
             query,
-            problem: None,
             now,
         };
         let (asked, ledger) = (view.query.period, accounting.ledger());
@@ -132,10 +132,17 @@ impl View {
         Some(ratio(down, self.models().map(usd).sum()).unwrap_or(1.0))
     }
 
+    /// The wall time of the period in which a server ran.
+    pub fn recorded_seconds(&self) -> f64 {
+        let history = &self.history;
+        (0..history.points.len())
+            .map(|point| history.recorded_seconds(point))
+            .sum()
+    }
+
     /// The bill for 30 days of running, at the period's mean price.
     pub fn usd_a_month(&self) -> f64 {
-        let history = &self.history;
-        let seconds = (0..history.points.len()).map(|point| history.recorded_seconds(point));
-        SECONDS_A_MONTH * ratio(self.while_running().usd(), seconds.sum()).unwrap_or(0.0)
+        let usd = self.while_running().usd();
+        SECONDS_A_MONTH * ratio(usd, self.recorded_seconds()).unwrap_or(0.0)
     }
 }

@@ -23,8 +23,7 @@ pub async fn page(
     if let Err(error) = access.check_admin(&headers) {
         return ask_for_key(error, &headers);
     }
-    let query = Query::parse(&query.unwrap_or_default())
-        .map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
+    let query = Query::parse(&query.unwrap_or_default());
     let (mut jobs, mut found_job) = (Vec::new(), None);
     // A store that fails says so in the log, and must not take the page with it.
     if let Some(store) = gateway.jobs.get() {

@@ -7,7 +7,7 @@ use crate::totals::{Totals, ratio};
 /// A remedy is listed only if it would save this share of the bill.
 const MIN_SAVING: f64 = 0.05;
 /// With less of its capacity used, a device half the size would do.
-const OVERSIZED: f64 = 0.3;
+pub const OVERSIZED: f64 = 0.3;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Diagnosis {

@@ -22,7 +22,7 @@ mod usage;
 mod work;
 
 pub use bill::{Bill, Biller, Receipt, TimeSource, Waste};
-pub use diagnosis::{Diagnosis, Remedy};
+pub use diagnosis::{Diagnosis, OVERSIZED, Remedy};
 pub use energy::{EnergyMeter, EnergySource, Power};
 pub use fit::Measurement;
 pub use histogram::Histogram;

@@ -251,7 +251,7 @@ impl Report {
         ])
     }
 
-    fn has_charges(&self) -> bool {
+    pub fn has_charges(&self) -> bool {
         self.requests.charge > 0.0
     }
 }
