@@ -20,9 +20,9 @@ from pathlib import Path
 from playwright.sync_api import Browser, Page, expect
 
 from batch_rig import Restartable, restartable, write_lines
-from bench import CONFIGS, Bench, Json, beside, free_port, get, metric, tenant
+from bench import CONFIGS, Bench, Json, beside, free_port, get, metric, post, tenant
 from browser import SCREENS, assert_whole, chromium, opened
-from upstream_rig import until
+from upstream_rig import brim, mock, until
 
 MODEL = [f"--model={CONFIGS}/shapes/small", "--random-weights"]
 HOSTILE = ["=1+1", "<b>&tenant=#", "<img src=x onerror=console.error(1)>" + "long" * 20]
@@ -279,13 +279,35 @@ def lost_engine(bench: Bench, browser: Browser) -> None:
         assert not complaints and page.locator(".failure").count() == 0, complaints
 
 
-def main(brim: str) -> None:
+def several_models(bench: Bench, browser: Browser) -> None:
+    """One on brim's engine, and one on two replicas of an upstream, of which one is then lost."""
+    with ExitStack() as stack:
+        first, second = (stack.enter_context(mock(bench, name, "vllm")) for name in ("first", "second"))
+        config = f'[engine]\nrandom_weights = true\n[[models]]\nname = "own"\nmodel = "{CONFIGS}/shapes/small"\n'
+        config += f'[[models]]\nname = "far"\nupstream = ["{first.url}", "{second.url}"]\n'
+        url = stack.enter_context(brim(bench, "several", config)).url
+        for name, count in (("own", 3), ("far", 5)):
+            for _ in range(count):
+                post(f"{url}/v1/completions", BODY | {"model": name})
+        page, complaints = opened(browser, f"{url}/?period=hour")
+        assert_totals(page, {"Requests": 8})
+        assert_whole(page)
+        page.get_by_role("link", name="far", exact=True).click()
+        assert_totals(page, {"Requests": 5})
+        first.process.kill()
+        expect(page.locator("#banners .failure")).to_contain_text("The other replicas take its requests")
+        assert "engine back" not in page.inner_text("#advice") and not complaints, complaints
+        assert_whole(page)
+        page.close()
+
+
+def main(program: str) -> None:
     config = TARGETS + "".join(
         tenant(name, f"KEY{number}") + "max_usd_per_day = 5\n" for number, name in enumerate(HOSTILE)
     )
     config += "requests_per_minute = 0.01\n"
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        bench, admin = Bench(brim, Path(folder)), f"http://127.0.0.1:{free_port()}"
+        bench, admin = Bench(program, Path(folder)), f"http://127.0.0.1:{free_port()}"
         empty(bench, browser)
         with restartable(bench, "brim", config, *MODEL, f"--admin={admin[7:]}") as server:
             page, complaints = opened(browser, admin)
@@ -297,6 +319,7 @@ def main(brim: str) -> None:
             page.close()
             wrong_key(rig)
         lost_engine(bench, browser)
+        several_models(bench, browser)
     print("the dashboard works in Chromium")
 
 

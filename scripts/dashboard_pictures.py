@@ -7,6 +7,8 @@ It needs chromium. The README's picture is healthy-readme.png. Each step prints 
 
 import time
 
+from playwright.sync_api import FloatRect
+
 from bench import Bench, beside, free_port, run_steps, show, tenant
 from browser import SCREENS, assert_whole, chromium, opened
 
@@ -31,16 +33,14 @@ def pictures(bench: Bench, name: str, share: float, seconds: int) -> None:
         with chromium() as browser:
             page, complaints = opened(browser, f"http://{admin}")
             show(name, rate=share * most, says=" ".join(page.inner_text("#answers").split()))
-            page.screenshot(
-                path=bench.out / f"{name}-readme.png",
-                clip={"x": 0, "y": 0, "width": 1280, "height": 1100},
-                full_page=True,
-            )
             for (width, height), scheme in zip(SCREENS, ("dark", "light"), strict=True):
                 page.set_viewport_size({"width": width, "height": height})
                 page.emulate_media(color_scheme="dark" if scheme == "dark" else "light")
                 page.screenshot(path=bench.out / f"{name}-{width}.png")
                 page.screenshot(path=bench.out / f"{name}-{width}-whole.png", full_page=True)
+            bottom = page.evaluate("document.getElementById('history').getBoundingClientRect().bottom")
+            clip: FloatRect = {"x": 0, "y": 0, "width": width, "height": bottom + 12}
+            page.screenshot(path=bench.out / f"{name}-readme.png", clip=clip, full_page=True)
             assert_whole(page)
             assert not complaints, complaints
 
