@@ -197,6 +197,12 @@ def overloaded(rig: Rig) -> None:
     assert_whole(rig.page)
     assert_first_screen(rig.page, ["targets", "advice", "cost"])
     assert "more traffic" not in rig.page.inner_text("#advice")
+    # A tenant that is on target gets the same advice, since that is for the whole server.
+    rig.page.get_by_label("tenant").select_option(HOSTILE[1])
+    expect(rig.page.locator("#targets .good")).to_have_count(1)
+    expect(rig.page.locator("#advice .bad")).to_have_count(1)
+    rig.page.get_by_label("tenant").select_option("")
+    expect(rig.page.locator("#targets .bad")).to_have_count(1)
 
 
 def rejected_config(rig: Rig) -> None:

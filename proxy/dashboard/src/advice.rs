@@ -1,11 +1,11 @@
 //! The third answer: what to change next. Failures come first, then missed targets, then money.
 
 use brim_display::usd;
-use brim_ledger::Ending;
+use brim_ledger::{Ending, Outcomes};
 use brim_meter::{Diagnosis, OVERSIZED, Remedy, TimeSource, Totals, ratio};
 
 use crate::answer::{Answer, Claim, Tone, share, time};
-use crate::targets::{GOOD, shortfall};
+use crate::targets::{GOOD, servers_shortfall};
 use crate::view::View;
 
 /// A setting is blamed for missed targets if it wastes this share of busy time.
@@ -16,7 +16,7 @@ const CROWDED: f64 = 0.5;
 const WELL_USED: f64 = 0.7;
 
 pub fn answer(view: &View) -> Answer {
-    let (outcomes, running) = (&view.whole().outcomes, view.while_running());
+    let (outcomes, running) = (view.outcomes_of_all_tenants(), view.while_running());
     let failed = ratio(outcomes.count(&[Ending::Failed]), outcomes.total());
     let (change, part, detail) = if let Some(lost) = view.share_that_is_down() {
         let how = "brim keeps trying, and the server's log says why it fails.";
@@ -34,12 +34,16 @@ pub fn answer(view: &View) -> Answer {
             failed,
             detail,
         )
-    } else if let Some(short) = shortfall(view) {
+    } else if let Some(short) = servers_shortfall(view) {
         let (late, bill) = (share(short), usd(view.usd_a_month()));
         let detail = format!(
             "{late} of requests are late or turned away. That is their share of the {bill} that the hardware costs."
         );
-        (for_targets(view, &running).toned(Tone::Bad), short, detail)
+        (
+            for_targets(view, &running, &outcomes).toned(Tone::Bad),
+            short,
+            detail,
+        )
     } else if let Some(remedy) = (Diagnosis::of(&running).remedies.iter())
         .find(|remedy| remedy.cause != "traffic" || running.capacity_used() < WELL_USED)
     {
@@ -153,8 +157,7 @@ fn change(view: &View, running: &Totals, remedy: &Remedy) -> Claim {
 }
 
 /// More traffic is never the advice here, however idle the rest of the period was.
-fn for_targets(view: &View, t: &Totals) -> Claim {
-    let outcomes = &view.whole().outcomes;
+fn for_targets(view: &View, t: &Totals, outcomes: &Outcomes) -> Claim {
     let remedies =
         Diagnosis::over(t, BLAME * t.per_second(t.busy_seconds + t.stalled_seconds)).remedies;
     if let Some(remedy) =

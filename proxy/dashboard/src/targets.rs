@@ -36,22 +36,34 @@ pub fn on_target(outcomes: &Outcomes) -> Option<f64> {
 /// Requests that still wait, and will miss. The scheduler serves the others first, so a queue can grow for a
 /// long while with nearly every answer on target.
 fn late(view: &View) -> f64 {
-    let is_of_queue = view.period.span.is_none() && view.tenant().is_none();
     let late = view.models().map(|model| model.scheduler.late as f64);
-    late.filter(|_| is_of_queue).sum()
+    late.filter(|_| view.period.span.is_none()).sum()
+}
+
+/// The queue is not counted by tenant.
+fn late_in_filter(view: &View) -> f64 {
+    view.tenant().map_or_else(|| late(view), |_| 0.0)
 }
 
 /// The share that is late or was turned away, if that is too many. A tenant's own limits are no fault of the server's.
 pub fn shortfall(view: &View) -> Option<f64> {
-    let outcomes = &view.whole().outcomes;
-    let short = outcomes.count(&[Ending::Missed, Ending::Overloaded, Ending::GaveUp]) + late(view);
+    shortfall_of(&view.whole().outcomes, late_in_filter(view))
+}
+
+/// The same for all tenants together.
+pub fn servers_shortfall(view: &View) -> Option<f64> {
+    shortfall_of(&view.outcomes_of_all_tenants(), late(view))
+}
+
+fn shortfall_of(outcomes: &Outcomes, late: f64) -> Option<f64> {
+    let short = outcomes.count(&[Ending::Missed, Ending::Overloaded, Ending::GaveUp]) + late;
     ratio(short, short + outcomes.count(&[Ending::Met])).filter(|share| 1.0 - share < GOOD - 1e-9)
 }
 
 pub fn answer(view: &View) -> Answer {
-    let outcomes = &view.whole().outcomes;
+    let (outcomes, late) = (&view.whole().outcomes, late_in_filter(view));
     // Late requests are misses whether or not their answers have come.
-    let judged = outcomes.count(&[Ending::Met, Ending::Missed, Ending::GaveUp]) + late(view);
+    let judged = outcomes.count(&[Ending::Met, Ending::Missed, Ending::GaveUp]) + late;
     let answers = match ratio(outcomes.count(&[Ending::Met]), judged) {
         Some(met) => {
             let tone = match shortfall(view) {
@@ -77,13 +89,8 @@ pub fn answer(view: &View) -> Answer {
             format!("None ended in {}.", view.period.in_words),
         ),
     };
-    let waiting = (late(view) > 0.0 && shortfall(view).is_some()).then(|| {
-        Claim::new(
-            count(late(view)),
-            "of the late ones still wait in the queue",
-            "",
-        )
-        .toned(Tone::Bad)
+    let waiting = (late > 0.0 && shortfall(view).is_some()).then(|| {
+        Claim::new(count(late), "of the late ones still wait in the queue", "").toned(Tone::Bad)
     });
     Answer {
         id: "targets",

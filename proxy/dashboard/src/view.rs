@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use brim_accounting::{Accounting, ModelStatus, Status};
-use brim_ledger::{Activity, History};
+use brim_ledger::{Activity, History, Outcomes};
 use brim_meter::{PriceSource, Targets, Totals, ratio};
 use jiff::Timestamp;
 
@@ -66,6 +66,12 @@ impl View {
 
     pub fn whole(&self) -> &Activity {
         &self.history.whole
+    }
+
+    pub fn outcomes_of_all_tenants(&self) -> Outcomes {
+        let mut sum = Outcomes::default();
+        (self.history.tenants.values()).for_each(|tenant| sum.add(&tenant.outcomes));
+        sum
     }
 
     pub fn tenant(&self) -> Option<&str> {
