@@ -16,10 +16,11 @@ const LEAST_SECONDS: f64 = 2.0;
 pub fn history(view: &View) -> Result<Vec<Drawing>> {
     let is_tenant = view.tenant().is_some();
     let has_output = view.whole().sums.completion_tokens + view.whole().time.output_seconds > 0.0;
-    let (kind, name) = match has_output {
-        true => (TokenKind::Output, "output"),
-        false => (TokenKind::Prompt, "uncached prompt"),
+    let kind = match has_output {
+        true => TokenKind::Output,
+        false => TokenKind::Prompt,
     };
+    let name = kind.in_words();
     let cost = match is_tenant {
         true => draw(
             view,

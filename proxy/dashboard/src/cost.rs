@@ -48,10 +48,11 @@ fn of_token(view: &View) -> Option<Claim> {
             .usd_per_million(kind, basis)
             .filter(|_| has(view, kind))
     };
-    let (kind, name) = match has(view, TokenKind::Output) {
-        true => (TokenKind::Output, "output"),
-        false => (TokenKind::Prompt, "uncached prompt"),
+    let kind = match has(view, TokenKind::Output) {
+        true => TokenKind::Output,
+        false => TokenKind::Prompt,
     };
+    let name = kind.in_words();
     let prompt = cost(TokenKind::Prompt, Basis::AllIn).filter(|_| kind == TokenKind::Output);
     let prompt =
         prompt.map(|cost| format!(" A million uncached prompt tokens cost {}.", usd(cost)));

@@ -37,7 +37,7 @@ fn costs(view: &View, kind: TokenKind) -> Option<Bars> {
             2 * usize::from(basis == Basis::Busy),
         )
     });
-    let name = ["uncached prompt", "output"][kind as usize];
+    let name = kind.in_words();
     let note = format!(
         "The bars leave out idle time. With it, the all-in cost is {}.",
         usd(all_in)

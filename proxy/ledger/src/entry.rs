@@ -46,6 +46,11 @@ impl Labels {
     }
 }
 
+/// Flex waits by design.
+pub(crate) fn has_targets(class: &str) -> bool {
+    class != "flex"
+}
+
 /// Why a request got no whole answer, where its outcome doesn't say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -87,9 +92,8 @@ impl Entry {
     pub(crate) const SELECT: &str =
         "SELECT requests.*, json FROM requests JOIN prices ON prices.id = prices";
 
-    /// Flex waits by design.
     pub fn has_targets(&self) -> bool {
-        &*self.labels.class != "flex"
+        has_targets(&self.labels.class)
     }
 
     /// Says whether it is new. A commit that seemed to fail may have left it there.

@@ -38,7 +38,7 @@ pub struct Activity {
 }
 
 pub struct History {
-    pub filter: Filter,
+    filter: Filter,
     pub start_ms: i64,
     /// What each point stands for. The last one is still filling.
     pub step_ms: i64,
@@ -180,13 +180,11 @@ impl History {
 
         let recorded_usd = history.whole.time.idle_usd;
         for gap in gaps(runs.values(), &(history.start_ms..i64::MAX), None) {
-            let (seconds, prices) = (
-                gap.share * (gap.ms.end - gap.ms.start) as f64 / 1e3,
-                gap.run.prices,
-            );
+            let prices = &gap.run.prices;
+            let [seconds, usd] = gap.seconds_and_usd(&gap.ms, prices);
             let time = Totals {
                 idle_seconds: seconds,
-                idle_usd: seconds * prices.usd_per_hour / 3600.0,
+                idle_usd: usd,
                 example_seconds: seconds * f64::from(prices.source == PriceSource::Example),
                 ..Totals::default()
             };

@@ -52,12 +52,21 @@ impl StoredRun {
 }
 
 /// Time in which a replica had no run. Like idle time, it is shared equally by the models that were on
-/// the device. No energy is known for it, so it costs only the price of its hours.
+/// the device.
 pub struct Gap<'a> {
     pub ms: Range<i64>,
     pub run: &'a StoredRun,
     /// This run's part of each second.
-    pub share: f64,
+    share: f64,
+}
+
+impl Gap<'_> {
+    /// The run's seconds in that part of it, and their cost. No energy is known for them, so they cost only
+    /// the price of their hours.
+    pub fn seconds_and_usd(&self, ms: &Range<i64>, prices: &Prices) -> [f64; 2] {
+        let seconds = self.share * (ms.end - ms.start) as f64 / 1e3;
+        [seconds, seconds * prices.usd_per_hour / 3600.0]
+    }
 }
 
 /// The gaps within a period. A replica is paid for from its first record. Past its last, it is paid for

@@ -46,6 +46,10 @@ impl TokenKind {
     pub fn name(self) -> &'static str {
         ["prompt", "output"][self as usize]
     }
+
+    pub fn in_words(self) -> &'static str {
+        ["uncached prompt", "output"][self as usize]
+    }
 }
 
 /// Which time a token is priced by.

@@ -37,6 +37,7 @@ impl Histograms {
             Ok::<_, BuildError>(histogram)
         };
         let doubling = |first: f64, count| (0..count).map(|n| first * f64::from(1 << n)).collect();
+        let (ttft_bounds, tpot_bounds) = (|| doubling(0.005, 16), || doubling(0.001, 13));
         let errors = [
             0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0,
         ];
@@ -48,12 +49,12 @@ impl Histograms {
         let named = |name, help, bounds| Ok::<_, BuildError>((name, recorder(name, help, bounds)?));
         Ok(Self {
             by_tenant: [
-                named("brim_tenant_ttft_seconds", ttft, doubling(0.005, 16))?,
-                named("brim_tenant_tpot_seconds", tpot, doubling(0.001, 13))?,
+                named("brim_tenant_ttft_seconds", ttft, ttft_bounds())?,
+                named("brim_tenant_tpot_seconds", tpot, tpot_bounds())?,
             ],
             labels: key("", &labels(deployment)).labels().cloned().collect(),
-            ttft: add("ttft_seconds", ttft, doubling(0.005, 16))?,
-            tpot: add("tpot_seconds", tpot, doubling(0.001, 13))?,
+            ttft: add("ttft_seconds", ttft, ttft_bounds())?,
+            tpot: add("tpot_seconds", tpot, tpot_bounds())?,
             tokens: add("step_tokens", "Tokens in a step.", doubling(1.0, 14))?,
             sequences: add("step_sequences", "Sequences in a step.", doubling(1.0, 11))?,
             budget_seconds: add("step_budget_seconds", seconds, doubling(0.001, 13))?,

@@ -8,6 +8,7 @@ use brim_meter::{PriceSource, Totals};
 use super::dimension::{Dimension, Slot};
 use super::lines::Lines;
 use super::{FocusBasis, Kind, Question};
+use crate::entry::has_targets;
 use crate::level::Level;
 use crate::reader::{Ledgers, Summed};
 use crate::schema::MS_A_MINUTE;
@@ -94,7 +95,7 @@ impl Question {
     ) -> Result<()> {
         let (mut sums, group) = (self.priced(summed), lines.group(summed.run, summed.labels)?);
         // Flex has no targets, whatever its receipts say of the server's.
-        let has_targets = f64::from(summed.labels[1] != "flex");
+        let has_targets = f64::from(has_targets(summed.labels[1]));
         sums.targets_met *= has_targets;
         slots.into_iter().try_for_each(|(slot, sign)| {
             let with_targets = sign * has_targets * sums.requests;
@@ -220,7 +221,8 @@ impl Gathered<'_> {
         self.add_time(run, minute, &times)
     }
 
-    fn add_gap(&mut self, Gap { mut ms, run, share }: Gap) -> Result<()> {
+    fn add_gap(&mut self, gap: Gap) -> Result<()> {
+        let (mut ms, run) = (gap.ms.clone(), gap.run);
         let prices = self.question.prices.unwrap_or(run.prices);
         self.has_example_price |= prices.source == PriceSource::Example;
         self.cover(&ms);
@@ -228,9 +230,8 @@ impl Gathered<'_> {
             let minute = ms.start.div_euclid(MS_A_MINUTE);
             self.move_to(minute)?;
             let stop = ms.end.min(self.slot.minutes.end * MS_A_MINUTE);
-            let seconds = share * (stop - ms.start) as f64 / 1e3;
-            let time = [seconds, 0.0, seconds * prices.usd_per_hour / 3600.0];
-            self.add_time(run, minute, &[(Kind::Unobserved, time)])?;
+            let [seconds, usd] = gap.seconds_and_usd(&(ms.start..stop), &prices);
+            self.add_time(run, minute, &[(Kind::Unobserved, [seconds, 0.0, usd])])?;
             ms.start = stop;
         }
         Ok(())
